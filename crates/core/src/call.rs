@@ -1,0 +1,318 @@
+//! One collective, send or receive, as the taps record it.
+
+use std::fmt;
+use std::hash::BuildHasher;
+
+use rustc_hash::FxBuildHasher;
+use serde::{Deserialize, Serialize};
+
+use crate::duration::Limit;
+use crate::ranks::{Rank, RankSet};
+
+/// The same number on every member of a group.
+pub type GroupId = u64;
+
+/// One backend of a process group, or the act of forming the group.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Group {
+    pub id: GroupId,
+    /// Empty for the default group.
+    pub name: String,
+    pub members: RankSet,
+    /// Whether calls run on a CUDA stream, where a cancel leaves garbage and no error.
+    pub on_gpu: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Op {
+    AllReduce,
+    AllGather,
+    ReduceScatter,
+    AllToAll,
+    Broadcast,
+    Reduce,
+    Gather,
+    Scatter,
+    Barrier,
+    Send,
+    Recv,
+    InitProcessGroup,
+    NewGroup,
+    GraphReplay,
+}
+
+impl Op {
+    /// In the order of their numbers.
+    pub const ALL: [(Self, &str); 14] = [
+        (Self::AllReduce, "all_reduce"),
+        (Self::AllGather, "all_gather"),
+        (Self::ReduceScatter, "reduce_scatter"),
+        (Self::AllToAll, "all_to_all"),
+        (Self::Broadcast, "broadcast"),
+        (Self::Reduce, "reduce"),
+        (Self::Gather, "gather"),
+        (Self::Scatter, "scatter"),
+        (Self::Barrier, "barrier"),
+        (Self::Send, "send"),
+        (Self::Recv, "recv"),
+        (Self::InitProcessGroup, "init_process_group"),
+        (Self::NewGroup, "new_group"),
+        (Self::GraphReplay, "a CUDA graph replay"),
+    ];
+
+    pub fn name(self) -> &'static str {
+        Self::ALL[self as usize].1
+    }
+
+    pub fn forms_a_group(self) -> bool {
+        matches!(self, Self::InitProcessGroup | Self::NewGroup)
+    }
+}
+
+/// Names of `c10::ScalarType`, by number.
+const DTYPES: [&str; 30] = [
+    "uint8",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "float16",
+    "float32",
+    "float64",
+    "complex32",
+    "complex64",
+    "complex128",
+    "bool",
+    "qint8",
+    "quint8",
+    "qint32",
+    "bfloat16",
+    "quint4x2",
+    "quint2x4",
+    "bits1x8",
+    "bits2x4",
+    "bits4x2",
+    "bits8",
+    "bits16",
+    "float8_e5m2",
+    "float8_e4m3fn",
+    "float8_e5m2fnuz",
+    "float8_e4m3fnuz",
+    "uint16",
+    "uint32",
+    "uint64",
+];
+
+/// Names of `c10d::ReduceOp`, by number.
+const REDUCTIONS: [&str; 9] =
+    ["sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum"];
+
+/// What all ranks must agree on in one call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Signature {
+    pub op: Op,
+    pub dtype: Option<u8>,
+    /// Elements.
+    pub count: Option<u64>,
+    pub root: Option<Rank>,
+    pub reduction: Option<u8>,
+}
+
+impl Signature {
+    pub fn bare(op: Op) -> Self {
+        Self { op, dtype: None, count: None, root: None, reduction: None }
+    }
+
+    /// The part that is equal on all ranks of a correct program.
+    pub fn essence(self) -> Self {
+        match self.op {
+            Op::Recv => Self { op: Op::Send, ..self },
+            // One rank may spell out the split sizes that another leaves to be even.
+            Op::AllToAll => Self { count: None, ..self },
+            _ => self,
+        }
+    }
+
+    pub fn conflicts(self, other: Self) -> bool {
+        let counts_differ = self.count.zip(other.count).is_some_and(|(a, b)| a != b);
+        counts_differ || self.essence() != other.essence()
+    }
+
+    /// Extends a lane's [`Call::digest`] by this call.
+    pub fn digest_after(self, previous: u64) -> u64 {
+        match previous {
+            NO_DIGEST => NO_DIGEST,
+            _ => FxBuildHasher.hash_one((previous, self.essence())) | 1,
+        }
+    }
+}
+
+/// Reads "all_reduce(1024 x float32, sum)".
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let named = |names: &[&str], what: &str, number: u8| match names.get(usize::from(number)) {
+            Some(name) => (*name).to_owned(),
+            None => format!("{what} {number}"),
+        };
+        let data = self.dtype.map(|dtype| named(&DTYPES, "type", dtype));
+        let data = data.map(|data| match self.count {
+            Some(count) => format!("{count} x {data}"),
+            None => data,
+        });
+        let reduction = self.reduction.map(|number| named(&REDUCTIONS, "reduction", number));
+        let root = self.root.map(|root| format!("root {root}"));
+        let parts: Vec<_> = [data, reduction, root].into_iter().flatten().collect();
+        f.write_str(self.op.name())?;
+        if parts.is_empty() { Ok(()) } else { write!(f, "({})", parts.join(", ")) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Route {
+    /// Every member takes part.
+    All,
+    Pair {
+        from: Rank,
+        to: Rank,
+        tag: i32,
+    },
+    AnySource {
+        to: Rank,
+        tag: i32,
+    },
+}
+
+/// A sequence of calls that its ranks must make in the same order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Lane {
+    pub group: GroupId,
+    pub route: Route,
+}
+
+/// The place of a call that has none in its lane, such as a receive from any source.
+pub const UNNUMBERED: u64 = 0;
+/// The digest of a lane whose calls cannot be compared between ranks.
+pub const NO_DIGEST: u64 = 0;
+/// The digest of a lane before its first call.
+pub const FIRST_DIGEST: u64 = 1;
+
+/// A place in a lane: the same call on each of its ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Spot {
+    pub lane: Lane,
+    /// Counts from 1.
+    pub seq: u64,
+}
+
+impl Spot {
+    /// Reads "all_reduce #41", "send #2 to rank 1", or with "in group tp" after it.
+    pub fn describe(self, op: Op, group: Option<&Group>) -> String {
+        let mut text = op.name().to_owned();
+        if self.seq != UNNUMBERED && !op.forms_a_group() {
+            text += &format!(" #{}", self.seq);
+        }
+        match self.lane.route {
+            Route::All => {}
+            Route::Pair { to, .. } if op == Op::Send => text += &format!(" to rank {to}"),
+            Route::Pair { from, .. } => text += &format!(" from rank {from}"),
+            Route::AnySource { .. } => text += " from any rank",
+        }
+        match group.filter(|group| !group.name.is_empty()) {
+            Some(group) => format!("{text} of group {} ({})", group.name, group.members),
+            None => text,
+        }
+    }
+}
+
+/// Names a Python call stack that the worker has sent once. 0 is unknown.
+pub type SiteId = u32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Call {
+    /// Orders all calls of one worker.
+    pub ticket: u64,
+    pub spot: Spot,
+    pub signature: Signature,
+    /// A hash of every signature in the lane up to this one.
+    pub digest: u64,
+    pub site: SiteId,
+    /// The group's timeout when the call was made.
+    pub limit: Limit,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Progress {
+    /// The thread is inside the backend, which may be connecting.
+    Calling,
+    /// A Gloo send or receive that nobody waits for yet.
+    Posted,
+    /// Behind other work on its stream or in Gloo's queue.
+    Queued,
+    Running,
+    Done,
+    Failed,
+    /// Never issued, so its place in the lane is free again.
+    Void,
+}
+
+impl Progress {
+    /// In the order of their numbers.
+    pub const ALL: [Self; 7] = [
+        Self::Calling,
+        Self::Posted,
+        Self::Queued,
+        Self::Running,
+        Self::Done,
+        Self::Failed,
+        Self::Void,
+    ];
+
+    pub fn is_open(self) -> bool {
+        !matches!(self, Self::Done | Self::Failed | Self::Void)
+    }
+}
+
+/// The part of a call's record that changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Status {
+    pub progress: Progress,
+    /// A thread waits for this call, with no timeout of its own.
+    pub blocked: bool,
+    /// It was open when the worker cancelled, so its result is garbage.
+    pub cancelled: bool,
+    /// One of its buffers was not allocated memory.
+    pub bad_buffer: bool,
+    pub stream: Option<u64>,
+}
+
+impl From<Progress> for Status {
+    fn from(progress: Progress) -> Self {
+        Self { progress, blocked: false, cancelled: false, bad_buffer: false, stream: None }
+    }
+}
+
+/// What a thread of the worker is waiting for inside CUDA.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GpuWait {
+    Device,
+    Stream(u64),
+    Event,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tables_are_in_the_order_of_their_numbers() {
+        assert!(Op::ALL.iter().enumerate().all(|(index, (op, _))| *op as usize == index));
+        assert!(Progress::ALL.iter().enumerate().all(|(index, it)| *it as usize == index));
+    }
+
+    #[test]
+    fn uneven_all_to_all_agrees_with_an_even_one() {
+        let even = |count| Signature { count: Some(count), ..Signature::bare(Op::AllToAll) };
+        assert!(!even(8).conflicts(Signature::bare(Op::AllToAll)));
+        assert!(even(8).conflicts(even(4)));
+    }
+}

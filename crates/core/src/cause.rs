@@ -1,0 +1,221 @@
+//! What went wrong, and on which ranks.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::call::{Signature, Spot};
+use crate::duration::show;
+use crate::ranks::{Cohorts, RankSet};
+use crate::stack::{self, Stack};
+use crate::text::first_line;
+
+const SIGABRT: i32 = 6;
+const STOP_SIGNALS: [i32; 4] = [1, 2, 3, 15];
+
+/// Whether launchers and users send this signal to stop a job.
+pub fn is_stop_signal(signal: i32) -> bool {
+    STOP_SIGNALS.contains(&signal)
+}
+
+/// How a process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Exit {
+    Status(i32),
+    Signal(i32),
+}
+
+impl Exit {
+    pub const SUCCESS: Self = Self::Status(0);
+    /// Gloo aborts a process that receives more than it expects.
+    pub const ABORT: Self = Self::Signal(SIGABRT);
+
+    pub fn describe(self, ranks: &RankSet) -> String {
+        match self {
+            Self::Status(_) => self.to_string(),
+            Self::Signal(_) => format!("{} {self}", ranks.verb("was", "were")),
+        }
+    }
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const NAMES: [&str; 15] = [
+            "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV",
+            "USR2", "PIPE", "ALRM", "TERM",
+        ];
+        match *self {
+            Self::Status(status) => write!(f, "exited with status {status}"),
+            Self::Signal(number @ 1..=15) => {
+                write!(f, "killed by SIG{}", NAMES[number as usize - 1])
+            }
+            Self::Signal(number) => write!(f, "killed by signal {number}"),
+        }
+    }
+}
+
+/// A Python exception.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Raised {
+    /// Empty for a plain text given to `notify`.
+    pub class: String,
+    pub text: String,
+    pub stack: Stack,
+}
+
+impl fmt::Display for Raised {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = [self.class.clone(), first_line(&self.text)];
+        let parts: Vec<_> = parts.into_iter().filter(|part| !part.is_empty()).collect();
+        f.write_str(&parts.join(": "))
+    }
+}
+
+/// Where the kernel that killed a CUDA context came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Origin {
+    Compute,
+    Collective,
+    Unknown,
+}
+
+/// A sticky CUDA error, as the driver gives it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct CudaError {
+    pub code: i32,
+    pub name: String,
+    pub meaning: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cause {
+    CudaError(CudaError),
+    Exception(Raised),
+    Declared(Raised),
+    Died {
+        exit: Exit,
+        out_of_memory: bool,
+    },
+    KeeperDied,
+    /// `call` is what `waiting` still need the culprits for.
+    Left {
+        destroyed: bool,
+        call: String,
+        waiting: RankSet,
+        counts: Cohorts<u64>,
+    },
+    Unresponsive(Duration),
+    Unreachable(Duration),
+    CommError {
+        call: String,
+        text: String,
+    },
+    /// A side without a signature differed in a call that is no longer on record.
+    Mismatch {
+        spot: Spot,
+        sides: Cohorts<Option<Signature>>,
+    },
+    /// Each call in the cycle, with the ranks that wait in it and those it waits for.
+    Deadlock(Vec<(String, RankSet, RankSet)>),
+    /// `late` is the culprits, and those who may only be waiting where the taps cannot see.
+    Timeout {
+        call: String,
+        waiting: RankSet,
+        waited: Duration,
+        late: RankSet,
+    },
+}
+
+impl Cause {
+    /// The `kind` of a `Fault` and of an incident.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::CudaError(_) => "cuda_error",
+            Self::Exception(_) => "exception",
+            Self::Declared(_) => "declared",
+            Self::Died { .. } | Self::KeeperDied => "died",
+            Self::Left { .. } => "left",
+            Self::Unresponsive(_) => "unresponsive",
+            Self::Unreachable(_) => "unreachable",
+            Self::CommError { .. } => "comm_error",
+            Self::Mismatch { .. } => "mismatch",
+            Self::Deadlock(_) => "deadlock",
+            Self::Timeout { .. } => "timeout",
+        }
+    }
+
+    /// Whether two ranks that failed together failed for the same reason.
+    pub fn same_reason(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Exception(a), Self::Exception(b)) | (Self::Declared(a), Self::Declared(b)) => {
+                a.class == b.class && stack::leading(&a.stack) == stack::leading(&b.stack)
+            }
+            (Self::Died { exit: a, .. }, Self::Died { exit: b, .. }) => a == b,
+            (Self::Unresponsive(_), Self::Unresponsive(_)) => true,
+            _ => self == other,
+        }
+    }
+
+    /// Whether this is how a worker that was told to stop would end.
+    pub fn follows_from_a_stop(&self) -> bool {
+        match self {
+            Self::Died { exit: Exit::Signal(signal), .. } => is_stop_signal(*signal),
+            Self::Died { .. } | Self::Left { .. } | Self::CommError { .. } => true,
+            // A data loader reports the death of its workers as an exception.
+            Self::Exception(raised) => {
+                raised.class == "KeyboardInterrupt"
+                    || raised.text.contains("signal")
+                    || raised.text.contains("DataLoader worker")
+            }
+            _ => false,
+        }
+    }
+}
+
+/// A cause, pinned on ranks.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    pub culprits: RankSet,
+    pub cause: Cause,
+}
+
+impl Claim {
+    /// The message of a `Fault`. It quotes nothing from another rank, because libraries retry
+    /// on words such as "out of memory".
+    pub fn headline(&self) -> String {
+        let who = &self.culprits;
+        let verb = |singular, plural| who.verb(singular, plural);
+        match &self.cause {
+            Cause::CudaError(_) => format!("{who} lost {} CUDA context", verb("its", "their")),
+            Cause::Exception(_) => format!("{who} raised an exception"),
+            Cause::Declared(_) => format!("{who} declared a fault"),
+            Cause::Died { exit, .. } => format!("{who} {}", exit.describe(who)),
+            Cause::KeeperDied => {
+                format!("{who} died together with {}", verb("its keeper", "their keepers"))
+            }
+            Cause::Left { destroyed, call, waiting, .. } => {
+                let how = if *destroyed { "destroyed the group" } else { "exited" };
+                let need = waiting.verb("needs", "need");
+                format!(
+                    "{who} {how} while {waiting} still {need} {} for {call}",
+                    verb("it", "them")
+                )
+            }
+            Cause::Unresponsive(time) => {
+                format!("{who} {} been stopped or frozen for {}", verb("has", "have"), show(*time))
+            }
+            Cause::Unreachable(time) => {
+                format!("{who} {} been unreachable for {}", verb("has", "have"), show(*time))
+            }
+            Cause::CommError { call, .. } => format!("the backend failed in {call}"),
+            Cause::Mismatch { spot, .. } => format!("ranks disagree on call #{}", spot.seq),
+            Cause::Deadlock(_) => "ranks wait for each other".to_owned(),
+            Cause::Timeout { call, waiting, waited, late } => {
+                let wait = format!("{waiting} waited {} in {call}", show(*waited));
+                if late.is_empty() { wait } else { format!("{wait} for {late}") }
+            }
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Proves that some ranks wait in a cycle that nothing can break.
+//!
+//! It starts from every stalled call and strikes out those that could still be met, until none
+//! can be struck out. What is left waits only on itself.
+
+use std::collections::BTreeMap;
+
+use crate::call::{Op, Route, Spot};
+use crate::cause::{Cause, Claim};
+use crate::picture::{Picture, Stance, Wait};
+use crate::ranks::{Cohorts, RankSet};
+
+use super::arrival::{absent, held_up, is_numbered, missing, partners};
+
+/// The calls that can never end, with the ranks that wait in them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cycle(BTreeMap<Wait, RankSet>);
+
+impl Cycle {
+    fn ranks_in(&self, spot: Spot) -> RankSet {
+        self.0.iter().filter(|(wait, _)| wait.spot == spot).map(|(_, ranks)| ranks).collect()
+    }
+
+    /// The ranks of `waiters` whose queued call is behind one that never ends.
+    fn stuck_behind(&self, wait: &Wait, waiters: &RankSet) -> RankSet {
+        match wait.stance {
+            Stance::Queued { behind: Some(spot) } => self.ranks_in(spot) & waiters,
+            _ => RankSet::default(),
+        }
+    }
+
+    /// The ranks with a thread that never returns.
+    fn blocked(&self, picture: &Picture) -> RankSet {
+        let mut blocked = RankSet::default();
+        for (wait, waiters) in picture.waits.iter().filter(|(wait, _)| wait.blocked) {
+            blocked |= &self.stuck_behind(wait, &waiters.ranks);
+            if let Some(ranks) = self.0.get(wait) {
+                blocked |= ranks;
+            }
+        }
+        blocked
+    }
+
+    /// The partners that never start the matching call, given those that never make a new one.
+    fn never_coming(&self, picture: &Picture, wait: &Wait, silent: &RankSet) -> RankSet {
+        let mut never = absent(picture, wait) & silent;
+        for (other, waiters) in held_up(picture, wait) {
+            never |= &self.stuck_behind(other, &waiters.ranks);
+        }
+        never
+    }
+
+    /// Leaves out the ranks that only wait for the cycle.
+    fn trim(&mut self, picture: &Picture) {
+        loop {
+            let mut needed = RankSet::default();
+            self.0.keys().for_each(|wait| needed |= &missing(picture, wait));
+            let before = self.clone();
+            self.0.values_mut().for_each(|ranks| *ranks = &*ranks & &needed);
+            self.0.retain(|_, ranks| !ranks.is_empty());
+            if *self == before {
+                return;
+            }
+        }
+    }
+
+    pub fn claim(&self, picture: &Picture) -> Claim {
+        let mut by_call = Cohorts::default();
+        let mut steps = Vec::new();
+        let in_cycle: RankSet = self.0.values().collect();
+        self.0.iter().for_each(|(wait, ranks)| by_call.add((wait.spot, wait.signature.op), ranks));
+        for (&(spot, op), ranks) in by_call.iter() {
+            let wait = self.0.keys().find(|wait| (wait.spot, wait.signature.op) == (spot, op));
+            let awaited = wait.map(|wait| missing(picture, wait) & &in_cycle).unwrap_or_default();
+            steps.push((picture.describe(spot, op), ranks.clone(), awaited));
+        }
+        steps.sort_by_key(|(_, ranks, _)| ranks.first());
+        Claim { culprits: by_call.minority(), cause: Cause::Deadlock(steps) }
+    }
+}
+
+/// Of `waiters`, those that cannot finish without the ranks in `never`.
+fn doomed(picture: &Picture, wait: &Wait, waiters: &RankSet, never: &RankSet) -> RankSet {
+    let partners = partners(picture, wait);
+    let root = wait.signature.root.map(RankSet::one).unwrap_or_default();
+    let nobody_comes = (&partners - waiters).is_subset(never);
+    let some_never_come = !never.is_empty();
+    let all_if = |condition: bool| if condition { waiters.clone() } else { RankSet::default() };
+    match (wait.spot.lane.route, wait.signature.op) {
+        _ if !some_never_come => RankSet::default(),
+        (Route::AnySource { .. }, _) => all_if(partners.is_subset(never)),
+        // A rank of a rooted call may be served by some members and not need the others.
+        (_, Op::Broadcast | Op::Scatter | Op::Reduce | Op::Gather) if root.overlaps(never) => {
+            let needs_root = matches!(wait.signature.op, Op::Broadcast | Op::Scatter);
+            all_if(needs_root || nobody_comes)
+        }
+        (_, Op::Reduce | Op::Gather) => waiters & &root,
+        // If even the root is held up, the members that it has not served yet are too.
+        (_, Op::Broadcast | Op::Scatter) => all_if(nobody_comes && *waiters == root),
+        _ => waiters.clone(),
+    }
+}
+
+/// Finds a cycle, given the ranks in which a blocked thread is the only one that makes calls.
+pub fn find(picture: &Picture, alone: &RankSet) -> Option<Cycle> {
+    let provable = |wait: &Wait| {
+        let known = wait.spot.lane.route != Route::All || is_numbered(picture, wait);
+        wait.stalled
+            && wait.stance == Stance::Running
+            && known
+            && !wait.signature.op.forms_a_group()
+    };
+    let stalled = picture.waits.iter().filter(|(wait, _)| provable(wait));
+    let mut cycle = Cycle(stalled.map(|(wait, it)| (*wait, it.ranks.clone())).collect());
+    loop {
+        let silent = cycle.blocked(picture) & alone;
+        let remaining = cycle.0.iter().filter_map(|(wait, waiters)| {
+            let never = cycle.never_coming(picture, wait, &silent);
+            let doomed = doomed(picture, wait, waiters, &never);
+            (!doomed.is_empty()).then_some((*wait, doomed))
+        });
+        let remaining = Cycle(remaining.collect());
+        if remaining == cycle {
+            break;
+        }
+        cycle = remaining;
+    }
+    cycle.trim(picture);
+    (!cycle.0.is_empty()).then_some(cycle)
+}

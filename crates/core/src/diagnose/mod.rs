@@ -1,0 +1,10 @@
+//! Who is to blame, as pure functions of a picture. A claim is proven, or it is not made.
+
+mod arrival;
+pub mod chain;
+pub mod deadlock;
+pub mod left;
+pub mod liveness;
+pub mod mismatch;
+pub mod origin;
+pub mod taint;

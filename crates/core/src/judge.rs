@@ -1,0 +1,316 @@
+//! What the leader makes of a survey.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use crate::Time;
+use crate::call::Spot;
+use crate::cause::{Cause, Claim};
+use crate::diagnose::deadlock::{self, Cycle};
+use crate::diagnose::{chain, left, liveness, mismatch, taint};
+use crate::duration::spent;
+use crate::mesh_message::{Alarm, Fate, FaultRuling, Question, Ruling};
+use crate::picture::{Lost, Picture, Trait};
+use crate::ranks::RankSet;
+use crate::terms::{Policy, Terms};
+use crate::verdict;
+
+/// The pause before a survey that waits for something to settle.
+const SOON: Duration = Duration::from_millis(50);
+/// How long the other members get to cast their vote in a mismatch.
+const VOTE: Duration = Duration::from_millis(700);
+/// How long a backend error waits for a better explanation.
+const EXPLANATION: Duration = Duration::from_millis(300);
+/// How long a rank that others need may take to give its exit status.
+const TEARDOWN: Duration = Duration::from_millis(1500);
+/// How long a verdict waits for stacks.
+const EVIDENCE: Duration = Duration::from_millis(1500);
+/// How long a cycle that another thread might break is left alone.
+const RECHECK: Duration = Duration::from_secs(1);
+/// How long finished ranks wait for ranks that have never joined.
+const LATECOMERS: Duration = Duration::from_secs(10);
+
+/// A survey and its circumstances.
+pub struct Case<'a> {
+    pub now: Time,
+    pub terms: &'a Terms,
+    pub world_size: u32,
+    /// Whether any other keeper could still turn up.
+    pub expects_others: bool,
+    pub question: Question,
+    pub picture: &'a Picture,
+    pub fault: Option<OpenCase<'a>>,
+}
+
+pub struct OpenCase<'a> {
+    pub alarm: &'a Alarm,
+    pub age: Duration,
+    /// The verdict is out, so its kind stays.
+    pub announced: bool,
+    pub fate: Fate,
+}
+
+#[derive(Default)]
+pub struct Decision {
+    pub claim: Option<Claim>,
+    pub ruling: Ruling,
+    /// A further survey, after a pause.
+    pub again: Option<(Duration, Question)>,
+}
+
+/// Remembers since when a condition has held.
+#[derive(Default)]
+struct Since(Option<Time>);
+
+impl Since {
+    /// `None` if the condition does not hold.
+    fn elapsed(&mut self, now: Time, holds: bool) -> Option<Duration> {
+        self.0 = holds.then(|| self.0.unwrap_or(now));
+        self.0.map(|since| now.saturating_sub(since))
+    }
+}
+
+#[derive(Default)]
+pub struct Judge {
+    voting: Since,
+    failing: Since,
+    tearing_down: Since,
+    finished: Since,
+    /// A cycle counts once two surveys in a row show it, as ranks answer at different moments.
+    cycle: Option<Cycle>,
+    cycle_checked_at: Option<Time>,
+    /// Suspicions that the histories did not bear out.
+    cleared: BTreeSet<Spot>,
+    /// The waits that have had their warning.
+    warned: BTreeSet<Spot>,
+}
+
+/// The outcome of one line of inquiry.
+enum Finding {
+    Nothing,
+    Fault(Claim),
+    /// Ask this, after a pause.
+    Inquire(Duration, Question),
+}
+
+const LOOK: Question = Question { look: true, history: None };
+
+impl Judge {
+    pub fn decide(&mut self, case: &Case) -> Decision {
+        let mut decision = Decision::default();
+        let mut finding = Finding::Nothing;
+        if let Some(claim) = liveness::find(case.picture, case.terms.unreachable) {
+            finding = Finding::Fault(claim);
+        }
+        let first_cause_open = case.fault.as_ref().is_none_or(|fault| !fault.announced);
+        let mut disagreement = None;
+        if first_cause_open {
+            match self.mismatch(case) {
+                Finding::Nothing => {}
+                Finding::Fault(claim) => disagreement = Some(claim),
+                Finding::Inquire(pause, question) => {
+                    return Decision { again: Some((pause, question)), ..decision };
+                }
+            }
+        }
+        if matches!(finding, Finding::Nothing) {
+            finding = self.departure(case);
+        }
+        if matches!(finding, Finding::Nothing) {
+            finding = self.deadlock(case);
+        }
+        if matches!(finding, Finding::Nothing) {
+            finding = self.lateness(case, &mut decision.ruling);
+        }
+        let claim = match finding {
+            Finding::Nothing => None,
+            Finding::Fault(claim) => Some(claim),
+            Finding::Inquire(pause, question) => {
+                decision.again = Some((pause, question));
+                None
+            }
+        };
+        match &case.fault {
+            Some(fault) => {
+                let ruling = rule_on_fault(case, fault, disagreement, claim.is_some());
+                if !ruling.complete || ruling.clean.is_none() {
+                    decision.again = Some((SOON, Question::default()));
+                }
+                decision.ruling.fault = Some(ruling);
+            }
+            None => decision.claim = disagreement.or(claim),
+        }
+        let settled = decision.claim.is_none() && decision.again.is_none();
+        decision.ruling.over = self.all_finished(case) && settled;
+        decision
+    }
+
+    fn mismatch(&mut self, case: &Case) -> Finding {
+        if let Some(asked) = case.question.history {
+            if let Some(found) = mismatch::find(case.picture, asked) {
+                let voted = self.voting.elapsed(case.now, true) >= Some(VOTE);
+                if found.all_voted || voted || case.fault.is_some() {
+                    self.voting = Since::default();
+                    return Finding::Fault(found.claim);
+                }
+                return Finding::Inquire(SOON, case.question);
+            }
+            self.cleared.insert(asked);
+        }
+        match mismatch::suspect(case.picture).filter(|spot| !self.cleared.contains(spot)) {
+            Some(spot) => {
+                Finding::Inquire(Duration::ZERO, Question { look: false, history: Some(spot) })
+            }
+            None => Finding::Nothing,
+        }
+    }
+
+    fn departure(&mut self, case: &Case) -> Finding {
+        let picture = case.picture;
+        let mut exited = picture.with(Trait::Ended);
+        let teardown = self.tearing_down.elapsed(case.now, left::needs_an_exiting_rank(picture));
+        if teardown >= Some(TEARDOWN) {
+            exited |= &picture.with(Trait::Exiting);
+        }
+        if let Some(claim) = left::find(picture, &exited) {
+            return Finding::Fault(claim);
+        }
+        let failure = left::backend_failure(picture);
+        let failing = self.failing.elapsed(case.now, failure.is_some());
+        match failure {
+            Some(claim) if failing >= Some(EXPLANATION) && teardown.is_none() => {
+                Finding::Fault(claim)
+            }
+            None if teardown.is_none() => Finding::Nothing,
+            _ => Finding::Inquire(SOON, Question::default()),
+        }
+    }
+
+    fn deadlock(&mut self, case: &Case) -> Finding {
+        let picture = case.picture;
+        let suspected = deadlock::find(picture, &picture.covered);
+        let previous = std::mem::replace(&mut self.cycle, suspected);
+        if self.cycle.is_none() {
+            return Finding::Nothing;
+        }
+        if self.cycle != previous {
+            self.cycle_checked_at = None;
+        } else if case.question.look {
+            self.cycle_checked_at = Some(case.now);
+            return match deadlock::find(picture, &picture.with(Trait::Alone)) {
+                Some(cycle) => Finding::Fault(cycle.claim(picture)),
+                None => Finding::Nothing,
+            };
+        }
+        match self.cycle_checked_at {
+            Some(checked) if case.now < checked + RECHECK => Finding::Nothing,
+            _ => Finding::Inquire(SOON, LOOK),
+        }
+    }
+
+    fn lateness(&mut self, case: &Case, ruling: &mut Ruling) -> Finding {
+        let picture = case.picture;
+        let mut stalled: Vec<_> = picture.waits.iter().filter(|(wait, _)| wait.stalled).collect();
+        stalled.sort_by_key(|(_, waiters)| std::cmp::Reverse(waiters.longest));
+        self.warned.retain(|spot| stalled.iter().any(|(wait, _)| wait.spot == *spot));
+        let anyone_excused = !picture.with(Trait::Excused).is_empty();
+        let (overran, foreign) = (picture.with(Trait::Overran), picture.with(Trait::Foreign));
+        let mut finding = Finding::Nothing;
+        for (wait, waiters) in stalled {
+            let slow = spent(case.terms.warn_after, waiters.longest);
+            let slow = slow && !self.warned.contains(&wait.spot) && case.fault.is_none();
+            if !(slow || waiters.long || anyone_excused) {
+                continue;
+            }
+            let chain = chain::follow(picture, wait);
+            let excused = chain.late.is_empty() && !chain.excused.is_empty();
+            if excused {
+                ruling.excused |= &waiters.ranks;
+            }
+            let overdue = waiters.overdue || (waiters.long && chain.late.overlaps(&overran));
+            let overdue = overdue && !excused;
+            if (overdue || slow) && !case.question.look {
+                finding = Finding::Inquire(Duration::ZERO, LOOK);
+            } else if overdue {
+                let cause = Cause::Timeout {
+                    call: picture.describe(wait.spot, wait.signature.op),
+                    waiting: left::waiting_in(picture, wait),
+                    waited: waiters.longest,
+                    late: chain.late.clone(),
+                };
+                return Finding::Fault(Claim { culprits: chain.late - &foreign, cause });
+            } else if slow && ruling.warning.is_none() {
+                self.warned.insert(wait.spot);
+                ruling.warning = Some(verdict::warning(picture, wait, waiters, &chain));
+            }
+        }
+        finding
+    }
+
+    fn all_finished(&mut self, case: &Case) -> bool {
+        let picture = case.picture;
+        let ended = picture.with(Trait::Ended) == picture.covered;
+        let finished =
+            self.finished.elapsed(case.now, ended && picture.heard.is_subset(&picture.covered));
+        let unknown = RankSet::all(case.world_size) - &picture.covered - &picture.lost.ranks();
+        // Ranks that were found missing are not waited for a second time.
+        let given_up = case.fault.as_ref().is_some_and(|fault| {
+            let claim = &fault.alarm.claim;
+            matches!(claim.cause, Cause::KeeperDied | Cause::Unreachable(_))
+                || claim.culprits.overlaps(&unknown)
+        });
+        let patience = case.terms.grace.map_or(LATECOMERS, |grace| grace.min(LATECOMERS));
+        let expected = case.expects_others && !unknown.is_empty() && !given_up;
+        finished.is_some_and(|finished| !expected || finished >= patience)
+    }
+}
+
+/// `hopeless` says that the ranks cannot get a new group to work either.
+fn rule_on_fault(
+    case: &Case,
+    fault: &OpenCase,
+    mismatch: Option<Claim>,
+    hopeless: bool,
+) -> FaultRuling {
+    let picture = case.picture;
+    let mut alarm = fault.alarm.clone();
+    let weak = matches!(alarm.claim.cause, Cause::CommError { .. } | Cause::Left { .. });
+    let own_failure = picture.claims.iter().filter(|_| weak && !fault.announced).find(|claim| {
+        alarm.claim.culprits.is_empty() || claim.culprits.overlaps(&alarm.claim.culprits)
+    });
+    if let Some(claim) = mismatch.or(own_failure.cloned()) {
+        alarm.claim = claim;
+    }
+    if let Some(claim) = picture.claims.iter().find(|it| it.cause.same_reason(&alarm.claim.cause)) {
+        alarm.claim.culprits |= &claim.culprits;
+    }
+
+    let all = |wanted| picture.with(wanted) == picture.covered;
+    let impatient = fault.age >= EVIDENCE;
+    // Keepers show the call that differed only once they go by the alarm that names it.
+    let unchanged = alarm.claim.cause == fault.alarm.claim.cause;
+    let complete = unchanged && (all(Trait::Witnessed) || impatient);
+    let agreed = !matches!(alarm.claim.cause, Cause::Mismatch { .. });
+    let clean =
+        (all(Trait::Armed) || impatient).then(|| agreed && taint::no_garbage_spread(picture));
+
+    let gone = [Trait::Ended, Trait::Exiting, Trait::Frozen].map(|it| picture.with(it));
+    let gone = gone.iter().collect::<RankSet>() | &picture.gone(Lost::Closed);
+    let reformed = picture.with(Trait::Reformed).len() == u64::from(case.world_size);
+    let fate = if reformed && complete && case.terms.policy != Policy::Teardown {
+        Fate::Closed
+    } else if hopeless || !(reformed || gone.is_empty()) {
+        Fate::Ending
+    } else {
+        fault.fate
+    };
+
+    let stopping = picture.with(Trait::Stopping);
+    let running = &picture.covered - &picture.with(Trait::Ended);
+    let stopped = !fault.announced
+        && alarm.claim.cause.follows_from_a_stop()
+        && !stopping.is_empty()
+        && (running | &(&alarm.claim.culprits & &picture.covered)).is_subset(&stopping);
+    let incident = (!stopped).then(|| verdict::incident(case, &alarm));
+    FaultRuling { alarm, incident, complete, clean, fate }
+}

@@ -1,0 +1,121 @@
+//! What keepers tell each other.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::call::Spot;
+use crate::cause::Claim;
+use crate::incident::{self, Incident};
+use crate::picture::Picture;
+use crate::ranks::{Rank, RankSet};
+use crate::tally::Tally;
+use crate::terms::Terms;
+use crate::worker_message::FaultNumber;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Message {
+    Heartbeat,
+    /// Flooded from rank 0.
+    Terms(Terms),
+    /// Flooded; the first for each fault counts.
+    Alarm(Alarm),
+    /// Flooded: someone wants a survey later than this one.
+    Ask {
+        after: u64,
+    },
+    /// A survey on its way out. The sender waits `budget` and a little more for the reply.
+    Query {
+        wave: Wave,
+        question: Question,
+        budget: Duration,
+    },
+    /// A survey on its way back.
+    Reply {
+        wave: Wave,
+        picture: Box<Picture>,
+    },
+    /// Flooded: what the judge made of a survey.
+    Ruling(Box<Ruling>),
+    /// Routed to one rank.
+    Tally {
+        to: Rank,
+        tally: Tally,
+    },
+    /// The sender is leaving on purpose.
+    Goodbye,
+}
+
+/// Names one survey. Later surveys have higher numbers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Wave {
+    pub number: u64,
+    pub leader: Rank,
+}
+
+/// What a survey collects beyond the usual.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Question {
+    /// Fresh stacks.
+    pub look: bool,
+    /// The calls that led up to this one.
+    pub history: Option<Spot>,
+}
+
+/// The first news of a fault.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Alarm {
+    pub job: String,
+    pub attempt: u32,
+    pub number: FaultNumber,
+    /// Seconds since 1970.
+    pub time: f64,
+    pub claim: Claim,
+}
+
+impl Alarm {
+    pub fn file_name(&self) -> String {
+        incident::file_name(&self.job, self.attempt, self.number)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ruling {
+    pub wave: Wave,
+    /// Ranks whose wait starts afresh, because whom they wait for may take its time.
+    pub excused: RankSet,
+    pub warning: Option<Warning>,
+    pub fault: Option<FaultRuling>,
+    /// Every worker has ended, and the last check is done.
+    pub over: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Warning {
+    /// Warnings with the same key are printed once.
+    pub key: String,
+    pub text: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FaultRuling {
+    /// The alarm that all keepers go by from now on.
+    pub alarm: Alarm,
+    /// `None` where the whole job was told to stop.
+    pub incident: Option<Incident>,
+    /// The evidence is in, or no longer waited for.
+    pub complete: bool,
+    /// No collective finished with garbage or in disagreement. `None` until that is known.
+    pub clean: Option<bool>,
+    pub fate: Fate,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Fate {
+    /// All workers live, and the script decides.
+    Open,
+    /// A worker is gone, so the others have the grace.
+    Ending,
+    /// A new default group has formed on all ranks.
+    Closed,
+}

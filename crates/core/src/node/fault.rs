@@ -1,0 +1,261 @@
+//! A fault from its alarm until it is closed or the job has ended.
+
+use std::time::Duration;
+
+use crate::Time;
+use crate::call::GroupId;
+use crate::cause::{Cause, Claim, Exit};
+use crate::duration::spent;
+use crate::incident::Incident;
+use crate::mesh_message::{Alarm, Fate, FaultRuling, Message};
+use crate::picture::{Picture, Trait};
+use crate::ranks::{Rank, RankSet};
+use crate::stack::Sighting;
+use crate::terms::Policy;
+use crate::worker_message::{FaultNumber, FromWorker, Notice, ToWorker};
+
+use super::scene::Snapshot;
+use super::{Action, Node, Outcome};
+
+const SIGTERM: i32 = 15;
+/// The time between SIGTERM and SIGKILL, unless the grace is shorter.
+const LAST_CHANCE: Duration = Duration::from_secs(5);
+/// How long a keeper that may not hold the launcher back waits for a verdict.
+const HASTE: Duration = Duration::from_secs(2);
+
+pub(super) struct Fault {
+    pub alarm: Alarm,
+    pub heard_at: Time,
+    /// This rank as it was when it heard.
+    snapshot: Snapshot,
+    sighting: Option<Sighting>,
+    /// The groups that the fault has made useless.
+    groups: Vec<GroupId>,
+    /// How this worker failed together with the culprit, or as the culprit.
+    pub own: Option<Cause>,
+    /// How it failed as a result of the fault.
+    pub aftermath: Option<Cause>,
+    armed: bool,
+    pub delivered: bool,
+    callbacks_done: bool,
+    pub reformed: bool,
+    settled: bool,
+    pub fate: Fate,
+    pub complete: bool,
+    pub announced: bool,
+    /// `None` before the first ruling, and where the job was told to stop.
+    incident: Option<Box<Incident>>,
+    /// The incident as this keeper last wrote it.
+    written: Option<Box<Incident>>,
+}
+
+impl Node {
+    pub(super) fn raise(&mut self, number: FaultNumber, claim: Claim) {
+        let (job, attempt) = (self.terms.job.clone(), self.terms.attempt);
+        self.sound(None, Alarm { job, attempt, number, time: self.unix_time, claim });
+    }
+
+    /// Opens the fault, unless it is old news, and tells the worker before anyone else.
+    pub(super) fn sound(&mut self, from: Option<Rank>, alarm: Alarm) {
+        if alarm.number < self.fault_number + u32::from(self.fault.is_some()) {
+            return;
+        }
+        self.close_fault();
+        self.fault_number = alarm.number;
+        let claim = &alarm.claim;
+        self.tell(ToWorker::Fault(Notice {
+            number: alarm.number,
+            kind: claim.cause.kind().to_owned(),
+            culprits: claim.culprits.clone(),
+            headline: claim.headline(),
+            report: alarm.file_name(),
+            expected: self.is_stopping() && claim.cause.follows_from_a_stop(),
+        }));
+        self.flood(from, &Message::Alarm(alarm.clone()));
+        self.actions.push(Action::Look);
+        if matches!(self.terms.policy, Policy::Teardown | Policy::Kill) {
+            self.ending_since.get_or_insert(self.now);
+        }
+        self.fault = Some(Fault {
+            alarm,
+            heard_at: self.now,
+            snapshot: self.snapshot(),
+            sighting: None,
+            groups: self.journal.group_ids(),
+            own: None,
+            aftermath: None,
+            armed: false,
+            delivered: false,
+            callbacks_done: false,
+            reformed: false,
+            settled: false,
+            fate: Fate::Open,
+            complete: false,
+            announced: false,
+            incident: None,
+            written: None,
+        });
+        self.ask();
+    }
+
+    fn close_fault(&mut self) {
+        let Some(fault) = self.fault.take() else { return };
+        if let Some(incident) = fault.incident.filter(|_| !fault.announced && self.speaks()) {
+            let name = fault.alarm.file_name();
+            self.actions.push(Action::Report { name, incident, announce: true });
+        }
+        self.fault_number += 1;
+        self.journal.drop_groups(&fault.groups);
+        self.tallies = Default::default();
+        self.judge = Default::default();
+        self.worker.backend_error = None;
+    }
+
+    pub(super) fn note_reaction(&mut self, message: &FromWorker) {
+        let Some(fault) = &mut self.fault else { return };
+        match message {
+            FromWorker::Armed => {
+                fault.armed = true;
+                self.journal.clear_failure();
+            }
+            FromWorker::Delivered => fault.delivered = true,
+            FromWorker::CallbacksDone => fault.callbacks_done = true,
+            _ => {
+                fault.reformed = true;
+                self.ask();
+            }
+        }
+    }
+
+    pub(super) fn sighted(&mut self, sighting: Sighting) {
+        self.worker.sighting = Some(sighting.clone());
+        self.worker.sighted_at = Some(self.now);
+        if let Some(fault) = self.fault.as_mut().filter(|fault| fault.sighting.is_none()) {
+            fault.sighting = Some(sighting);
+            self.ask();
+        }
+    }
+
+    pub(super) fn is_armed(&self, fault: &Fault) -> bool {
+        fault.armed || self.worker.exit.is_some() || self.worker.frozen
+    }
+
+    pub(super) fn draw_fault(&self, fault: &Fault, traits: &mut Vec<Trait>, picture: &mut Picture) {
+        let me = RankSet::one(self.me.rank);
+        let (scene, extras) = self.scene(&fault.snapshot, fault.sighting.as_ref(), Some(fault));
+        picture.scenes.insert(scene, extras);
+        picture.hosts.add(self.me.host.clone(), &me);
+        picture.claims.extend(fault.own.clone().map(|cause| Claim { culprits: me, cause }));
+        let awaits_nvml = matches!(fault.own, Some(Cause::CudaError(_)))
+            && self.worker.gpu_findings.is_none()
+            && self.worker.exit.is_none();
+        let holds = [
+            (Trait::Armed, self.is_armed(fault)),
+            (Trait::Witnessed, fault.sighting.is_some() && !awaits_nvml),
+            (Trait::Reformed, fault.reformed),
+        ];
+        traits.extend(holds.into_iter().filter_map(|(it, holds)| holds.then_some(it)));
+    }
+
+    pub(super) fn follow_fault_ruling(&mut self, ruling: FaultRuling) {
+        self.sound(None, ruling.alarm.clone());
+        let (number, speaks) = (ruling.alarm.number, self.speaks());
+        let Some(fault) = self.fault.as_mut().filter(|fault| fault.alarm.number == number) else {
+            return;
+        };
+        // The worker has been told the file's name, so that stays.
+        fault.alarm.claim = ruling.alarm.claim;
+        fault.alarm.time = ruling.alarm.time;
+        fault.complete |= ruling.complete;
+        if let Some(clean) = ruling.clean
+            && !std::mem::replace(&mut fault.settled, true)
+        {
+            self.actions.push(Action::Tell(ToWorker::Settled { number, clean }));
+        }
+        if let Some(incident) = ruling.incident.map(Box::new) {
+            let announce = fault.complete && !std::mem::replace(&mut fault.announced, true);
+            fault.incident = Some(incident.clone());
+            if speaks && (announce || fault.written != fault.incident) {
+                fault.written = fault.incident.clone();
+                let name = fault.alarm.file_name();
+                self.actions.push(Action::Report { name, incident, announce });
+            }
+        }
+        let was = std::mem::replace(&mut fault.fate, ruling.fate);
+        match ruling.fate {
+            Fate::Ending if was != Fate::Ending => {
+                self.ending_since.get_or_insert(self.now);
+                self.tell(ToWorker::Abandon);
+            }
+            Fate::Closed => {
+                self.close_fault();
+                self.ending_since = None;
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn lose_launcher(&mut self) {
+        self.worker.told_to_stop_at = Some(self.now);
+        self.worker.orphaned_at = Some(self.now);
+    }
+
+    pub(super) fn end_worker_if_due(&mut self) {
+        let worker = &self.worker;
+        if worker.reaped_at.is_some() || worker.killed {
+            return;
+        }
+        let policy = self.terms.policy;
+        let (evidence_taken, callbacks_done) = match &self.fault {
+            Some(fault) => (fault.complete && policy.intervenes(), fault.callbacks_done),
+            None => (false, false),
+        };
+        let ending = self.ending_since.filter(|_| policy.intervenes());
+        let grace_over = ending.is_some_and(|since| spent(self.terms.grace, self.since(since)));
+        let last_chance = self.terms.grace.map_or(LAST_CHANCE, |grace| grace.min(LAST_CHANCE));
+        let kill = (evidence_taken && worker.frozen)
+            || (evidence_taken && policy == Policy::Kill && (callbacks_done || grace_over))
+            || worker.terminated_at.is_some_and(|at| self.since(at) >= last_chance);
+        if kill {
+            self.worker.killed = true;
+            self.actions.push(Action::Kill);
+        } else if worker.terminated_at.is_none()
+            && ((grace_over && evidence_taken) || worker.orphaned_at.is_some())
+        {
+            self.worker.terminated_at = Some(self.now);
+            self.actions.push(Action::Terminate);
+        }
+    }
+
+    pub(super) fn finish_if_due(&mut self) {
+        let (Some(exit), Some(reaped_at)) = (self.worker.exit, self.worker.reaped_at) else {
+            return;
+        };
+        let reported =
+            self.worker.held.is_none() && self.fault.as_ref().is_none_or(|it| it.complete);
+        // A keeper that is told to stop once its worker has gone is not wanted any more.
+        let dismissed = self.worker.told_to_stop_at.is_some_and(|at| at > reaped_at)
+            || self.worker.orphaned_at.is_some();
+        let hasty = dismissed || !self.terms.policy.intervenes();
+        if !(self.over || (hasty && (reported || self.since(reaped_at) >= HASTE))) {
+            return;
+        }
+        self.warn_of_missing_links();
+        self.flood(None, &Message::Goodbye);
+        let failure =
+            self.fault.as_ref().filter(|_| self.terms.policy.intervenes() || exit != Exit::SUCCESS);
+        let incident = failure.and_then(|it| Some((it.alarm.file_name(), it.incident.clone()?)));
+        let ours = self.worker.killed
+            || (self.worker.terminated_at.is_some() && exit == Exit::Signal(SIGTERM));
+        self.finished = true;
+        self.actions.push(Action::Finish(Outcome {
+            exit: if incident.is_some() && (exit == Exit::SUCCESS || ours) {
+                Exit::Status(1)
+            } else {
+                exit
+            },
+            sweep: failure.is_some() || exit != Exit::SUCCESS || self.is_stopping(),
+            incident,
+        }));
+    }
+}

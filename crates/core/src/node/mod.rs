@@ -1,0 +1,233 @@
+//! One keeper's mind: what it knows of its worker and its neighbours, and what it does next.
+//!
+//! Call [`Node::advance`] with the time, then [`Node::handle`] for each event, then
+//! [`Node::poll`], and carry out the actions that it returns.
+
+mod fault;
+mod gossip;
+mod scene;
+mod surveys;
+mod worker;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use crate::Time;
+use crate::cause::{Exit, is_stop_signal};
+use crate::incident::Incident;
+use crate::journal::Journal;
+use crate::judge::Judge;
+use crate::links::{Links, Peer};
+use crate::mesh_message::{Message, Question, Wave};
+use crate::picture::Lost;
+use crate::ranks::Rank;
+use crate::stack::Sighting;
+use crate::survey::Survey;
+use crate::tally::Tallies;
+use crate::terms::Terms;
+use crate::worker_message::{FaultNumber, FromWorker, ToWorker};
+
+use fault::Fault;
+use worker::Worker;
+
+/// How often [`Node::poll`] is due while nothing happens.
+const TICK: Duration = Duration::from_millis(50);
+/// And while a survey or a fault is under way.
+const BUSY_TICK: Duration = Duration::from_millis(10);
+
+#[derive(Debug)]
+pub enum Event {
+    /// The worker has learnt its true rank, and the mesh is open to its neighbours.
+    Joined {
+        rank: Rank,
+        world_size: u32,
+    },
+    Linked(Peer),
+    Unlinked(Rank),
+    Heard(Rank, Message),
+    Worker(FromWorker),
+    /// How long the worker's heartbeat has stood still, and whether a debugger holds it.
+    Pulse {
+        silent: Duration,
+        traced: bool,
+    },
+    /// The answer to [`Action::Look`].
+    Sighted(Sighting),
+    /// The worker is dying. Its exit is known here, or later.
+    Dying {
+        exit: Option<Exit>,
+        out_of_memory: bool,
+    },
+    /// The worker is gone and its memory is freed.
+    Reaped {
+        exit: Exit,
+        out_of_memory: bool,
+    },
+    /// The keeper received this signal.
+    Signalled(i32),
+    LauncherDied,
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Send(Rank, Message),
+    Tell(ToWorker),
+    /// Find out where the worker is, and answer with [`Event::Sighted`].
+    Look,
+    /// SIGTERM to the worker.
+    Terminate,
+    /// SIGKILL to the worker and its descendants.
+    Kill,
+    Warn(String),
+    /// Write the incident, and print its verdict if `announce`.
+    Report {
+        name: String,
+        incident: Box<Incident>,
+        announce: bool,
+    },
+    Finish(Outcome),
+}
+
+/// How the keeper ends.
+#[derive(Debug)]
+pub struct Outcome {
+    pub exit: Exit,
+    /// The job did not end by itself, so no process of it may stay.
+    pub sweep: bool,
+    /// The incident that the job failed of, and its file name.
+    pub incident: Option<(String, Box<Incident>)>,
+}
+
+pub struct Node {
+    me: Peer,
+    world_size: u32,
+    terms: Terms,
+    /// The terms are rank 0's.
+    terms_agreed: bool,
+    joined: bool,
+    now: Time,
+    unix_time: f64,
+    actions: Vec<Action>,
+
+    pub journal: Journal,
+    worker: Worker,
+    tallies: Tallies,
+    links: Links,
+    pace: gossip::Pace,
+
+    surveys: BTreeMap<Wave, Survey>,
+    /// The latest survey of each leader that passed through here.
+    waves: BTreeMap<Rank, u64>,
+    asking: surveys::Asking,
+    /// The survey that this node will lead next.
+    planned: Option<(Time, Question)>,
+    judge: Judge,
+    rulings: BTreeMap<Rank, u64>,
+    warned: BTreeSet<String>,
+
+    fault: Option<Fault>,
+    /// The number of the open fault, or else of the next.
+    fault_number: FaultNumber,
+    /// When the grace began.
+    ending_since: Option<Time>,
+    over: bool,
+    finished: bool,
+}
+
+impl Node {
+    /// `me.rank` and `world_size` are guesses until [`Event::Joined`].
+    pub fn new(me: Peer, world_size: u32, terms: Terms) -> Self {
+        Self {
+            me,
+            world_size,
+            terms,
+            terms_agreed: false,
+            joined: false,
+            now: Time::ZERO,
+            unix_time: 0.0,
+            actions: Vec::new(),
+            journal: Journal::default(),
+            worker: Worker::default(),
+            tallies: Tallies::default(),
+            links: Links::default(),
+            pace: gossip::Pace::default(),
+            surveys: BTreeMap::new(),
+            waves: BTreeMap::new(),
+            asking: surveys::Asking::default(),
+            planned: None,
+            judge: Judge::default(),
+            rulings: BTreeMap::new(),
+            warned: BTreeSet::new(),
+            fault: None,
+            fault_number: 0,
+            ending_since: None,
+            over: false,
+            finished: false,
+        }
+    }
+
+    pub fn me(&self) -> &Peer {
+        &self.me
+    }
+
+    pub fn has_joined(&self) -> bool {
+        self.joined
+    }
+
+    pub fn advance(&mut self, now: Time, unix_time: f64) {
+        (self.now, self.unix_time) = (now, unix_time);
+    }
+
+    pub fn handle(&mut self, event: Event) {
+        match event {
+            Event::Joined { rank, world_size } => {
+                (self.me.rank, self.world_size, self.joined) = (rank, world_size, true);
+                self.terms_agreed = rank == 0;
+            }
+            Event::Linked(peer) => self.link(peer),
+            Event::Unlinked(rank) => self.unlink(rank, Lost::Closed),
+            Event::Heard(rank, message) => self.hear(rank, message),
+            Event::Worker(message) => self.hear_worker(message),
+            Event::Pulse { silent, traced } => self.feel_pulse(silent, traced),
+            Event::Sighted(sighting) => self.sighted(sighting),
+            Event::Dying { exit, out_of_memory } => self.worker_dies(exit, out_of_memory),
+            Event::Reaped { exit, out_of_memory } => {
+                self.worker_dies(Some(exit), out_of_memory);
+                self.worker.reaped_at = Some(self.now);
+                self.ask();
+            }
+            Event::Signalled(signal) if is_stop_signal(signal) => {
+                self.worker.told_to_stop_at = Some(self.now);
+            }
+            Event::Signalled(_) => {}
+            Event::LauncherDied => self.lose_launcher(),
+        }
+    }
+
+    /// Does what is due, and returns everything that there is to do.
+    pub fn poll(&mut self) -> Vec<Action> {
+        if !self.finished {
+            self.keep_pace();
+            self.raise_held_claim();
+            self.ask_if_worried();
+            self.run_surveys();
+            self.end_worker_if_due();
+            self.finish_if_due();
+        }
+        std::mem::take(&mut self.actions)
+    }
+
+    /// How long the keeper may sleep if no event comes.
+    pub fn patience(&self) -> Duration {
+        let busy = !self.surveys.is_empty() || self.planned.is_some() || self.worker.held.is_some();
+        if busy { BUSY_TICK } else { TICK }
+    }
+
+    fn since(&self, then: Time) -> Duration {
+        self.now.saturating_sub(then)
+    }
+
+    fn tell(&mut self, message: ToWorker) {
+        self.actions.push(Action::Tell(message));
+    }
+}

@@ -1,0 +1,190 @@
+//! Says what this node's rank is doing, for the cohorts of a report or a warning.
+
+use crate::call::{Call, Progress};
+use crate::cause::{Cause, Exit};
+use crate::diagnose::origin;
+use crate::incident::ShownCall;
+use crate::picture::{Extras, Scene, Stance};
+use crate::ranks::RankSet;
+use crate::stack::{Sighting, Stack};
+
+use super::Node;
+use super::fault::Fault;
+
+/// How many of its last calls a cohort shows.
+const SHOWN_CALLS: usize = 6;
+
+/// A rank at one moment, kept because a fault changes it at once.
+pub(super) struct Snapshot {
+    activity: Activity,
+    phase: Option<String>,
+    calls: Vec<(Call, &'static str)>,
+}
+
+enum Activity {
+    Waiting(Call),
+    /// The GPU is in a kernel of the script's, and has not reached this call, if there is one.
+    Kernel(Option<Call>),
+    Python,
+    Frozen,
+    Exiting,
+    Ended(Exit),
+}
+
+impl Node {
+    pub(super) fn snapshot(&self) -> Snapshot {
+        let journal = &self.journal;
+        let waits = journal.waits(self.now);
+        let running = waits.iter().filter(|own| own.wait.stance == Stance::Running);
+        let running = running.min_by_key(|own| !own.wait.blocked).map(|own| own.call);
+        let queued = waits.iter().find(|own| matches!(own.wait.stance, Stance::Queued { .. }));
+        let on_gpu = |call: &Call| journal.group(call.spot.lane).is_some_and(|it| it.on_gpu);
+        let activity = match (self.worker.exit, journal.failed().copied().or(running), queued) {
+            (Some(exit), ..) => Activity::Ended(exit),
+            _ if self.worker.frozen => Activity::Frozen,
+            (_, Some(call), _) => Activity::Waiting(call),
+            (_, _, Some(own)) if on_gpu(&own.call) => Activity::Kernel(Some(own.call)),
+            (_, _, Some(own)) => Activity::Waiting(own.call),
+            _ if journal.gpu_wait.is_some() => Activity::Kernel(None),
+            _ if self.worker.exiting => Activity::Exiting,
+            _ => Activity::Python,
+        };
+        let phase = self.worker.phases.last().map(|phase| match self.phase_has_time() {
+            Some(false) => format!("in phase {:?}, past its timeout", phase.name),
+            _ => format!("in phase {:?}", phase.name),
+        });
+        // A host runs far ahead of its GPU, so the calls that matter end near the first open one.
+        let first_open = journal.unfinished().find(|open| open.status.progress != Progress::Posted);
+        let horizon = first_open.map_or(u64::MAX, |open| open.call.ticket + 1);
+        let calls = self.shown_calls(horizon);
+        Snapshot { activity, phase, calls }
+    }
+
+    /// The last calls up to the given ticket, oldest first.
+    fn shown_calls(&self, horizon: u64) -> Vec<(Call, &'static str)> {
+        let journal = &self.journal;
+        let state = |call: &Call| {
+            let open = journal.unfinished().find(|open| open.call.ticket == call.ticket);
+            match open.map(|open| open.status.progress) {
+                _ if journal.failed() == Some(call) => "failed",
+                Some(Progress::Queued | Progress::Posted) => "queued",
+                Some(_) => "running",
+                None => "done",
+            }
+        };
+        let recent = journal.recent().filter(|call| call.ticket <= horizon).take(SHOWN_CALLS);
+        let mut calls: Vec<_> = recent.map(|call| (*call, state(call))).collect();
+        calls.reverse();
+        calls
+    }
+
+    /// The library in which this rank may be waiting for others, unseen by the taps.
+    pub(super) fn foreign_library<'a>(
+        &self,
+        snapshot: &Snapshot,
+        sighting: Option<&'a Sighting>,
+    ) -> Option<&'a String> {
+        let in_kernel = matches!(snapshot.activity, Activity::Kernel(_));
+        sighting
+            .and_then(|it| it.inside.as_ref().or(it.foreign_kernels.as_ref().filter(|_| in_kernel)))
+    }
+
+    fn site(&self, call: &Call) -> Option<Stack> {
+        self.worker.sites.get(&call.site).cloned()
+    }
+
+    fn doing(&self, snapshot: &Snapshot) -> String {
+        let last = snapshot.calls.iter().rfind(|(_, state)| *state == "done");
+        let after = last.map(|(call, _)| format!(" after {}", self.journal.describe(call)));
+        let after = after.unwrap_or_default();
+        match &snapshot.activity {
+            Activity::Waiting(call) => format!("waiting in {}", self.journal.describe(call)),
+            Activity::Kernel(Some(call)) => {
+                format!("held up by a GPU kernel that runs before {}", self.journal.describe(call))
+            }
+            Activity::Kernel(None) => format!("waiting for a GPU kernel{after}"),
+            Activity::Python => format!("running Python{after}"),
+            Activity::Frozen => format!("stopped or frozen{after}"),
+            Activity::Exiting => format!("exiting{after}"),
+            Activity::Ended(exit) => format!("{exit}{after}"),
+        }
+    }
+
+    pub(super) fn scene(
+        &self,
+        snapshot: &Snapshot,
+        sighting: Option<&Sighting>,
+        fault: Option<&Fault>,
+    ) -> (Scene, Extras) {
+        let seen = sighting.map(|it| it.stack.clone()).filter(|stack| !stack.is_empty());
+        let last_site = || snapshot.calls.iter().rev().find_map(|(call, _)| self.site(call));
+        let mut stack = seen.or_else(last_site).unwrap_or_default();
+        let mut doing = self.doing(snapshot);
+        let mut calls = snapshot.calls.clone();
+        let mut extras = Extras { ranks: RankSet::one(self.me.rank), ..Extras::default() };
+        let mut handling = sighting.and_then(|it| it.handling.as_ref());
+
+        let claim = fault.map(|fault| &fault.alarm.claim);
+        let blamed =
+            claim.filter(|claim| claim.culprits.contains(self.me.rank)).map(|it| &it.cause);
+        let differing = match claim.map(|claim| &claim.cause) {
+            Some(Cause::Mismatch { spot, .. }) => self.journal.call_at(*spot),
+            _ => None,
+        };
+        let own = fault.and_then(|fault| fault.own.as_ref());
+        match (differing, own.or(blamed)) {
+            (Some(call), _) => {
+                doing = format!("called {} as call #{}", call.signature, call.spot.seq);
+                stack = self.site(call).unwrap_or(stack);
+                calls = self.shown_calls(call.ticket);
+                calls.last_mut().into_iter().for_each(|last| last.1 = "differs");
+            }
+            (_, Some(Cause::Exception(raised))) => {
+                (doing, stack, handling) = (format!("raised {raised}"), raised.stack.clone(), None);
+            }
+            (_, Some(Cause::Declared(raised))) => {
+                (doing, stack, handling) =
+                    (format!("declared {raised}"), raised.stack.clone(), None);
+            }
+            (_, Some(Cause::Died { exit, .. }))
+                if !matches!(snapshot.activity, Activity::Ended(_)) =>
+            {
+                doing = exit.to_string();
+            }
+            (_, Some(Cause::CudaError(error))) => {
+                let assertion = self.worker.assertion.as_deref();
+                let (origin, details) = origin::find(error, assertion, &self.journal);
+                (doing, handling) = (format!("lost its CUDA context: {}", error.meaning), None);
+                extras.origin = Some(origin);
+                extras.details = details;
+                extras.details.extend(assertion.map(|text| format!("Assertion: {text}")));
+                extras.details.extend(self.worker.gpu_findings.iter().flatten().cloned());
+            }
+            _ => {}
+        }
+
+        let aftermath = match fault.and_then(|fault| fault.aftermath.as_ref()) {
+            Some(Cause::CudaError(error)) => {
+                Some(format!("and lost its CUDA context after the cancel: {}", error.meaning))
+            }
+            _ => None,
+        };
+        let foreign = self.foreign_library(snapshot, sighting);
+        let remarks = [
+            snapshot.phase.clone(),
+            handling.map(|error| format!("inside an except block for {error}")),
+            foreign.map(|name| format!("possibly waiting for other ranks inside {name}")),
+            aftermath,
+        ];
+        remarks.into_iter().flatten().for_each(|remark| doing = format!("{doing}, {remark}"));
+        extras.loaders = sighting.map(|it| it.children.clone()).unwrap_or_default();
+        extras.calls = (calls.iter())
+            .map(|(call, state)| ShownCall {
+                call: self.journal.describe(call),
+                signature: call.signature.to_string(),
+                state: (*state).to_owned(),
+            })
+            .collect();
+        (Scene { doing, stack }, extras)
+    }
+}

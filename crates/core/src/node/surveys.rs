@@ -1,0 +1,230 @@
+//! Asking for surveys, leading them and answering them.
+
+use std::time::Duration;
+
+use crate::Time;
+use crate::duration::spent;
+use crate::judge::{Case, OpenCase};
+use crate::mesh_message::{Message, Question, Ruling, Wave};
+use crate::picture::{Picture, Trait};
+use crate::ranks::{Rank, RankSet};
+use crate::survey::{BUDGET, Survey};
+
+use super::{Action, Node};
+
+/// How often a node asks again while something stays wrong.
+const REPEAT: Duration = Duration::from_millis(1000);
+/// How long a survey waits for this worker's stack.
+const LOOK_PATIENCE: Duration = Duration::from_millis(1200);
+/// How long a survey waits for this worker to cancel.
+const ARM_PATIENCE: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+pub(super) struct Asking {
+    /// The first survey that would satisfy every request that has passed through here.
+    wanted: u64,
+    /// When this node last asked, or was last surveyed.
+    quiet_since: Time,
+    /// This node wants a survey, and none has come by.
+    unanswered: bool,
+    /// The oldest stalled call that a survey has shown, or that this node has asked about.
+    shown: Vec<u64>,
+}
+
+impl Node {
+    fn latest_wave(&self) -> u64 {
+        self.waves.values().copied().max().unwrap_or_default()
+    }
+
+    fn leads(&self) -> bool {
+        !self.links.lively(self.now).any(|peer| peer.rank < self.me.rank)
+    }
+
+    /// Asks for a survey that sees this node as it is now.
+    pub(super) fn ask(&mut self) {
+        self.asking.unanswered = true;
+        self.asking.quiet_since = self.now;
+        self.pass_ask(None, self.latest_wave());
+    }
+
+    pub(super) fn pass_ask(&mut self, from: Option<Rank>, after: u64) {
+        if after >= self.asking.wanted {
+            self.asking.wanted = after + 1;
+            self.flood(from, &Message::Ask { after });
+        }
+    }
+
+    pub(super) fn ask_if_worried(&mut self) {
+        let waits = self.journal.waits(self.now);
+        let stalled: Vec<_> = waits.iter().filter(|own| own.wait.stalled).collect();
+        let news = stalled.iter().any(|own| !self.asking.shown.contains(&own.call.ticket));
+        self.asking.shown = stalled.iter().map(|own| own.call.ticket).collect();
+
+        let quiet = self.since(self.asking.quiet_since);
+        let deadline_passed = stalled.iter().any(|own| {
+            let limit = own.limit(self.terms.timeout);
+            // An excuse must be renewed well before the limit runs out.
+            let renew = spent(limit.map(|limit| limit / 4), quiet);
+            let crossed =
+                |it| spent(it, own.waited) && !spent(it, own.waited.saturating_sub(quiet));
+            renew || crossed(limit) || crossed(self.terms.warn_after)
+        });
+        let worried = !stalled.is_empty()
+            || self.asking.unanswered
+            || self.journal.failed().is_some()
+            || self.links.misses_someone(self.now, self.terms.unreachable)
+            || self.worker.reaped_at.is_some()
+            || self.fault.as_ref().is_some_and(|fault| !fault.complete);
+        if self.worker.exit.is_none() && (news || deadline_passed) {
+            self.ask();
+        } else if worried && quiet >= REPEAT {
+            // The last request may have been lost with a leader, so this one must look new.
+            self.asking.unanswered = true;
+            self.asking.quiet_since = self.now;
+            self.pass_ask(None, self.latest_wave().max(self.asking.wanted));
+        }
+    }
+
+    pub(super) fn join_survey(
+        &mut self,
+        parent: Option<Rank>,
+        wave: Wave,
+        question: Question,
+        budget: Duration,
+    ) {
+        let latest = self.waves.entry(wave.leader).or_default();
+        if wave.number <= *latest {
+            if let (Some(survey), Some(from)) = (self.surveys.get_mut(&wave), parent) {
+                survey.answered_by(from);
+            }
+            return;
+        }
+        *latest = wave.number;
+        self.asking.unanswered = false;
+        self.asking.quiet_since = self.now;
+        let others = self.links.lively(self.now).map(|peer| peer.rank);
+        let awaited = others.filter(|rank| Some(*rank) != parent).collect();
+        let survey = Survey::new(self.now, parent, question, budget, awaited);
+        self.flood(parent, &Message::Query { wave, question, budget: survey.onward_budget() });
+        self.surveys.insert(wave, survey);
+        if question.look && self.fault.is_none() && self.worker.exit.is_none() {
+            self.actions.push(Action::Look);
+        }
+    }
+
+    pub(super) fn run_surveys(&mut self) {
+        // A lone node finishes each survey at once, and may plan the next for right away.
+        for _ in 0..4 {
+            self.start_survey_if_due();
+            let quiet = self.links.quiet(self.now);
+            for survey in self.surveys.values_mut() {
+                quiet.iter().for_each(|rank| survey.answered_by(rank));
+            }
+            let done = |(_, it): &(&Wave, &Survey)| it.is_done(self.now, self.is_ready_for(it));
+            let done: Vec<_> = self.surveys.iter().filter(done).map(|(wave, _)| *wave).collect();
+            if done.is_empty() {
+                return;
+            }
+            done.into_iter().for_each(|wave| self.finish_survey(wave));
+        }
+    }
+
+    fn start_survey_if_due(&mut self) {
+        if !self.leads() {
+            self.planned = None;
+            return;
+        }
+        let own = self.waves.get(&self.me.rank).copied().unwrap_or_default();
+        let asked = self.asking.wanted > own;
+        let due = self.planned.is_some_and(|(at, _)| at <= self.now);
+        if (asked || due) && self.surveys.values().all(|survey| survey.parent.is_some()) {
+            let question = self.planned.take().map(|(_, question)| question).unwrap_or_default();
+            let number = (self.latest_wave() + 1).max(self.asking.wanted);
+            self.join_survey(None, Wave { number, leader: self.me.rank }, question, BUDGET);
+        }
+    }
+
+    fn is_ready_for(&self, survey: &Survey) -> bool {
+        let waited = self.since(survey.started);
+        match &self.fault {
+            Some(fault) => self.is_armed(fault) || waited >= ARM_PATIENCE,
+            None if survey.question.look && self.worker.exit.is_none() => {
+                self.worker.sighted_at >= Some(survey.started) || waited >= LOOK_PATIENCE
+            }
+            None => true,
+        }
+    }
+
+    fn finish_survey(&mut self, wave: Wave) {
+        let Some(survey) = self.surveys.remove(&wave) else { return };
+        let mut picture = self.draw(&survey);
+        picture.merge(survey.picture);
+        match survey.parent {
+            Some(parent) => self.send(parent, Message::Reply { wave, picture: Box::new(picture) }),
+            // A mesh that is still forming can have two leaders, and the lower one rules.
+            None if picture.covered.first() < Some(self.me.rank) => {}
+            None => self.rule(wave, survey.question, &picture),
+        }
+    }
+
+    fn draw(&self, survey: &Survey) -> Picture {
+        let me = RankSet::one(self.me.rank);
+        let mut picture = Picture {
+            covered: me.clone(),
+            disputed: self.tallies.disputed,
+            backend_error: self.worker.backend_error.clone(),
+            ..Picture::default()
+        };
+        self.links.draw(self.now, self.terms.unreachable, &mut picture);
+        self.journal.draw(self.now, &me, self.terms.timeout, &mut picture);
+        let observed_fault = self.fault.is_some() && !self.terms.policy.raises();
+        if self.worker.exit.is_some() || observed_fault {
+            picture.waits.clear();
+        }
+        let asked = survey.question.history;
+        if let Some(history) = asked.and_then(|spot| self.journal.history_up_to(self.now, spot)) {
+            picture.histories.add(history, &me);
+        }
+        let fresh = self
+            .worker
+            .sighting
+            .as_ref()
+            .filter(|_| self.worker.sighted_at >= Some(survey.started));
+        let mut traits = self.worker_traits();
+        if let Some(fault) = &self.fault {
+            self.draw_fault(fault, &mut traits, &mut picture);
+        } else if survey.question.look {
+            let (scene, extras) = self.scene(&self.snapshot(), fresh, None);
+            picture.scenes.insert(scene, extras);
+            traits.extend(fresh.filter(|it| it.alone).map(|_| Trait::Alone));
+            traits.extend(self.foreign_library(&self.snapshot(), fresh).map(|_| Trait::Foreign));
+        }
+        traits.into_iter().for_each(|found| picture.traits.add(found, &me));
+        picture
+    }
+
+    fn rule(&mut self, wave: Wave, question: Question, picture: &Picture) {
+        let case = Case {
+            now: self.now,
+            terms: &self.terms,
+            world_size: self.world_size,
+            expects_others: self.expects_others(),
+            question,
+            picture,
+            fault: self.fault.as_ref().map(|fault| OpenCase {
+                alarm: &fault.alarm,
+                age: self.now.saturating_sub(fault.heard_at),
+                announced: fault.announced,
+                fate: fault.fate,
+            }),
+        };
+        let decision = self.judge.decide(&case);
+        self.planned = decision.again.map(|(pause, question)| (self.now + pause, question));
+        if decision.ruling != Ruling::default() {
+            self.follow(None, Box::new(Ruling { wave, ..decision.ruling }));
+        }
+        if let Some(claim) = decision.claim {
+            self.raise(self.fault_number, claim);
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! What a node knows of its own worker, and the failures that it can see without a survey.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::Time;
+use crate::call::SiteId;
+use crate::cause::{Cause, Claim, Exit};
+use crate::duration::{Limit, spent};
+use crate::picture::Trait;
+use crate::ranks::RankSet;
+use crate::stack::{Sighting, Stack};
+use crate::worker_message::{FaultNumber, FromWorker};
+
+use super::Node;
+
+/// A heartbeat that is this late counts as stopped.
+const STOPPED: Duration = Duration::from_millis(500);
+/// For how long after a stop signal the end of a worker is put down to it.
+const STOPPING: Duration = Duration::from_secs(60);
+/// How long the end of a stopped worker is kept back, for the signal to reach the other ranks.
+const SIGNAL_SPREAD: Duration = Duration::from_millis(100);
+/// How long an abort is kept back, for a survey to find a mismatch behind it.
+const ABORT_INQUIRY: Duration = Duration::from_millis(30);
+/// Failures that are further apart did not happen together.
+const TOGETHER: Duration = Duration::from_secs(2);
+
+pub(super) struct Phase {
+    id: u64,
+    pub name: String,
+    entered_at: Time,
+    timeout: Option<Limit>,
+}
+
+#[derive(Default)]
+pub(super) struct Worker {
+    pub sites: BTreeMap<SiteId, Stack>,
+    /// Innermost last.
+    pub phases: Vec<Phase>,
+    debugging: bool,
+    traced: bool,
+    stopped: bool,
+    pub frozen: bool,
+    pub exiting: bool,
+    pub exit: Option<Exit>,
+    pub reaped_at: Option<Time>,
+    pub told_to_stop_at: Option<Time>,
+    pub orphaned_at: Option<Time>,
+    pub terminated_at: Option<Time>,
+    pub killed: bool,
+    pub sighting: Option<Sighting>,
+    pub sighted_at: Option<Time>,
+    pub backend_error: Option<String>,
+    pub assertion: Option<String>,
+    pub gpu_findings: Option<Vec<String>>,
+    /// A failure that is not announced before the given time.
+    pub held: Option<(Time, FaultNumber, Cause)>,
+}
+
+impl Node {
+    pub(super) fn hear_worker(&mut self, message: FromWorker) {
+        let worker = &mut self.worker;
+        match message {
+            // The keeper deals with these, as they need I/O.
+            FromWorker::Join { .. } | FromWorker::Cards(_) | FromWorker::Sighted(_) => {}
+            FromWorker::Group(group) => self.journal.add_group(group),
+            FromWorker::Destroyed(id, raised) => self.journal.destroy_group(id, raised),
+            FromWorker::Site(id, stack) => drop(worker.sites.insert(id, stack)),
+            FromWorker::PhaseEntered { id, name, timeout } => {
+                worker.phases.push(Phase { id, name, entered_at: self.now, timeout });
+            }
+            FromWorker::PhaseLeft { id } => worker.phases.retain(|phase| phase.id != id),
+            FromWorker::Debugging(debugging) => worker.debugging = debugging,
+            FromWorker::Failed(number, cause) => self.worker_fails(number, cause),
+            FromWorker::GpuFindings(findings) => {
+                worker.gpu_findings = Some(findings);
+                self.ask();
+            }
+            FromWorker::Assertion(text) => {
+                worker.assertion = Some(text);
+                self.ask();
+            }
+            FromWorker::BackendError { call, text } => {
+                worker.backend_error = Some(text);
+                self.journal.note_failure(call);
+                self.ask();
+            }
+            FromWorker::Exiting => {
+                worker.exiting = true;
+                if self.fault.is_some() {
+                    self.ask();
+                }
+            }
+            FromWorker::Armed
+            | FromWorker::Delivered
+            | FromWorker::CallbacksDone
+            | FromWorker::Reformed => self.note_reaction(&message),
+        }
+    }
+
+    pub(super) fn feel_pulse(&mut self, silent: Duration, traced: bool) {
+        let worker = &mut self.worker;
+        worker.traced = traced;
+        worker.stopped = traced || silent >= STOPPED;
+        let frozen = worker.stopped && !traced && spent(self.terms.unresponsive, silent);
+        if frozen && !std::mem::replace(&mut worker.frozen, true) && worker.exit.is_none() {
+            self.worker_fails(self.worker_fault_number(), Cause::Unresponsive(silent));
+        }
+    }
+
+    pub(super) fn worker_dies(&mut self, exit: Option<Exit>, out_of_memory: bool) {
+        self.worker.exiting = true;
+        let (None, Some(exit)) = (self.worker.exit, exit) else { return };
+        self.worker.exit = Some(exit);
+        let ours = self.worker.killed || self.worker.terminated_at.is_some();
+        if exit != Exit::SUCCESS && (!ours || self.fault.is_none()) {
+            self.worker_fails(self.worker_fault_number(), Cause::Died { exit, out_of_memory });
+        }
+        self.ask();
+    }
+
+    /// The fault that a failure of the worker belongs to, if it happens now.
+    fn worker_fault_number(&self) -> FaultNumber {
+        self.fault_number + u32::from(self.fault.as_ref().is_some_and(|fault| fault.reformed))
+    }
+
+    pub(super) fn is_stopping(&self) -> bool {
+        self.worker.told_to_stop_at.is_some_and(|at| self.since(at) < STOPPING)
+    }
+
+    fn worker_fails(&mut self, number: FaultNumber, cause: Cause) {
+        let pause = match cause {
+            _ if self.fault.is_some() => Duration::ZERO,
+            _ if self.is_stopping() && cause.follows_from_a_stop() => SIGNAL_SPREAD,
+            Cause::Died { exit: Exit::ABORT, .. } => ABORT_INQUIRY,
+            _ => Duration::ZERO,
+        };
+        // The first failure is the cause of any that follow it.
+        self.worker.held.get_or_insert((self.now + pause, number, cause));
+        self.raise_held_claim();
+    }
+
+    pub(super) fn raise_held_claim(&mut self) {
+        let (now, in_fault) = (self.now, self.fault.is_some());
+        let due = self.worker.held.take_if(|(at, ..)| *at <= now || in_fault);
+        let Some((_, number, cause)) = due else { return };
+        let claim = Claim { culprits: RankSet::one(self.me.rank), cause: cause.clone() };
+        self.raise(number, claim);
+        let cancelled = self.journal.unfinished().any(|open| open.status.cancelled);
+        let Some(fault) = self.fault.as_mut().filter(|fault| fault.alarm.number == number) else {
+            return;
+        };
+        let follows_from_the_fault = match cause {
+            Cause::CudaError(_) => cancelled,
+            Cause::Died { exit: Exit::Status(_), .. } | Cause::Declared(_) => fault.delivered,
+            _ => false,
+        };
+        let together = now.saturating_sub(fault.heard_at) < TOGETHER && !follows_from_the_fault;
+        match (together, &fault.own, &fault.aftermath) {
+            (true, None, _) => fault.own = Some(cause),
+            (false, None, None) => fault.aftermath = Some(cause),
+            _ => {}
+        }
+        self.ask();
+    }
+
+    /// Whether the innermost phase with a timeout has time left.
+    pub(super) fn phase_has_time(&self) -> Option<bool> {
+        let mut phases = self.worker.phases.iter().rev();
+        phases.find_map(|phase| Some(!spent(phase.timeout?, self.since(phase.entered_at))))
+    }
+
+    pub(super) fn worker_traits(&self) -> Vec<Trait> {
+        let worker = &self.worker;
+        let (alive, phase) = (worker.exit.is_none(), self.phase_has_time());
+        // A dying worker that holds much memory is slow to go, but its status is known.
+        let ended = worker.reaped_at.is_some() && worker.held.is_none();
+        let traits = [
+            (Trait::Ended, ended),
+            (Trait::Exiting, worker.exiting && !ended),
+            (Trait::Stopped, alive && worker.stopped),
+            (Trait::Frozen, worker.frozen),
+            (Trait::Stopping, self.is_stopping()),
+            (Trait::Excused, alive && (worker.debugging || worker.traced || phase == Some(true))),
+            (Trait::Overran, phase == Some(false)),
+        ];
+        traits.into_iter().filter_map(|(it, holds)| holds.then_some(it)).collect()
+    }
+}

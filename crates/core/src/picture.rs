@@ -1,0 +1,242 @@
+//! The state of many ranks in one value. Each keeper draws its own, and surveys merge them.
+
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::call::{Group, GroupId, Lane, Op, Signature, Spot};
+use crate::cause::{Claim, Origin, Raised};
+use crate::incident::ShownCall;
+use crate::ranks::{Cohorts, Rank, RankSet};
+use crate::stack::Stack;
+
+/// A call that makes no progress for this long is worth a survey.
+pub const STALL: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Picture {
+    /// The ranks that answered.
+    pub covered: RankSet,
+    pub traits: Cohorts<Trait>,
+    /// Ranks that a neighbour no longer hears.
+    pub lost: Cohorts<Loss>,
+    /// Ranks that a neighbour does hear.
+    pub heard: RankSet,
+    pub groups: BTreeMap<GroupId, GroupPicture>,
+    pub lanes: BTreeMap<Lane, LanePicture>,
+    /// The oldest open call of each rank in each lane.
+    pub waits: BTreeMap<Wait, Waiters>,
+    /// A call up to which two ranks' tallies differ.
+    pub disputed: Option<Spot>,
+    /// Answers to [`Question::history`](crate::mesh_message::Question::history).
+    pub histories: Cohorts<History>,
+    /// The error text of one failed call.
+    pub backend_error: Option<String>,
+    /// Failures that came together with the open fault, one for each reason.
+    pub claims: Vec<Claim>,
+    /// Only in a fault, or when the survey asks for a look.
+    pub scenes: BTreeMap<Scene, Extras>,
+    pub hosts: Cohorts<String>,
+}
+
+/// Something that is true of a rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Trait {
+    /// Its script is over, but its exit status is not settled.
+    Exiting,
+    Ended,
+    /// Its heartbeat is late, though not yet for long enough to be a fault.
+    Stopped,
+    Frozen,
+    /// It was told to stop.
+    Stopping,
+    /// It is in a phase that has time left, or under a debugger.
+    Excused,
+    /// It is in a phase whose time is up.
+    Overran,
+    /// No other thread of it could make a call.
+    Alone,
+    /// It may be waiting for other ranks where the taps cannot see.
+    Foreign,
+    /// It has cancelled its collectives for the open fault, or has none left to cancel.
+    Armed,
+    /// Its evidence for the open fault is in.
+    Witnessed,
+    /// It has made a new default group since the open fault.
+    Reformed,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Loss {
+    pub how: Lost,
+    pub host: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Lost {
+    /// The connection closed with no goodbye.
+    Closed,
+    /// Silent for longer than the limit.
+    Silent,
+    Goodbye,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GroupPicture {
+    pub group: Group,
+    /// The ranks that destroyed it, by the exception that they had in flight.
+    pub destroyed: Cohorts<Option<Raised>>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct LanePicture {
+    /// How many calls each rank has made.
+    pub issued: Cohorts<u64>,
+    /// Samples of place and digest. Two digests at one place are a disagreement.
+    pub digests: BTreeSet<(u64, u64)>,
+    /// Some rank's calls cannot be compared with the others'.
+    pub opaque: bool,
+    pub first_cancelled: Option<u64>,
+    pub last_done: Option<u64>,
+    /// The shortest time since a rank finished a call here.
+    pub idle: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Wait {
+    pub spot: Spot,
+    pub signature: Signature,
+    pub stance: Stance,
+    /// A thread cannot go on until this call ends.
+    pub blocked: bool,
+    /// It has lasted for [`STALL`].
+    pub stalled: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Stance {
+    /// Peers can meet it, but its own rank is not waiting for it.
+    Posted,
+    /// Not started. `behind` is a running call on the same stream.
+    Queued {
+        behind: Option<Spot>,
+    },
+    Running,
+    Failed,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Waiters {
+    pub ranks: RankSet,
+    pub longest: Duration,
+    /// The limit is spent, counting from the start of the wait.
+    pub long: bool,
+    /// The limit is spent, counting from when the wait was last excused.
+    pub overdue: bool,
+}
+
+/// One rank's calls in a lane, from place `first` on.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct History {
+    pub first: u64,
+    pub signatures: Vec<Signature>,
+    /// The digest at the place that was asked for, if the rank has come that far.
+    pub digest: Option<u64>,
+}
+
+/// What a rank is doing. Ranks with equal scenes form a cohort.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Scene {
+    pub doing: String,
+    pub stack: Stack,
+}
+
+/// What a cohort's lowest rank adds to its scene.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Extras {
+    pub ranks: RankSet,
+    pub calls: Vec<ShownCall>,
+    pub loaders: Vec<Stack>,
+    /// For a dead CUDA context.
+    pub origin: Option<Origin>,
+    pub details: Vec<String>,
+}
+
+fn merge_maps<K: Ord, V>(into: &mut BTreeMap<K, V>, from: BTreeMap<K, V>, merge: fn(&mut V, V)) {
+    for (key, value) in from {
+        match into.entry(key) {
+            Entry::Vacant(entry) => drop(entry.insert(value)),
+            Entry::Occupied(mut entry) => merge(entry.get_mut(), value),
+        }
+    }
+}
+
+/// The smaller of two values that may be missing.
+pub(crate) fn least<T: Ord>(a: Option<T>, b: Option<T>) -> Option<T> {
+    a.into_iter().chain(b).min()
+}
+
+impl Picture {
+    pub fn merge(&mut self, other: Self) {
+        self.covered |= &other.covered;
+        self.traits.merge(other.traits);
+        self.lost.merge(other.lost);
+        self.heard |= &other.heard;
+        merge_maps(&mut self.groups, other.groups, |a, b| a.destroyed.merge(b.destroyed));
+        merge_maps(&mut self.lanes, other.lanes, |a, mut b| {
+            a.issued.merge(b.issued);
+            a.digests.append(&mut b.digests);
+            a.opaque |= b.opaque;
+            a.first_cancelled = least(a.first_cancelled, b.first_cancelled);
+            a.last_done = a.last_done.max(b.last_done);
+            a.idle = least(a.idle, b.idle);
+        });
+        merge_maps(&mut self.waits, other.waits, |a, b| {
+            a.ranks |= &b.ranks;
+            a.longest = a.longest.max(b.longest);
+            a.long |= b.long;
+            a.overdue |= b.overdue;
+        });
+        self.disputed = least(self.disputed, other.disputed);
+        self.histories.merge(other.histories);
+        self.backend_error = least(self.backend_error.take(), other.backend_error);
+        for claim in other.claims {
+            match self.claims.iter_mut().find(|known| known.cause.same_reason(&claim.cause)) {
+                Some(known) => known.culprits |= &claim.culprits,
+                None => self.claims.push(claim),
+            }
+        }
+        merge_maps(&mut self.scenes, other.scenes, |a, b| {
+            let ranks = &a.ranks | &b.ranks;
+            if b.ranks.first() < a.ranks.first() {
+                *a = b;
+            }
+            a.ranks = ranks;
+        });
+        self.hosts.merge(other.hosts);
+    }
+
+    /// The ranks that have this trait.
+    pub fn with(&self, wanted: Trait) -> RankSet {
+        self.traits.matching(|found| *found == wanted)
+    }
+
+    /// The ranks that were lost in this way, and that no keeper hears.
+    pub fn gone(&self, how: Lost) -> RankSet {
+        self.lost.matching(|loss| loss.how == how) - &self.covered - &self.heard
+    }
+
+    pub fn group(&self, lane: Lane) -> Option<&Group> {
+        self.groups.get(&lane.group).map(|picture| &picture.group)
+    }
+
+    pub fn describe(&self, spot: Spot, op: Op) -> String {
+        spot.describe(op, self.group(spot.lane))
+    }
+
+    pub fn scene_of(&self, rank: Rank) -> Option<(&Scene, &Extras)> {
+        self.scenes.iter().find(|(_, extras)| extras.ranks.contains(rank))
+    }
+}

@@ -1,0 +1,188 @@
+//! Puts findings into words: the incident for a fault, and the warning for a long wait.
+
+use crate::call::Route;
+use crate::cause::{Cause, Claim};
+use crate::diagnose::chain::Chain;
+use crate::diagnose::left::waiting_in;
+use crate::duration::show;
+use crate::incident::{Cohort, FORMAT, Incident};
+use crate::judge::Case;
+use crate::mesh_message::{Alarm, Warning};
+use crate::picture::{Picture, Wait, Waiters};
+use crate::ranks::RankSet;
+use crate::stack::at;
+use crate::text::first_line;
+
+/// How many cohorts, sides or steps one sentence names.
+const NAMED: usize = 4;
+
+pub fn incident(case: &Case, alarm: &Alarm) -> Incident {
+    let (picture, claim) = (case.picture, &alarm.claim);
+    let lost = picture.lost.iter().map(|(loss, ranks)| (&loss.host, ranks));
+    let hosts = picture.hosts.iter().chain(lost).filter(|(_, it)| it.overlaps(&claim.culprits));
+    let mut culprit_hosts: Vec<_> = hosts.map(|(host, _)| host.clone()).collect();
+    culprit_hosts.sort();
+    culprit_hosts.dedup();
+    let extras = claim.culprits.first().and_then(|rank| picture.scene_of(rank)).map(|it| it.1);
+    let is_cuda = matches!(claim.cause, Cause::CudaError(_));
+    let mut details = extras.map(|extras| extras.details.clone()).unwrap_or_default();
+    if let Cause::Mismatch { spot, .. } = &claim.cause
+        && let Some(lane) = picture.lanes.get(&spot.lane)
+    {
+        let counts = lane.issued.iter().map(|(count, ranks)| format!("{ranks}: {count}"));
+        details.push(format!("Calls made in this group: {}.", list(counts)));
+    }
+    Incident {
+        format: FORMAT,
+        job: alarm.job.clone(),
+        attempt: alarm.attempt,
+        fault: alarm.number,
+        time: alarm.time,
+        world_size: case.world_size,
+        policy: case.terms.policy.to_string(),
+        kind: claim.cause.kind().to_owned(),
+        culprits: claim.culprits.clone(),
+        culprit_hosts,
+        summary: summary(picture, claim),
+        origin: extras.and_then(|extras| extras.origin).filter(|_| is_cuda),
+        details,
+        error: match &claim.cause {
+            Cause::Exception(raised) | Cause::Declared(raised) => Some(raised.text.clone()),
+            Cause::CommError { text, .. } => Some(text.clone()),
+            _ => None,
+        },
+        cohorts: cohorts(picture, claim, case.world_size),
+    }
+}
+
+/// Culprits first, and every rank exactly once.
+fn cohorts(picture: &Picture, claim: &Claim, world_size: u32) -> Vec<Cohort> {
+    let scenes = picture.scenes.iter().map(|(scene, extras)| Cohort {
+        ranks: extras.ranks.clone(),
+        doing: scene.doing.clone(),
+        stack: scene.stack.clone(),
+        calls: extras.calls.clone(),
+        loaders: extras.loaders.clone(),
+    });
+    let mut cohorts: Vec<_> = scenes.collect();
+    let seen: RankSet = cohorts.iter().map(|cohort| &cohort.ranks).collect();
+    let unseen = RankSet::all(world_size) - &seen;
+    let lost = &unseen & &picture.lost.ranks();
+    for (ranks, doing) in [(&unseen - &lost, "not heard from"), (lost, "gone, with its keeper")] {
+        if !ranks.is_empty() {
+            cohorts.push(Cohort { ranks, doing: doing.to_owned(), ..Cohort::default() });
+        }
+    }
+    cohorts.sort_by_key(|cohort| (!cohort.ranks.overlaps(&claim.culprits), cohort.ranks.first()));
+    cohorts
+}
+
+fn list(parts: impl Iterator<Item = String>) -> String {
+    let parts: Vec<_> = parts.collect();
+    let shown = parts[..parts.len().min(NAMED)].join("; ");
+    match parts.len().saturating_sub(NAMED) {
+        0 => shown,
+        more => format!("{shown}; and {more} more"),
+    }
+}
+
+/// Reads " at train.py:88 in main" for the lowest of these ranks.
+fn place(picture: &Picture, ranks: &RankSet) -> String {
+    let scene = ranks.first().and_then(|rank| picture.scene_of(rank));
+    scene.map(|(scene, _)| at(&scene.stack)).unwrap_or_default()
+}
+
+/// Reads "rank 1 is running Python after all_reduce #4 at train.py:20".
+fn whereabouts(picture: &Picture, ranks: &RankSet) -> String {
+    let seen = picture.scenes.iter().filter(|(_, extras)| extras.ranks.overlaps(ranks));
+    let seen = seen.map(|(scene, extras)| {
+        let these = &extras.ranks & ranks;
+        let loader =
+            extras.loaders.first().map(|stack| format!(", its loader worker{}", at(stack)));
+        let (is, loader) = (these.verb("is", "are"), loader.unwrap_or_default());
+        format!("{these} {is}{}, {}{loader}", at(&scene.stack), scene.doing)
+    });
+    let unseen = ranks - &picture.covered;
+    let unseen = (!unseen.is_empty())
+        .then(|| format!("{unseen} {} not reached init_process_group", unseen.verb("has", "have")));
+    list(seen.chain(unseen))
+}
+
+fn summary(picture: &Picture, claim: &Claim) -> String {
+    let (who, headline) = (&claim.culprits, claim.headline());
+    let here = place(picture, who);
+    match &claim.cause {
+        Cause::CudaError(error) => format!("{headline}{here}: {} ({})", error.meaning, error.name),
+        Cause::Exception(raised) => format!("{who} raised {raised}{}", at(&raised.stack)),
+        Cause::Declared(raised) => format!("{headline}{}: {raised}", at(&raised.stack)),
+        Cause::Died { out_of_memory, .. } => {
+            let killer =
+                if *out_of_memory { " from the kernel's OOM killer (out of memory)" } else { "" };
+            let last_seen = if here.is_empty() { here } else { format!(", last seen{here}") };
+            format!("{headline}{killer}{last_seen}")
+        }
+        Cause::KeeperDied | Cause::Unreachable(_) => headline,
+        Cause::Unresponsive(_) => headline + &here,
+        Cause::Left { waiting, counts, .. } => {
+            let counts = list(counts.iter().map(|(count, ranks)| format!("{ranks}: {count}")));
+            let counts =
+                if counts.is_empty() { counts } else { format!(" (calls made by {counts})") };
+            format!("{headline}{}{counts}", place(picture, waiting))
+        }
+        Cause::CommError { text, .. } => {
+            let ends = if who.is_empty() {
+                "the broken link is unknown".to_owned()
+            } else {
+                format!("between {who}")
+            };
+            format!("{headline}, {ends}: {}", first_line(text))
+        }
+        Cause::Mismatch { spot, sides } => {
+            let sides = sides.iter().map(|(signature, ranks)| match signature {
+                Some(signature) => format!("{ranks} called {signature}{}", place(picture, ranks)),
+                None => "they first differed in a call that is no longer on record".to_owned(),
+            });
+            let group = picture.group(spot.lane).filter(|group| !group.name.is_empty());
+            let group = group.map(|group| format!(" of group {}", group.name)).unwrap_or_default();
+            let pair = match spot.lane.route {
+                Route::Pair { from, to, .. } => format!(" from rank {from} to rank {to}"),
+                _ => String::new(),
+            };
+            format!("{headline}{pair}{group}: {}", list(sides))
+        }
+        Cause::Deadlock(steps) => {
+            let steps = steps.iter().map(|(call, ranks, awaited)| {
+                let waits = ranks.verb("waits", "wait");
+                format!("{ranks} {waits} for {awaited} in {call}{}", place(picture, ranks))
+            });
+            format!("{headline}: {}", list(steps))
+        }
+        Cause::Timeout { late, .. } if late.is_empty() => {
+            format!("{headline}, though no rank is known to be missing: the culprit is unknown")
+        }
+        Cause::Timeout { late, .. } if who.is_empty() => {
+            format!("{headline}: {}; so the culprit is unknown", whereabouts(picture, late))
+        }
+        Cause::Timeout { late, .. } => format!("{headline}: {}", whereabouts(picture, late)),
+    }
+}
+
+pub fn warning(picture: &Picture, wait: &Wait, waiters: &Waiters, chain: &Chain) -> Warning {
+    let waiting = waiting_in(picture, wait);
+    let call = picture.describe(wait.spot, wait.signature.op);
+    let late = &chain.late | &chain.excused;
+    let why = match (late.is_empty(), chain.cycle) {
+        (true, _) => "no rank is known to be missing".to_owned(),
+        (_, true) => format!(
+            "ranks wait in a cycle that only another thread can break; {}",
+            whereabouts(picture, &late)
+        ),
+        _ => whereabouts(picture, &late),
+    };
+    let (have, time) = (waiting.verb("has", "have"), show(waiters.longest));
+    let site = place(picture, &waiting);
+    Warning {
+        key: format!("{}{site}", wait.signature.op.name()),
+        text: format!("{waiting} {have} waited {time} in {call}{site}: {why}"),
+    }
+}
