@@ -200,10 +200,10 @@ impl Journal {
         })
     }
 
-    /// The oldest open call in each lane and direction.
+    /// The oldest open call in each lane and direction, and the oldest that blocks a thread.
     pub fn waits(&self, now: Time) -> Vec<OwnWait> {
         let mut running_on = BTreeMap::new();
-        let mut waits: BTreeMap<(Lane, bool), OwnWait> = BTreeMap::new();
+        let mut waits: BTreeMap<(Lane, bool, bool), OwnWait> = BTreeMap::new();
         for Open { call, status, since } in self.open.values().copied() {
             let stance = match status.progress {
                 Progress::Posted => Stance::Posted,
@@ -225,7 +225,10 @@ impl Journal {
                 blocked: self.blocks_a_thread(status),
                 stalled: waited >= STALL && stance != Stance::Posted,
             };
-            let key = (call.spot.lane, call.signature.op == Op::Recv);
+            let (lane, receives) = (call.spot.lane, call.signature.op == Op::Recv);
+            let behind_an_unawaited_one = (waits.get(&(lane, receives, false)))
+                .is_some_and(|it| !it.wait.blocked && it.wait.stance != Stance::Posted);
+            let key = (lane, receives, wait.blocked && behind_an_unawaited_one);
             let oldest = waits.entry(key).or_insert(OwnWait { wait, call, waited });
             // Calls in a lane are met in order, so waiting for a later one waits for this one.
             if oldest.wait.stance == Stance::Posted && stance != Stance::Posted {

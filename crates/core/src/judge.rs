@@ -21,12 +21,14 @@ const SOON: Duration = Duration::from_millis(50);
 const VOTE: Duration = Duration::from_millis(700);
 /// How long a backend error waits for a better explanation.
 const EXPLANATION: Duration = Duration::from_millis(300);
+/// How long a call that has no number must go on waiting for a rank that has left.
+const CONFIRMATION: Duration = Duration::from_millis(500);
 /// How long a rank that others need may take to give its exit status.
 const TEARDOWN: Duration = Duration::from_millis(1500);
 /// How long a verdict waits for stacks.
 const EVIDENCE: Duration = Duration::from_millis(1500);
 /// How long a cycle that another thread might break is left alone.
-const RECHECK: Duration = Duration::from_secs(1);
+const RECHECK: Duration = Duration::from_millis(500);
 /// How long finished ranks wait for ranks that have never joined.
 const LATECOMERS: Duration = Duration::from_secs(10);
 
@@ -74,6 +76,7 @@ impl Since {
 pub struct Judge {
     voting: Since,
     failing: Since,
+    leaving: Since,
     tearing_down: Since,
     finished: Since,
     /// A cycle counts once two surveys in a row show it, as ranks answer at different moments.
@@ -172,8 +175,12 @@ impl Judge {
         if teardown >= Some(TEARDOWN) {
             exited |= &picture.with(Trait::Exiting);
         }
-        if let Some(claim) = left::find(picture, &exited) {
-            return Finding::Fault(claim);
+        let found = left::find(picture, &exited);
+        let confirmed = self.leaving.elapsed(case.now, found.is_some()) >= Some(CONFIRMATION);
+        match found {
+            Some(found) if found.certain || confirmed => return Finding::Fault(found.claim),
+            Some(_) => return Finding::Inquire(SOON, Question::default()),
+            None => {}
         }
         let failure = left::backend_failure(picture);
         let failing = self.failing.elapsed(case.now, failure.is_some());
@@ -305,12 +312,9 @@ fn rule_on_fault(
         fault.fate
     };
 
-    let stopping = picture.with(Trait::Stopping);
-    let running = &picture.covered - &picture.with(Trait::Ended);
-    let stopped = !fault.announced
-        && alarm.claim.cause.follows_from_a_stop()
-        && !stopping.is_empty()
-        && (running | &(&alarm.claim.culprits & &picture.covered)).is_subset(&stopping);
+    // A rank that has ended counts too: it may have ended of this very fault.
+    let stopped =
+        !fault.announced && alarm.claim.cause.follows_from_a_stop() && all(Trait::Stopping);
     let incident = (!stopped).then(|| verdict::incident(case, &alarm));
     FaultRuling { alarm, incident, complete, clean, fate }
 }

@@ -1,7 +1,7 @@
 //! Whom a wait is waiting for.
 
 use crate::call::{Lane, Op, Route, Signature, Spot, UNNUMBERED};
-use crate::picture::{Picture, Stance, Wait, Waiters};
+use crate::picture::{Picture, Stance, Trait, Wait, Waiters};
 use crate::ranks::{Rank, RankSet};
 
 /// The waits in one lane, in the order of their places.
@@ -25,6 +25,25 @@ pub fn partners(picture: &Picture, wait: &Wait) -> RankSet {
         Route::Pair { from, .. } => RankSet::one(from),
         Route::AnySource { to, .. } => members() - &RankSet::one(to),
     }
+}
+
+pub fn is_on_gpu(picture: &Picture, wait: &Wait) -> bool {
+    picture.group(wait.spot.lane).is_some_and(|group| group.on_gpu)
+}
+
+/// The members that are through with a collective.
+pub fn finished(picture: &Picture, wait: &Wait) -> RankSet {
+    let Spot { lane, seq } = wait.spot;
+    let open = waits_in(picture, lane).filter(|(other, _)| other.spot.seq <= seq);
+    let open: RankSet = open.map(|(_, waiters)| &waiters.ranks).collect();
+    let issued = picture.lanes.get(&lane).map(|it| it.issued.matching(|issued| *issued >= seq));
+    issued.unwrap_or_default() - &open
+}
+
+/// The ranks that will make no further call in this wait's group.
+pub fn departed(picture: &Picture, wait: &Wait) -> RankSet {
+    let destroyed = picture.groups.get(&wait.spot.lane.group).map(|it| it.destroyed.ranks());
+    picture.with(Trait::Ended) | &destroyed.unwrap_or_default()
 }
 
 /// The open sends or receives that would meet this one.
@@ -57,18 +76,28 @@ pub fn absent(picture: &Picture, wait: &Wait) -> RankSet {
         // Nothing is known of what a graph replay waits for.
         return arrived;
     }
-    if (lane.route == Route::All || is_numbered(picture, wait))
-        && let Some(lane) = picture.lanes.get(&lane)
-    {
+    let counted = lane.route == Route::All || is_numbered(picture, wait);
+    if counted && let Some(lane) = picture.lanes.get(&lane) {
         arrived = lane.issued.matching(|issued| *issued >= seq);
     }
-    for (_, waiters) in counterparts(picture, wait) {
-        arrived |= &waiters.ranks;
+    for (other, waiters) in counterparts(picture, wait) {
+        // A posted call stays open after its transfer, so where there are counts, they decide.
+        if !counted || other.spot.lane != lane {
+            arrived |= &waiters.ranks;
+        }
     }
     match lane.route {
         Route::AnySource { .. } if !arrived.is_empty() => RankSet::default(),
         _ => partners(picture, wait) - &arrived,
     }
+}
+
+/// The partners that seem to be there by a posted call, which an earlier one may have used up.
+pub fn doubtful(picture: &Picture, wait: &Wait) -> RankSet {
+    let by_count = |other: &Wait| other.spot.lane == wait.spot.lane && is_numbered(picture, wait);
+    let mut others = counterparts(picture, wait);
+    others.retain(|(other, _)| other.stance == Stance::Posted && !by_count(other));
+    if others.is_empty() { RankSet::default() } else { partners(picture, wait) }
 }
 
 /// The partners that have made the matching call but not started it, with what they are in.

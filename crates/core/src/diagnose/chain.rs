@@ -4,7 +4,7 @@ use crate::call::Spot;
 use crate::picture::{Picture, Stance, Trait, Wait};
 use crate::ranks::{Cohorts, RankSet};
 
-use super::arrival::{missing, partners};
+use super::arrival::{departed, doubtful, is_on_gpu, missing, partners};
 
 #[derive(Debug, Default)]
 pub struct Chain {
@@ -20,7 +20,10 @@ pub fn follow(picture: &Picture, start: &Wait) -> Chain {
     let excused = picture.with(Trait::Excused);
     let stopped = picture.with(Trait::Stopped);
     // A stopped rank holds up a call that it has already entered.
-    let needed = |wait: &Wait| missing(picture, wait) | &(partners(picture, wait) & &stopped);
+    let needed = |wait: &Wait| {
+        let awaited = missing(picture, wait) | &doubtful(picture, wait);
+        (awaited - &departed(picture, wait)) | &(partners(picture, wait) & &stopped)
+    };
     let may_pass_blame = &picture.covered - &excused - &stopped;
     let mut onward: Vec<_> = (picture.waits.iter())
         .filter(|(wait, _)| wait.stalled && wait.stance == Stance::Running)
@@ -28,6 +31,10 @@ pub fn follow(picture: &Picture, start: &Wait) -> Chain {
         .collect();
 
     let mut reached = needed(start);
+    if let (Stance::Queued { .. }, Some(own)) = (start.stance, picture.waits.get(start)) {
+        // A call that has not started waits for its own rank first.
+        reached |= &own.ranks;
+    }
     let mut followed = Vec::new();
     loop {
         let (next, rest): (Vec<_>, _) =
@@ -46,19 +53,30 @@ pub fn follow(picture: &Picture, start: &Wait) -> Chain {
     let waiting: RankSet = followed.iter().map(|(_, ranks, _)| ranks).collect();
     let mut chain =
         Chain { late: &reached - &waiting - &excused, excused: &reached & &excused, cycle: false };
+    if !chain.late.is_empty() || !chain.excused.is_empty() || reached.is_empty() {
+        return chain;
+    }
+
+    // Every rank on the way has a call open. Some may be held up by something else as well.
+    let reached_in = |test: &dyn Fn(&Wait) -> bool| {
+        let waits = picture.waits.iter().filter(|(wait, _)| wait.stalled && test(wait));
+        waits.map(|(_, waiters)| &waiters.ranks).collect::<RankSet>() & &reached
+    };
+    let in_kernel = reached_in(&|wait| {
+        wait.stance == Stance::Queued { behind: None } && is_on_gpu(picture, wait)
+    });
+    let free = &reached - &reached_in(&|wait| wait.blocked);
     let in_transfer = followed.iter().any(|(_, _, all_arrived)| *all_arrived);
-    if chain.late.is_empty() && chain.excused.is_empty() && !in_transfer && !reached.is_empty() {
+    if in_transfer {
+        return chain;
+    }
+    if !in_kernel.is_empty() {
+        chain.late = in_kernel;
+    } else {
         chain.cycle = true;
         let mut by_call = Cohorts::<Spot>::default();
-        let mut blocked = RankSet::default();
-        for (wait, ranks, _) in &followed {
-            by_call.add(wait.spot, &(ranks & &reached));
-            if wait.blocked {
-                blocked |= ranks;
-            }
-        }
+        followed.iter().for_each(|(wait, ranks, _)| by_call.add(wait.spot, &(ranks & &reached)));
         // A rank that only left a call open could go on, and does not.
-        let free = &reached - &blocked;
         chain.late = if free.is_empty() || free == reached { by_call.minority() } else { free };
     }
     chain

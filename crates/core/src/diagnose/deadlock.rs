@@ -10,7 +10,9 @@ use crate::cause::{Cause, Claim};
 use crate::picture::{Picture, Stance, Wait};
 use crate::ranks::{Cohorts, RankSet};
 
-use super::arrival::{absent, held_up, is_numbered, missing, partners};
+use super::arrival::{
+    absent, departed, finished, held_up, is_numbered, is_on_gpu, missing, partners,
+};
 
 /// The calls that can never end, with the ranks that wait in them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,9 +45,13 @@ impl Cycle {
 
     /// The partners that never start the matching call, given those that never make a new one.
     fn never_coming(&self, picture: &Picture, wait: &Wait, silent: &RankSet) -> RankSet {
-        let mut never = absent(picture, wait) & silent;
+        let mut never = absent(picture, wait) & &(departed(picture, wait) | silent);
         for (other, waiters) in held_up(picture, wait) {
             never |= &self.stuck_behind(other, &waiters.ranks);
+            // NCCL runs a group's calls one at a time.
+            if let Some(ranks) = self.0.get(other).filter(|_| is_on_gpu(picture, wait)) {
+                never |= ranks;
+            }
         }
         never
     }
@@ -71,7 +77,8 @@ impl Cycle {
         self.0.iter().for_each(|(wait, ranks)| by_call.add((wait.spot, wait.signature.op), ranks));
         for (&(spot, op), ranks) in by_call.iter() {
             let wait = self.0.keys().find(|wait| (wait.spot, wait.signature.op) == (spot, op));
-            let awaited = wait.map(|wait| missing(picture, wait) & &in_cycle).unwrap_or_default();
+            let awaited = |wait| missing(picture, wait) & &(departed(picture, wait) | &in_cycle);
+            let awaited = wait.map(awaited).unwrap_or_default();
             steps.push((picture.describe(spot, op), ranks.clone(), awaited));
         }
         steps.sort_by_key(|(_, ranks, _)| ranks.first());
@@ -83,20 +90,23 @@ impl Cycle {
 fn doomed(picture: &Picture, wait: &Wait, waiters: &RankSet, never: &RankSet) -> RankSet {
     let partners = partners(picture, wait);
     let root = wait.signature.root.map(RankSet::one).unwrap_or_default();
-    let nobody_comes = (&partners - waiters).is_subset(never);
-    let some_never_come = !never.is_empty();
     let all_if = |condition: bool| if condition { waiters.clone() } else { RankSet::default() };
+    // A rank of a rooted call may be served by some members and not need the others. It is
+    // stuck for certain only if no member is left with which it could be exchanging data.
+    let last_one = || (&partners - never - &finished(picture, wait)).len() == 1;
+    let others_started = || missing(picture, wait).is_subset(never);
+    let on_gpu = is_on_gpu(picture, wait);
     match (wait.spot.lane.route, wait.signature.op) {
-        _ if !some_never_come => RankSet::default(),
+        _ if never.is_empty() => RankSet::default(),
         (Route::AnySource { .. }, _) => all_if(partners.is_subset(never)),
-        // A rank of a rooted call may be served by some members and not need the others.
-        (_, Op::Broadcast | Op::Scatter | Op::Reduce | Op::Gather) if root.overlaps(never) => {
-            let needs_root = matches!(wait.signature.op, Op::Broadcast | Op::Scatter);
-            all_if(needs_root || nobody_comes)
-        }
-        (_, Op::Reduce | Op::Gather) => waiters & &root,
-        // If even the root is held up, the members that it has not served yet are too.
-        (_, Op::Broadcast | Op::Scatter) => all_if(nobody_comes && *waiters == root),
+        // NCCL connects the members in their first call.
+        _ if wait.spot.seq == 1 && on_gpu => waiters.clone(),
+        _ if root.overlaps(never) => waiters.clone(),
+        // These pass through every member in turn, and what fits the buffers does not stall.
+        (_, Op::Reduce) if others_started() => waiters.clone(),
+        (_, Op::Broadcast) if on_gpu && others_started() => waiters.clone(),
+        (_, Op::Broadcast | Op::Scatter) => all_if(last_one()),
+        (_, Op::Reduce | Op::Gather) if !last_one() => waiters & &root,
         _ => waiters.clone(),
     }
 }
@@ -105,10 +115,10 @@ fn doomed(picture: &Picture, wait: &Wait, waiters: &RankSet, never: &RankSet) ->
 pub fn find(picture: &Picture, alone: &RankSet) -> Option<Cycle> {
     let provable = |wait: &Wait| {
         let known = wait.spot.lane.route != Route::All || is_numbered(picture, wait);
-        wait.stalled
-            && wait.stance == Stance::Running
-            && known
-            && !wait.signature.op.forms_a_group()
+        // Gloo buffers nothing, so a call that is still in its queue needs its partners too.
+        let queued = matches!(wait.stance, Stance::Queued { .. }) && !is_on_gpu(picture, wait);
+        let awaits_partners = wait.stance == Stance::Running || (queued && wait.blocked);
+        wait.stalled && awaits_partners && known && !wait.signature.op.forms_a_group()
     };
     let stalled = picture.waits.iter().filter(|(wait, _)| provable(wait));
     let mut cycle = Cycle(stalled.map(|(wait, it)| (*wait, it.ranks.clone())).collect());

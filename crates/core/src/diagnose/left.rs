@@ -5,10 +5,16 @@ use crate::cause::{Cause, Claim};
 use crate::picture::{Lost, Picture, Stance, Trait, Wait};
 use crate::ranks::{Cohorts, RankSet};
 
-use super::arrival::{absent, partners};
+use super::arrival::{absent, is_numbered, is_on_gpu, partners};
+
+pub struct Departure {
+    pub claim: Claim,
+    /// Without counts, a call that ends during the survey looks the same as one never met.
+    pub certain: bool,
+}
 
 /// Finds a wait that can never be met because of ranks in `exited`, or that destroyed the group.
-pub fn find(picture: &Picture, exited: &RankSet) -> Option<Claim> {
+pub fn find(picture: &Picture, exited: &RankSet) -> Option<Departure> {
     let exited = exited | &picture.gone(Lost::Goodbye);
     let live = &picture.covered - &exited;
     let stalled =
@@ -20,11 +26,15 @@ pub fn find(picture: &Picture, exited: &RankSet) -> Option<Claim> {
         if culprits.is_empty() {
             return None;
         }
+        // On Gloo, a receive from any source meets a send and is not counted in its lane.
+        let all_counted = wait.spot.lane.route == Route::All || is_on_gpu(picture, wait);
+        let certain = wait.stance == Stance::Failed || (all_counted && is_numbered(picture, wait));
         // `finally: destroy_process_group()` runs before the exception can be seen as uncaught.
         let mut in_flight = group.destroyed.iter().filter(|(_, ranks)| ranks.overlaps(&culprits));
         if let Some((raised, ranks)) = in_flight.find_map(|(it, ranks)| Some((it.clone()?, ranks)))
         {
-            return Some(Claim { culprits: ranks & &culprits, cause: Cause::Exception(raised) });
+            let claim = Claim { culprits: ranks & &culprits, cause: Cause::Exception(raised) };
+            return Some(Departure { claim, certain });
         }
         let mut counts = Cohorts::default();
         if let Some(lane) = picture.lanes.get(&wait.spot.lane) {
@@ -37,7 +47,7 @@ pub fn find(picture: &Picture, exited: &RankSet) -> Option<Claim> {
             waiting: waiting_in(picture, wait) & &live,
             counts,
         };
-        Some(Claim { culprits, cause })
+        Some(Departure { claim: Claim { culprits, cause }, certain })
     })
 }
 
