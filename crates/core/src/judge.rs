@@ -160,7 +160,8 @@ impl Judge {
             }
             self.cleared.insert(asked);
         }
-        match mismatch::suspect(case.picture).filter(|spot| !self.cleared.contains(spot)) {
+        match mismatch::suspects(case.picture).into_iter().find(|spot| !self.cleared.contains(spot))
+        {
             Some(spot) => {
                 Finding::Inquire(Duration::ZERO, Question { look: false, history: Some(spot) })
             }

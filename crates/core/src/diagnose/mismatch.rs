@@ -2,11 +2,11 @@
 
 use crate::call::{Route, Signature, Spot, UNNUMBERED};
 use crate::cause::{Cause, Claim};
-use crate::picture::{History, Picture};
+use crate::picture::{History, Picture, Trait};
 use crate::ranks::{Cohorts, RankSet};
 
-/// A place up to which two ranks' calls seem to differ. Their histories settle it.
-pub fn suspect(picture: &Picture) -> Option<Spot> {
+/// The places up to which two ranks' calls may differ. Their histories settle it.
+pub fn suspects(picture: &Picture) -> Vec<Spot> {
     let comparable = |spot: &Spot| {
         spot.seq != UNNUMBERED && picture.lanes.get(&spot.lane).is_some_and(|lane| !lane.opaque)
     };
@@ -18,7 +18,13 @@ pub fn suspect(picture: &Picture) -> Option<Spot> {
     let in_waits = (stalled().zip(stalled().skip(1)))
         .filter(|(a, b)| a.spot == b.spot && a.signature.conflicts(b.signature))
         .map(|(a, _)| a.spot);
-    picture.disputed.into_iter().chain(in_digests).chain(in_waits).find(comparable)
+    // Digests from different places say nothing, and the job may end before the next tally.
+    let last_check = picture.with(Trait::Ended) == picture.covered;
+    let uneven = picture.lanes.iter().filter(|_| last_check).flat_map(|(&lane, drawn)| {
+        drawn.issued.iter().rev().skip(1).map(move |(&seq, _)| Spot { lane, seq })
+    });
+    let all = picture.disputed.into_iter().chain(in_digests).chain(in_waits).chain(uneven);
+    all.filter(comparable).collect()
 }
 
 pub struct Mismatch {
