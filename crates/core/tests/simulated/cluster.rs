@@ -1,0 +1,264 @@
+//! A keeper for each worker, and the mesh between them.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::time::Duration;
+
+use rankwatch_core::Time;
+use rankwatch_core::cause::{Claim, Exit};
+use rankwatch_core::incident::Incident;
+use rankwatch_core::links::{Peer, neighbours};
+use rankwatch_core::mesh_message::Message;
+use rankwatch_core::node::{Action, Event, Node, Outcome};
+use rankwatch_core::ranks::{Rank, RankSet};
+use rankwatch_core::worker_message::{Notice, ToWorker};
+
+use crate::program::{Program, ms};
+use crate::world::World;
+
+pub const SIGKILL: i32 = 9;
+pub const SIGTERM: i32 = 15;
+const RANKS_PER_HOST: u32 = 2;
+
+/// An event for a keeper. `None` only wakes it.
+type Delivery = (Rank, Option<Box<Event>>);
+
+/// A node, and what it has done so far.
+pub struct Keeper {
+    node: Node,
+    inbox: VecDeque<Event>,
+    due: Time,
+    /// How many of the worker's records it has seen, and which of them were open.
+    seen: usize,
+    open: Vec<usize>,
+    dead: bool,
+    pub notices: Vec<(Time, Notice)>,
+    /// For each fault, whether it was settled as clean.
+    pub settled: Vec<bool>,
+    pub terminated_at: Option<Time>,
+    pub killed_at: Option<Time>,
+    pub outcome: Option<Outcome>,
+}
+
+pub struct Cluster<'a> {
+    pub now: Time,
+    pub world: World<'a>,
+    pub keepers: Vec<Keeper>,
+    /// The time of one hop, in microseconds.
+    pub latency: Range<u64>,
+    /// Ranks whose messages, to and from the others, are lost.
+    pub cut_off: RankSet,
+    pub announced: Vec<Incident>,
+    pub warnings: Vec<String>,
+    /// What the first alarm on the mesh said, and what the last ruling made of it.
+    pub first_claim: Option<Claim>,
+    pub last_claim: Option<Claim>,
+    rng: fastrand::Rng,
+    world_due: Option<Time>,
+    /// By time, and then in the order of posting.
+    agenda: BTreeMap<(Time, u64), Delivery>,
+    posted: u64,
+    /// When the last message on each link arrives.
+    links: BTreeMap<(Rank, Rank), Time>,
+}
+
+fn peer(rank: Rank) -> Peer {
+    Peer { rank, host: format!("host-{}", rank / RANKS_PER_HOST), report_dir: Vec::new() }
+}
+
+impl<'a> Cluster<'a> {
+    pub fn new(program: &'a Program, seed: u64) -> Self {
+        let world_size = program.world_size();
+        let keeper = |rank| {
+            let links = neighbours(rank, world_size).into_iter().map(peer).map(Event::Linked);
+            Keeper {
+                node: Node::new(peer(rank), world_size, program.terms.clone()),
+                inbox: [Event::Joined { rank, world_size }].into_iter().chain(links).collect(),
+                due: Time::ZERO,
+                seen: 0,
+                open: Vec::new(),
+                dead: false,
+                notices: Vec::new(),
+                settled: Vec::new(),
+                terminated_at: None,
+                killed_at: None,
+                outcome: None,
+            }
+        };
+        let mut cluster = Self {
+            now: Time::ZERO,
+            world: World::new(program),
+            keepers: (0..world_size).map(keeper).collect(),
+            latency: 50..3000,
+            cut_off: RankSet::default(),
+            announced: Vec::new(),
+            warnings: Vec::new(),
+            first_claim: None,
+            last_claim: None,
+            rng: fastrand::Rng::with_seed(seed),
+            world_due: Some(Time::ZERO),
+            agenda: BTreeMap::new(),
+            posted: 0,
+            links: BTreeMap::new(),
+        };
+        (0..world_size).for_each(|rank| cluster.post(Time::ZERO, rank, None));
+        cluster
+    }
+
+    /// Runs until `end`, or until every keeper has ended.
+    pub fn run_until(&mut self, end: Time) {
+        loop {
+            let next = self.agenda.first_key_value().map(|((at, _), _)| *at);
+            let next = next.map(|at| at.min(self.world_due.unwrap_or(at)));
+            let Some(next) = next.filter(|at| *at <= end) else { break };
+            self.now = next;
+            if self.world_due == Some(next) {
+                self.run_workers();
+            } else if let Some((_, (rank, event))) = self.agenda.pop_first() {
+                let keeper = &mut self.keepers[rank as usize];
+                keeper.inbox.extend(event.map(|event| *event));
+                if !keeper.inbox.is_empty() || keeper.due <= next {
+                    self.run_keeper(rank);
+                }
+            }
+        }
+        self.now = end;
+    }
+
+    pub fn first_notice(&self) -> Option<&(Time, Notice)> {
+        self.keepers.iter().filter_map(|keeper| keeper.notices.first()).min_by_key(|(at, _)| *at)
+    }
+
+    /// How each keeper ended, if it did.
+    pub fn exits(&self) -> Vec<Option<Exit>> {
+        self.keepers.iter().map(|keeper| keeper.outcome.as_ref().map(|it| it.exit)).collect()
+    }
+
+    /// Sends a signal to a keeper, which passes it on to a worker that has no handler.
+    pub fn signal(&mut self, rank: Rank, signal: i32) {
+        self.keepers[rank as usize].inbox.push_back(Event::Signalled(signal));
+        self.end_worker(rank, signal);
+    }
+
+    /// Kills a keeper, and its worker with it.
+    pub fn kill_keeper(&mut self, rank: Rank) {
+        self.end_worker(rank, SIGKILL);
+        self.close_links(rank);
+    }
+
+    /// Stops a keeper, and leaves its connections open.
+    pub fn silence(&mut self, rank: Rank) {
+        self.keepers[rank as usize].dead = true;
+    }
+
+    fn end_worker(&mut self, rank: Rank, signal: i32) {
+        self.world.workers[rank as usize].die(Exit::Signal(signal));
+        self.world_due = Some(self.now);
+    }
+
+    fn close_links(&mut self, rank: Rank) {
+        self.keepers[rank as usize].dead = true;
+        for other in neighbours(rank, self.world.program.world_size()) {
+            self.transmit(rank, other, Event::Unlinked(rank));
+        }
+    }
+
+    fn post(&mut self, at: Time, rank: Rank, event: Option<Event>) {
+        self.posted += 1;
+        self.agenda.insert((at, self.posted), (rank, event.map(Box::new)));
+    }
+
+    fn transmit(&mut self, from: Rank, to: Rank, event: Event) {
+        if self.cut_off.contains(from) == self.cut_off.contains(to) {
+            let hop = Duration::from_micros(self.rng.u64(self.latency.clone()));
+            let last = self.links.entry((from, to)).or_default();
+            *last = (self.now + hop).max(*last);
+            let at = *last;
+            self.post(at, to, Some(event));
+        }
+    }
+
+    fn run_workers(&mut self) {
+        self.world_due = self.world.settle(self.now);
+        for rank in 0..self.keepers.len() {
+            let outbox = &mut self.world.workers[rank].outbox;
+            if !outbox.is_empty() {
+                self.keepers[rank].inbox.extend(outbox.drain(..));
+                self.post(self.now, rank as Rank, None);
+            }
+        }
+    }
+
+    fn run_keeper(&mut self, rank: Rank) {
+        let (keeper, worker) =
+            (&mut self.keepers[rank as usize], &self.world.workers[rank as usize]);
+        if keeper.dead {
+            return;
+        }
+        keeper.node.advance(self.now, self.now.as_secs_f64());
+        for index in keeper.open.drain(..).chain(keeper.seen..worker.records.len()) {
+            let record = &worker.records[index];
+            keeper.node.journal.record(self.now, record.call, record.status);
+        }
+        keeper.seen = worker.records.len();
+        keeper.open.extend(&worker.open);
+        keeper.node.journal.gpu_wait = worker.gpu_wait();
+        keeper.inbox.drain(..).for_each(|event| keeper.node.handle(event));
+        let actions = keeper.node.poll();
+        let due = self.now + keeper.node.patience();
+        if keeper.due <= self.now || due < keeper.due {
+            keeper.due = due;
+            self.post(due, rank, None);
+        }
+        actions.into_iter().for_each(|action| self.carry_out(rank, action));
+    }
+
+    fn carry_out(&mut self, rank: Rank, action: Action) {
+        let keeper = &mut self.keepers[rank as usize];
+        let worker = &mut self.world.workers[rank as usize];
+        match action {
+            Action::Send(to, message) => {
+                match &message {
+                    Message::Alarm(alarm) if self.first_claim.is_none() => {
+                        self.first_claim = Some(alarm.claim.clone());
+                    }
+                    Message::Ruling(ruling) if ruling.fault.is_some() => {
+                        self.last_claim = ruling.fault.as_ref().map(|it| it.alarm.claim.clone());
+                    }
+                    _ => {}
+                }
+                self.transmit(rank, to, Event::Heard(rank, message));
+            }
+            Action::Tell(ToWorker::Fault(notice)) => {
+                if worker.exit.is_none() {
+                    worker.fault(self.now, notice.number, self.world.program.terms.policy.raises());
+                    self.world_due = Some(self.now);
+                }
+                keeper.notices.push((self.now, notice));
+            }
+            Action::Tell(ToWorker::Settled { clean, .. }) => keeper.settled.push(clean),
+            Action::Tell(_) => {}
+            Action::Look => {
+                let (sighting, pause) = (worker.sighting(), ms(self.rng.u64(1..30)));
+                self.post(self.now + pause, rank, Some(Event::Sighted(sighting)));
+            }
+            Action::Terminate => {
+                keeper.terminated_at = Some(self.now);
+                if !worker.script.ignores_sigterm {
+                    self.end_worker(rank, SIGTERM);
+                }
+            }
+            Action::Kill => {
+                keeper.killed_at = Some(self.now);
+                self.end_worker(rank, SIGKILL);
+            }
+            Action::Warn(text) => self.warnings.push(text),
+            Action::Report { incident, announce: true, .. } => self.announced.push(*incident),
+            Action::Report { .. } => {}
+            Action::Finish(outcome) => {
+                keeper.outcome = Some(outcome);
+                self.close_links(rank);
+            }
+        }
+    }
+}

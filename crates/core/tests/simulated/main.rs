@@ -1,0 +1,14 @@
+//! Whole jobs in simulated time, with a real `Node` for each rank.
+//!
+//! A [`program`] says what each rank does. The [`world`] runs it on [`worker`]s and a model of
+//! the [`backend`]s, and the [`cluster`] adds the keepers and their mesh.
+
+mod backend;
+mod cluster;
+mod directed;
+mod generate;
+mod plant;
+mod program;
+mod property;
+mod worker;
+mod world;
