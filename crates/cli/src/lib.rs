@@ -1,0 +1,89 @@
+//! The `rankwatch` command.
+
+mod exec;
+mod options;
+mod run;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+
+use options::Options;
+
+/// The exit status for a command line that cannot be carried out.
+const USAGE: i32 = 2;
+
+/// The Python that rankwatch is installed in.
+pub struct Installation {
+    pub python: PathBuf,
+    /// The folder of the `rankwatch` package.
+    pub package: PathBuf,
+}
+
+/// What is left for the Python side, because it needs torch.
+pub enum Next {
+    Exit(i32),
+    /// Set the variables, and run torchrun with these arguments.
+    Torchrun {
+        variables: Vec<(String, OsString)>,
+        arguments: Vec<OsString>,
+    },
+    Drill(Option<String>),
+}
+
+/// A watchdog for PyTorch distributed jobs.
+#[derive(Parser)]
+#[command(name = "rankwatch", bin_name = "rankwatch", version, arg_required_else_help = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Launch a job, in place of torchrun
+    #[command(override_usage = "rankwatch run [OPTIONS] [TORCHRUN'S OPTIONS] SCRIPT [ARGS]...")]
+    Run(Options),
+    /// Run one rank, in place of python
+    #[command(override_usage = "rankwatch exec [OPTIONS] [-u] (SCRIPT | -m MODULE) [ARGS]...")]
+    Exec(Options),
+    /// Show an incident
+    Report {
+        /// An incident file, or a folder whose newest incident to show
+        path: PathBuf,
+        /// Write a self-contained page to this file
+        #[arg(long, value_name = "FILE")]
+        html: Option<PathBuf>,
+    },
+    /// Run a small training job with a fault, to try a set-up
+    Drill {
+        /// The kind of fault; `list` shows them all
+        name: Option<String>,
+    },
+}
+
+/// Takes the arguments after the program's name.
+pub fn main(arguments: Vec<OsString>, installation: &Installation) -> Next {
+    let (ours, theirs) = options::split(arguments);
+    let cli = match Cli::try_parse_from([OsString::from("rankwatch")].into_iter().chain(ours)) {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            return Next::Exit(error.exit_code());
+        }
+    };
+    let next = match cli.command {
+        Command::Run(options) => run::run(&options, theirs),
+        Command::Exec(options) => exec::exec(&options, theirs, installation),
+        Command::Report { path, html } => match rankwatch_report::run(&path, html.as_deref()) {
+            Ok(()) => Ok(Next::Exit(0)),
+            Err(error) => Err(error.to_string()),
+        },
+        Command::Drill { name } => Ok(Next::Drill(name)),
+    };
+    next.unwrap_or_else(|message| {
+        eprintln!("rankwatch: error: {message}");
+        Next::Exit(USAGE)
+    })
+}

@@ -12,6 +12,11 @@ use crate::terms::Policy;
 /// The variable that hands a worker the descriptors of its socket, ring and crash dump.
 pub const DESCRIPTORS: &str = "_RANKWATCH_DESCRIPTORS";
 
+/// The real-time signal that makes a worker's main thread raise `Fault`.
+pub const INTERRUPT_SIGNAL: i32 = 59;
+/// The real-time signal that makes a worker write its stacks to the crash dump.
+pub const DUMP_SIGNAL: i32 = 60;
+
 /// Counts the faults of one attempt from 0.
 pub type FaultNumber = u32;
 

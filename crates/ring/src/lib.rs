@@ -1,0 +1,85 @@
+//! The memory that a worker shares with its keeper: its recent calls and its signs of life.
+//!
+//! It is a `memfd`, so it needs no room in `/dev/shm`, and it outlives the worker. The GPU writes
+//! into it too, which is how the start and end of an NCCL call become known.
+
+mod memory;
+mod reader;
+mod record;
+mod slot;
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use rankwatch_core::call::{Call, GpuWait, Progress};
+
+pub use memory::Ring;
+pub use reader::{Change, Reader};
+pub use slot::{Flag, Slot};
+
+pub const SLOTS: usize = 8192;
+/// How many slots with open calls a new call steps over before it overwrites one.
+const PROBES: u64 = 64;
+
+#[repr(C)]
+pub struct Shared {
+    /// The latest ticket whose slot is written.
+    head: AtomicU64,
+    heartbeat: AtomicU64,
+    gpu_wait: AtomicU64,
+    /// Python's identity of the thread that issues the collectives.
+    pub driver: AtomicU64,
+    slots: [Slot; SLOTS],
+}
+
+impl Shared {
+    pub fn slot(&self, ticket: u64) -> &Slot {
+        &self.slots[ticket as usize % SLOTS]
+    }
+
+    pub fn slots(&self) -> &[Slot] {
+        &self.slots
+    }
+
+    /// Records a call as `Calling`, and returns its ticket. Callers take turns.
+    pub fn publish(&self, call: Call) -> u64 {
+        let next = self.head.load(Relaxed) + 1;
+        let free = (next..next + PROBES).find(|&ticket| !self.slot(ticket).is_open());
+        let ticket = free.unwrap_or(next);
+        self.slot(ticket).write(&Call { ticket, ..call }, Progress::Calling);
+        self.head.store(ticket, Release);
+        ticket
+    }
+
+    fn head(&self) -> u64 {
+        self.head.load(Acquire)
+    }
+
+    pub fn beat(&self) {
+        self.heartbeat.fetch_add(1, Release);
+    }
+
+    /// Zero until the worker holds its life lock.
+    pub fn heartbeat(&self) -> u64 {
+        self.heartbeat.load(Acquire)
+    }
+
+    pub fn set_gpu_wait(&self, wait: Option<GpuWait>) {
+        let word = match wait {
+            None => 0,
+            Some(GpuWait::Device) => 1,
+            Some(GpuWait::Event) => 2,
+            Some(GpuWait::Stream(stream)) => stream.saturating_add(3),
+        };
+        self.gpu_wait.store(word, Relaxed);
+    }
+
+    pub fn gpu_wait(&self) -> Option<GpuWait> {
+        match self.gpu_wait.load(Relaxed) {
+            0 => None,
+            1 => Some(GpuWait::Device),
+            2 => Some(GpuWait::Event),
+            word => Some(GpuWait::Stream(word - 3)),
+        }
+    }
+}

@@ -7,11 +7,13 @@ use crate::call::GroupId;
 use crate::cause::{Cause, Claim, Exit};
 use crate::duration::spent;
 use crate::incident::Incident;
+use crate::judge::Case;
 use crate::mesh_message::{Alarm, Fate, FaultRuling, Message};
 use crate::picture::{Picture, Trait};
 use crate::ranks::{Rank, RankSet};
 use crate::stack::Sighting;
 use crate::terms::Policy;
+use crate::verdict;
 use crate::worker_message::{FaultNumber, FromWorker, Notice, ToWorker};
 
 use super::scene::Snapshot;
@@ -100,7 +102,9 @@ impl Node {
 
     fn close_fault(&mut self) {
         let Some(fault) = self.fault.take() else { return };
-        if let Some(incident) = fault.incident.filter(|_| !fault.announced && self.speaks()) {
+        let unruled = || (!fault.complete).then(|| Box::new(self.own_incident(&fault)));
+        let incident = fault.incident.clone().or_else(unruled);
+        if let Some(incident) = incident.filter(|_| !fault.announced && self.speaks()) {
             let name = fault.alarm.file_name();
             self.actions.push(Action::Report { name, incident, announce: true });
         }
@@ -109,6 +113,22 @@ impl Node {
         self.tallies = Default::default();
         self.judge = Default::default();
         self.worker.backend_error = None;
+    }
+
+    /// What this keeper alone knows of a fault that the next one overtakes before any ruling.
+    fn own_incident(&self, fault: &Fault) -> Incident {
+        let mut picture = Picture::default();
+        self.draw_fault(fault, &mut Vec::new(), &mut picture);
+        let case = Case {
+            now: self.now,
+            terms: &self.terms,
+            world_size: self.world_size,
+            expects_others: false,
+            question: Default::default(),
+            picture: &picture,
+            fault: None,
+        };
+        verdict::incident(&case, &fault.alarm)
     }
 
     pub(super) fn note_reaction(&mut self, message: &FromWorker) {

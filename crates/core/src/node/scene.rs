@@ -39,9 +39,19 @@ impl Node {
         let running = running.min_by_key(|own| !own.wait.blocked).map(|own| own.call);
         let queued = waits.iter().find(|own| matches!(own.wait.stance, Stance::Queued { .. }));
         let on_gpu = |call: &Call| journal.group(call.spot.lane).is_some_and(|it| it.on_gpu);
-        let activity = match (self.worker.exit, journal.failed().copied().or(running), queued) {
+        let current = journal.failed().copied().or(running);
+        // A call cannot be queued behind one that was made after it.
+        let first = waits
+            .iter()
+            .find(|own| own.wait.stance != Stance::Posted)
+            .filter(|own| own.wait.stalled && own.wait.stance == Stance::Queued { behind: None });
+        let in_kernel = first.map(|own| own.call).filter(|call| {
+            on_gpu(call) && current.is_none_or(|current| call.ticket < current.ticket)
+        });
+        let activity = match (self.worker.exit, current, queued) {
             (Some(exit), ..) => Activity::Ended(exit),
             _ if self.worker.frozen => Activity::Frozen,
+            _ if in_kernel.is_some() => Activity::Kernel(in_kernel),
             (_, Some(call), _) => Activity::Waiting(call),
             (_, _, Some(own)) if on_gpu(&own.call) => Activity::Kernel(Some(own.call)),
             (_, _, Some(own)) => Activity::Waiting(own.call),

@@ -63,7 +63,11 @@ impl Node {
         match message {
             // The keeper deals with these, as they need I/O.
             FromWorker::Join { .. } | FromWorker::Cards(_) | FromWorker::Sighted(_) => {}
-            FromWorker::Group(group) => self.journal.add_group(group),
+            FromWorker::Group(group) => {
+                // A script can catch its own `SystemExit` and go on.
+                worker.exiting = false;
+                self.journal.add_group(group);
+            }
             FromWorker::Destroyed(id, raised) => self.journal.destroy_group(id, raised),
             FromWorker::Site(id, stack) => drop(worker.sites.insert(id, stack)),
             FromWorker::PhaseEntered { id, name, timeout } => {

@@ -143,6 +143,22 @@ fn an_endless_kernel_is_told_from_a_stuck_thread() {
 }
 
 #[test]
+fn an_endless_kernel_is_shown_though_a_later_call_waits_on_another_stream() {
+    let mut program = job(2, NCCL);
+    program.terms.timeout = Some(Some(seconds(2)));
+    let other = program.add_group(RankSet::all(2), NCCL);
+    add_to_all(&mut program, &[Step::Form(other)]);
+    add_to_all(&mut program, &all_reduce(0));
+    let [start, _] = all_reduce(0);
+    program.script(0).main.extend([Step::Kernel(0, FOREVER), start]);
+    program.script(1).main.extend(all_reduce(0));
+    add_to_all(&mut program, &all_reduce(other));
+    let cluster = run(&program);
+    assert_verdict(&cluster, "timeout", &[0]);
+    assert!(cluster.announced[0].summary.contains("GPU kernel"), "{:?}", cluster.announced[0]);
+}
+
+#[test]
 fn a_long_wait_is_a_warning_that_names_the_end_of_the_chain() {
     let mut program = chain_behind(vec![Step::Python(seconds(40))], GLOO);
     program.terms.timeout = None;
@@ -249,7 +265,7 @@ fn a_new_default_group_closes_a_fault() {
 
 #[test]
 fn a_second_fault_is_an_incident_of_its_own() {
-    for (backend, pause) in [(GLOO, 20), (GLOO, 3000), (NCCL, 20), (NCCL, 3000)] {
+    for (backend, pause) in [(GLOO, 0), (GLOO, 3000), (NCCL, 0), (NCCL, 3000)] {
         let mut program = recovering(backend);
         for (rank, script) in program.scripts.iter_mut().enumerate() {
             script.handlers[0].push(Step::Python(ms(pause)));

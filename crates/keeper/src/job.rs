@@ -1,0 +1,50 @@
+//! What the launcher's variables say about this rank, before it has joined.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use blake2::{Blake2s256, Digest};
+use rankwatch_core::incident;
+
+/// An incident file that is older than this cannot be from a rank that started with this one.
+const EARLIER_RUN: Duration = Duration::from_secs(5);
+
+pub fn number(variable: &str) -> Option<u32> {
+    env::var(variable).ok()?.trim().parse().ok()
+}
+
+pub fn host() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+pub fn under_torchrun() -> bool {
+    env::var_os("TORCHELASTIC_RUN_ID").is_some()
+}
+
+/// Where torchrun looks for the reason why this rank failed.
+pub fn error_file() -> Option<PathBuf> {
+    env::var_os("TORCHELASTIC_ERROR_FILE").filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
+/// Names the job. The ranks of one torchrun get the same name, so they share an incident even if
+/// they fail before they have met.
+pub fn name(report_dir: &Path, attempt: u32) -> String {
+    // The error file is <folder of this launch>/attempt_<n>/<local rank>/error.json.
+    let launch = error_file().and_then(|file| Some(file.ancestors().nth(3)?.to_owned()));
+    let seed = match launch {
+        Some(folder) => format!("{} {}", host(), folder.display()),
+        None => format!("{} {} {}", host(), std::process::id(), crate::clock::unix_time()),
+    };
+    let mut digest = Blake2s256::digest(seed);
+    loop {
+        let name: String = digest[..4].iter().map(|byte| format!("{byte:02x}")).collect();
+        let written = report_dir.join(incident::file_name(&name, attempt, 0)).metadata();
+        let age = written.and_then(|it| it.modified()).ok().and_then(|it| it.elapsed().ok());
+        // torchrun does not count a restart that another host caused.
+        if age.is_none_or(|age| age < EARLIER_RUN) {
+            return name;
+        }
+        digest = Blake2s256::digest(digest);
+    }
+}

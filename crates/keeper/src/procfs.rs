@@ -1,0 +1,72 @@
+//! What `/proc` says about the worker and its descendants.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use rankwatch_core::cause::Exit;
+
+/// The fields of `stat` from the third on. The second is a name, which may hold anything.
+fn stat(pid: Pid) -> Option<Vec<String>> {
+    let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let text = String::from_utf8_lossy(&bytes);
+    Some(text.rsplit_once(')')?.1.split_whitespace().map(str::to_owned).collect())
+}
+
+pub fn decode_exit(wait_status: i32) -> Exit {
+    let status = ExitStatus::from_raw(wait_status);
+    status.signal().map_or(Exit::Status(status.code().unwrap_or(1)), Exit::Signal)
+}
+
+/// How a dying process will have ended, if that is known and is a failure.
+pub fn early_failure(pid: Pid) -> Option<Exit> {
+    const EXIT_CODE: usize = 52 - 3;
+    let code: i32 = stat(pid)?.get(EXIT_CODE)?.parse().ok()?;
+    let exit = decode_exit(code);
+    // The field also holds the signal that stopped a process.
+    let stop = matches!(exit, Exit::Signal(libc::SIGSTOP..=libc::SIGTTOU));
+    (code != 0 && !stop).then_some(exit)
+}
+
+/// Whether a debugger holds the process, or the kernel is writing its core file.
+pub fn is_held(pid: Pid) -> bool {
+    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    String::from_utf8_lossy(&status).lines().any(|line| {
+        let value = line.strip_prefix("TracerPid:").or(line.strip_prefix("CoreDumping:"));
+        value.is_some_and(|value| value.trim() != "0")
+    })
+}
+
+/// The living descendants of a process, parents first.
+pub fn descendants(root: Pid) -> Vec<Pid> {
+    let mut children: BTreeMap<i32, Vec<(Pid, bool)>> = BTreeMap::new();
+    for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
+        let pid = entry.file_name().to_str().and_then(|name| name.parse().ok()).map(Pid::from_raw);
+        if let Some(pid) = pid
+            && let Some([state, parent, ..]) = stat(pid).as_deref()
+            && let Ok(parent) = parent.parse()
+        {
+            children.entry(parent).or_default().push((pid, state != "Z"));
+        }
+    }
+    let mut found = vec![(root, false)];
+    let mut index = 0;
+    while let Some((pid, _)) = found.get(index) {
+        found.extend(children.remove(&pid.as_raw()).unwrap_or_default());
+        index += 1;
+    }
+    found.into_iter().filter_map(|(pid, living)| living.then_some(pid)).collect()
+}
+
+/// Kills the descendants of a process, but for one, and says whether there were any.
+pub fn kill_descendants(root: Pid, spared: Option<Pid>) -> bool {
+    let mut doomed = descendants(root);
+    doomed.retain(|pid| Some(*pid) != spared);
+    for pid in &doomed {
+        let _ = kill(*pid, Signal::SIGKILL);
+    }
+    !doomed.is_empty()
+}

@@ -1,0 +1,20 @@
+//! The entry of the `rankwatch` command.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use pyo3::exceptions::PySystemExit;
+use pyo3::prelude::*;
+use rankwatch_cli::{Installation, Next};
+
+/// The subcommand that Python is to carry out, its variables and its arguments.
+type Rest = (&'static str, Vec<(String, OsString)>, Vec<OsString>);
+
+#[pyfunction]
+pub fn main(arguments: Vec<OsString>, python: PathBuf, package: PathBuf) -> PyResult<Rest> {
+    match rankwatch_cli::main(arguments, &Installation { python, package }) {
+        Next::Exit(status) => Err(PySystemExit::new_err(status)),
+        Next::Torchrun { variables, arguments } => Ok(("run", variables, arguments)),
+        Next::Drill(name) => Ok(("drill", Vec::new(), name.into_iter().map(Into::into).collect())),
+    }
+}

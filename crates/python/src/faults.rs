@@ -1,0 +1,104 @@
+//! The open fault, and this worker's own failures.
+
+use std::path::PathBuf;
+
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+use rankwatch_core::cause::{Cause, Raised};
+use rankwatch_core::ranks::Rank;
+use rankwatch_core::stack::{Frame, Stack};
+use rankwatch_core::text::clip;
+use rankwatch_tap::{cuda, fault, keeper};
+
+/// The most characters of an exception's text that travel to every rank.
+const LONGEST_TEXT: usize = 8000;
+
+/// File, line and function, innermost last.
+pub type PyStack = Vec<(String, u32, String)>;
+/// Class, text and traceback.
+pub type PyRaised = (String, String, PyStack);
+
+pub fn stack(frames: PyStack) -> Stack {
+    frames.into_iter().map(|(file, line, function)| Frame::new(file, line, function)).collect()
+}
+
+pub fn raised((class, text, frames): PyRaised) -> Raised {
+    Raised { class, text: clip(&text, LONGEST_TEXT), stack: stack(frames) }
+}
+
+/// The latest fault's number, kind, culprits, message and report.
+#[pyfunction]
+pub fn notice() -> Option<(u32, String, Vec<Rank>, String, PathBuf)> {
+    let folder = &keeper::get()?.report_dir;
+    let it = fault::notice()?;
+    Some((it.number, it.kind, it.culprits.iter().collect(), it.headline, folder.join(it.report)))
+}
+
+#[pyfunction]
+pub fn fault_is_open() -> bool {
+    fault::is_open()
+}
+
+#[pyfunction]
+pub fn fault_is_abandoned() -> bool {
+    fault::is_abandoned()
+}
+
+#[pyfunction]
+pub fn is_tainted(py: Python<'_>, number: u32) -> bool {
+    keeper::get().is_none() || py.detach(|| fault::is_tainted(number))
+}
+
+#[pyfunction]
+pub fn owed() -> Vec<u64> {
+    keeper::get().map(|_| fault::owed()).unwrap_or_default()
+}
+
+#[pyfunction]
+pub fn serve(thread: u64) {
+    fault::serve(thread);
+}
+
+#[pyfunction]
+pub fn owe_again(thread: u64) {
+    fault::owe_again(thread);
+}
+
+/// Raises an instance of `class` in another thread, before its next bytecode.
+#[pyfunction]
+pub fn raise_in(thread: u64, class: &Bound<'_, PyType>) {
+    // SAFETY: the GIL is held.
+    unsafe { ffi::PyThreadState_SetAsyncExc(thread as _, class.as_ptr()) };
+}
+
+#[pyfunction]
+pub fn take_unsighted() -> bool {
+    fault::take_unsighted()
+}
+
+/// With `look`, the contexts are checked now, and else as they were last seen.
+#[pyfunction]
+pub fn context_is_dead(py: Python<'_>, look: bool) -> bool {
+    if look { py.detach(cuda::check) } else { cuda::is_dead() }
+}
+
+#[pyfunction]
+pub fn fail(error: PyRaised) {
+    fault::report(Cause::Exception(raised(error)));
+}
+
+#[pyfunction]
+pub fn declare(error: PyRaised) {
+    fault::report(Cause::Declared(raised(error)));
+}
+
+#[pyfunction]
+pub fn await_echo(py: Python<'_>) {
+    py.detach(fault::await_echo);
+}
+
+#[pyfunction]
+pub fn reform() {
+    fault::reform();
+}

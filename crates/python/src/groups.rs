@@ -1,0 +1,108 @@
+//! Process groups, and joining the mesh.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use rankwatch_core::call::{Op, Route, Signature};
+use rankwatch_core::ranks::Rank;
+use rankwatch_core::worker_message::FromWorker;
+use rankwatch_tap::{calls, groups, keeper, nccl};
+
+use crate::faults::{PyRaised, raised};
+use crate::translate;
+
+/// Returns whether Gloo and NCCL can be watched, and the NCCL functions that are not known.
+#[pyfunction]
+pub fn attach(folder: PathBuf, known_version: bool) -> (bool, bool, Vec<String>) {
+    let attached = rankwatch_tap::attach(&folder, known_version);
+    translate::attach();
+    (attached.gloo, attached.nccl, attached.unknown_nccl)
+}
+
+#[pyfunction]
+pub fn known_nccl() -> Vec<&'static str> {
+    nccl::known()
+}
+
+#[pyfunction]
+pub fn join(
+    py: Python<'_>,
+    rank: Rank,
+    world_size: u32,
+    store_host: Option<String>,
+) -> keeper::Card {
+    py.detach(|| keeper::join(rank, world_size, store_host)).unwrap_or_default()
+}
+
+#[pyfunction]
+pub fn pass_cards(cards: Vec<Vec<u8>>) {
+    keeper::tell(&FromWorker::Cards(cards));
+}
+
+#[pyfunction]
+pub fn era() -> u32 {
+    groups::era()
+}
+
+#[pyfunction]
+pub fn has_open_gpu_calls() -> bool {
+    calls::oldest_on_gpu().is_some()
+}
+
+#[pyclass(frozen, module = "rankwatch._native")]
+pub struct Group(&'static groups::Group);
+
+#[pymethods]
+impl Group {
+    #[new]
+    fn new(
+        id: u64,
+        name: String,
+        ranks: Vec<Rank>,
+        me: Rank,
+        on_gpu: bool,
+        timeout: Duration,
+        era: u32,
+    ) -> Self {
+        Self(groups::Group::new(id, name, (ranks, me), on_gpu, timeout, era))
+    }
+
+    /// `backend` must be a pybind11 object of a subclass of `c10d::Backend`.
+    fn watch(&self, backend: &Bound<'_, PyAny>) -> bool {
+        // SAFETY: a pybind11 instance of one C++ class has the object's address right after the
+        // Python header, and the caller has checked the class.
+        unsafe { self.0.watch(*backend.as_ptr().add(1).cast::<usize>()) }
+    }
+
+    /// Records that this thread is forming the group. False if it is cancelled.
+    fn begin_forming(&self, is_default: bool, patient: bool) -> bool {
+        let op = if is_default { Op::InitProcessGroup } else { Op::NewGroup };
+        calls::set_site(0);
+        let entered = calls::enter(self.0, Route::All, Signature::bare(op), true).is_ok();
+        if !patient {
+            calls::lose_patience();
+        }
+        entered
+    }
+
+    fn end_forming(&self, formed: bool) {
+        calls::leave(formed);
+    }
+
+    fn set_timeout(&self, timeout: Duration) {
+        self.0.set_timeout(timeout);
+    }
+
+    fn extend_timeout(&self, by: Duration) {
+        self.0.extend_timeout(by);
+    }
+
+    fn announce_destroy(&self, in_flight: Option<PyRaised>) {
+        self.0.announce_destroy(in_flight.map(raised));
+    }
+
+    fn forget(&self) {
+        self.0.forget();
+    }
+}

@@ -1,0 +1,139 @@
+//! Finds the Python line that makes a call. The backend runs without the GIL, so the line is
+//! noted a moment earlier, when the script looks the method up on its process group.
+
+use std::hash::{Hash, Hasher};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::{ffi, intern};
+use rankwatch_core::call::SiteId;
+use rankwatch_core::stack::{Frame, is_library};
+use rankwatch_core::worker_message::FromWorker;
+use rankwatch_tap::{calls, keeper, threads};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHasher};
+
+/// How far up the stack the user's own code is looked for.
+const DEEPEST: usize = 32;
+/// Scripts that generate code without end get no more sites after this many.
+const MOST: usize = 1 << 14;
+
+struct Known {
+    /// Each code object is kept, so that its address stays its own, with whether it is a library's.
+    code: FxHashMap<usize, (Py<PyAny>, bool)>,
+    sites: FxHashMap<u64, SiteId>,
+}
+
+static KNOWN: Mutex<Known> = Mutex::new(Known {
+    code: FxHashMap::with_hasher(FxBuildHasher),
+    sites: FxHashMap::with_hasher(FxBuildHasher),
+});
+static HANDLED: AtomicUsize = AtomicUsize::new(0);
+
+/// The `id` of the exception that was being handled at the last call, or of `None`.
+#[pyfunction]
+pub fn handled_at_last_call() -> usize {
+    HANDLED.load(Relaxed)
+}
+
+/// Stands in a class for a method that communicates.
+#[pyclass(frozen, module = "rankwatch._native")]
+pub struct Located {
+    method: Py<PyAny>,
+    /// False where the calls come later, from C++.
+    is_site: bool,
+}
+
+#[pymethods]
+impl Located {
+    #[new]
+    fn new(method: Py<PyAny>, is_site: bool) -> Self {
+        Self { method, is_site }
+    }
+
+    fn __get__<'py>(
+        &self,
+        object: &Bound<'py, PyAny>,
+        class: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = object.py();
+        if object.is_none() {
+            return Ok(self.method.bind(py).clone());
+        }
+        if keeper::get().is_some() {
+            note_handled(py);
+            if self.is_site {
+                calls::set_site(site(py).unwrap_or_default());
+            } else {
+                threads::note_issue();
+            }
+        }
+        self.method.bind(py).call_method1(intern!(py, "__get__"), (object, class))
+    }
+}
+
+fn note_handled(py: Python<'_>) {
+    let mut parts = [std::ptr::null_mut(); 3];
+    let [class, value, traceback] = &mut parts;
+    // SAFETY: the GIL is held, and the three new references are released.
+    unsafe {
+        ffi::PyErr_GetExcInfo(class, value, traceback);
+        HANDLED.store(*value as usize, Relaxed);
+        parts.into_iter().for_each(|part| drop(Bound::from_owned_ptr_or_opt(py, part)));
+    }
+}
+
+/// Visits the frames and their code from the innermost to the first of the user's own.
+fn walk<'py>(
+    py: Python<'py>,
+    known: &mut Known,
+    mut visit: impl FnMut(&Bound<'py, PyAny>, &Bound<'py, PyAny>) -> Option<()>,
+) -> Option<()> {
+    // SAFETY: the GIL is held, and the frame is borrowed.
+    let mut frame = unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyEval_GetFrame().cast()) }?;
+    for _ in 0..DEEPEST {
+        // SAFETY: it is a frame, and its code is a new reference.
+        let code = unsafe {
+            Bound::from_owned_ptr(py, ffi::PyFrame_GetCode(frame.as_ptr().cast()).cast())
+        };
+        visit(&frame, &code)?;
+        let (_, library) = known.code.entry(code.as_ptr() as usize).or_insert_with(|| {
+            let file = code.getattr(intern!(py, "co_filename")).map(|it| it.to_string());
+            (code.clone().unbind(), file.is_ok_and(|file| is_library(&file)))
+        });
+        if !*library {
+            break;
+        }
+        frame = frame.getattr(intern!(py, "f_back")).ok()?;
+        if frame.is_none() {
+            break;
+        }
+    }
+    Some(())
+}
+
+fn site(py: Python<'_>) -> Option<SiteId> {
+    // A collection of garbage in here could run a finalizer that communicates.
+    let mut known = KNOWN.try_lock().filter(|known| known.code.len() < MOST)?;
+    let mut hasher = FxHasher::default();
+    walk(py, &mut known, |frame, code| {
+        let offset: i64 = frame.getattr(intern!(py, "f_lasti")).ok()?.extract().ok()?;
+        (code.as_ptr() as usize, offset).hash(&mut hasher);
+        Some(())
+    })?;
+    let key = hasher.finish();
+    if known.sites.contains_key(&key) || known.sites.len() >= MOST {
+        return known.sites.get(&key).copied();
+    }
+    let mut stack = Vec::new();
+    walk(py, &mut known, |frame, code| {
+        let text = |name| code.getattr(name).ok().map(|it| it.to_string());
+        let line = frame.getattr("f_lineno").ok()?.extract().unwrap_or(0);
+        stack.insert(0, Frame::new(text("co_filename")?, line, text("co_name")?));
+        Some(())
+    })?;
+    let id = known.sites.len() as SiteId + 1;
+    known.sites.insert(key, id);
+    keeper::tell(&FromWorker::Site(id, stack));
+    Some(id)
+}

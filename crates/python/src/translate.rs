@@ -1,0 +1,88 @@
+//! Raises `Fault` in place of a backend's error, at the moment that C++ hands it to Python.
+//!
+//! Later would be too late: `except Fault` would already have been passed over.
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_char};
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::ffi::{self, PyObject};
+use pyo3::prelude::*;
+use rankwatch_tap::errors::{self, Outcome};
+use rankwatch_tap::{fault, hook, keeper, threads};
+
+use crate::courier;
+
+thread_local! {
+    static TRANSLATING: Cell<bool> = const { Cell::new(false) };
+}
+
+pub fn attach() {
+    rankwatch_tap::rebind_in_cpp_modules(&[
+        hook!("PyErr_SetString", |real, class: *mut PyObject, text: *const c_char| -> () {
+            // SAFETY: the caller passes a C string.
+            if !replace(class, |_| {
+                Some(unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
+            }) {
+                real(class, text);
+            }
+        }),
+        hook!("PyErr_SetObject", |real, class: *mut PyObject, value: *mut PyObject| -> () {
+            // SAFETY: the caller passes an object or null.
+            let text = |py| {
+                Some(unsafe { Bound::from_borrowed_ptr_or_opt(py, value) }?.str().ok()?.to_string())
+            };
+            if !replace(class, text) {
+                real(class, value);
+            }
+        }),
+    ]);
+}
+
+/// Says whether another exception has been set instead.
+fn replace<'py>(class: *mut PyObject, text: impl FnOnce(Python<'py>) -> Option<String>) -> bool {
+    if !errors::may_concern_us() || keeper::get().is_none() || TRANSLATING.get() {
+        return false;
+    }
+    // SAFETY: whoever sets an error holds the GIL, and passes a class.
+    let (py, is_runtime_error) = unsafe {
+        let py = Python::assume_attached();
+        let runtime_error = py.get_type::<PyRuntimeError>();
+        (
+            py,
+            ffi::PyErr_Occurred().is_null()
+                && ffi::PyErr_GivenExceptionMatches(class, runtime_error.as_ptr()) != 0,
+        )
+    };
+    let Some(text) = is_runtime_error.then(|| text(py)).flatten() else { return false };
+    TRANSLATING.set(true);
+    let replacement =
+        Python::try_attach(|py| replacement(py, &text).map(|error| error.restore(py)));
+    TRANSLATING.set(false);
+    replacement.flatten().is_some()
+}
+
+fn replacement(py: Python<'_>, text: &str) -> Option<PyErr> {
+    let outcome = py.detach(|| match errors::classify(text) {
+        Outcome::Hold if errors::hold(text) => Outcome::Fault,
+        Outcome::Hold => Outcome::Unchanged,
+        outcome => outcome,
+    });
+    if outcome == Outcome::Unchanged {
+        return None;
+    }
+    // This is the thread's one exception, so no other may follow it into the handler.
+    fault::serve(threads::driver());
+    // SAFETY: with null, this takes back an exception that is pending.
+    unsafe { ffi::PyThreadState_SetAsyncExc(threads::driver() as _, std::ptr::null_mut()) };
+    if outcome == Outcome::OwnError {
+        // The report shows the line at which the error surfaced.
+        let _ = courier::errands(py)?.call_method0("look");
+        return None;
+    }
+    // Ctrl-C came first, if it is pending.
+    let fault = py
+        .check_signals()
+        .and_then(|()| courier::errands(py).map(|it| it.call_method0("new_fault")).transpose());
+    fault.map_or_else(Some, |fault| fault.map(PyErr::from_value))
+}

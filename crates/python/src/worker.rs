@@ -1,0 +1,108 @@
+//! Connects to the keeper, and tells it what the script is doing.
+
+use std::fs::File;
+use std::os::fd::{FromRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering::Relaxed;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use rankwatch_core::duration;
+use rankwatch_core::stack::Sighting;
+use rankwatch_core::worker_message::FromWorker;
+use rankwatch_tap::{cuda, keeper, threads, watchdog};
+
+use crate::courier::{self, Courier};
+use crate::faults::{PyStack, stack};
+
+/// Takes the two descriptors over.
+#[pyfunction]
+pub fn connect(socket: RawFd, ring: RawFd, errands: Py<PyAny>) -> PyResult<()> {
+    // SAFETY: the keeper has passed these to this process for this one purpose.
+    let (socket, ring) = unsafe { (UnixStream::from_raw_fd(socket), File::from_raw_fd(ring)) };
+    courier::start(errands)?;
+    Ok(watchdog::start(socket, &ring, &Courier)?)
+}
+
+#[pyfunction]
+pub fn is_watched() -> bool {
+    keeper::get().is_some()
+}
+
+#[pyfunction]
+pub fn policy() -> &'static str {
+    keeper::policy().name()
+}
+
+#[pyfunction]
+pub fn is_blind() -> bool {
+    cuda::is_blind()
+}
+
+/// The thread that last issued a collective.
+#[pyfunction]
+pub fn driver() -> u64 {
+    keeper::get().map_or(0, |keeper| keeper.ring.driver.load(Relaxed))
+}
+
+#[pyfunction]
+pub fn has_issued() -> bool {
+    threads::has_issued()
+}
+
+/// Checks the timeout even where nothing watches.
+#[pyfunction]
+pub fn enter_phase(id: u64, name: String, timeout: Option<&str>) -> PyResult<()> {
+    let timeout = timeout.map(duration::parse).transpose();
+    let timeout = timeout.map_err(|error| PyValueError::new_err(error.to_string()))?;
+    keeper::tell(&FromWorker::PhaseEntered { id, name, timeout });
+    Ok(())
+}
+
+#[pyfunction]
+pub fn leave_phase(id: u64) {
+    keeper::tell(&FromWorker::PhaseLeft { id });
+}
+
+#[pyfunction]
+pub fn set_debugging(debugging: bool) {
+    keeper::tell(&FromWorker::Debugging(debugging));
+}
+
+#[pyfunction]
+pub fn send_sighting(
+    frames: PyStack,
+    handling: Option<String>,
+    alone: bool,
+    inside: Option<String>,
+    foreign_kernels: Option<String>,
+) {
+    let sighting = Sighting {
+        stack: stack(frames),
+        handling,
+        alone,
+        inside,
+        foreign_kernels,
+        children: Vec::new(),
+    };
+    keeper::tell(&FromWorker::Sighted(sighting));
+}
+
+#[pyfunction]
+pub fn tell_callbacks_done() {
+    keeper::tell(&FromWorker::CallbacksDone);
+}
+
+#[pyfunction]
+pub fn tell_exiting() {
+    keeper::tell(&FromWorker::Exiting);
+}
+
+/// Stops the helper threads from touching Python or CUDA.
+#[pyfunction]
+pub fn wind_down(py: Python<'_>) {
+    py.detach(|| {
+        courier::close();
+        rankwatch_tap::wind_down();
+    });
+}

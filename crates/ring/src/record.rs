@@ -1,0 +1,66 @@
+//! A call as plain words. Reading never trusts them, since a wild write can reach the ring.
+
+use std::time::Duration;
+
+use rankwatch_core::call::{Call, Lane, Op, Route, Signature, Spot};
+
+pub const WORDS: usize = 8;
+
+fn join(low: u32, high: u32) -> u64 {
+    u64::from(low) | u64::from(high) << 32
+}
+
+fn split(word: u64) -> (u32, u32) {
+    (word as u32, (word >> 32) as u32)
+}
+
+/// All ones stand for a missing value.
+pub fn pack(call: &Call) -> [u64; WORDS] {
+    let Signature { op, dtype, count, root, reduction } = call.signature;
+    let (route, from, to, tag) = match call.spot.lane.route {
+        Route::All => (0, 0, 0, 0),
+        Route::Pair { from, to, tag } => (1, from, to, tag),
+        Route::AnySource { to, tag } => (2, 0, to, tag),
+    };
+    let small = [op as u8, route, dtype.unwrap_or(u8::MAX), reduction.unwrap_or(u8::MAX)];
+    let limit = call.limit.and_then(|limit| u64::try_from(limit.as_millis()).ok());
+    [
+        call.spot.lane.group,
+        call.spot.seq,
+        call.digest,
+        count.unwrap_or(u64::MAX),
+        limit.unwrap_or(u64::MAX),
+        join(u32::from_le_bytes(small), call.site),
+        join(from, to),
+        join(tag as u32, root.unwrap_or(u32::MAX)),
+    ]
+}
+
+pub fn unpack(ticket: u64, words: [u64; WORDS]) -> Option<Call> {
+    let [group, seq, digest, count, limit, small_and_site, ends, tag_and_root] = words;
+    let ((small, site), (from, to), (tag, root)) =
+        (split(small_and_site), split(ends), split(tag_and_root));
+    let [op, route, dtype, reduction] = small.to_le_bytes();
+    let route = match route {
+        0 => Route::All,
+        1 => Route::Pair { from, to, tag: tag as i32 },
+        2 => Route::AnySource { to, tag: tag as i32 },
+        _ => return None,
+    };
+    let signature = Signature {
+        op: Op::ALL.get(usize::from(op))?.0,
+        dtype: (dtype != u8::MAX).then_some(dtype),
+        count: (count != u64::MAX).then_some(count),
+        root: (root != u32::MAX).then_some(root),
+        reduction: (reduction != u8::MAX).then_some(reduction),
+    };
+    let limit = (limit != u64::MAX).then(|| Duration::from_millis(limit));
+    Some(Call {
+        ticket,
+        spot: Spot { lane: Lane { group, route }, seq },
+        signature,
+        digest,
+        site,
+        limit,
+    })
+}

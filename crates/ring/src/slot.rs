@@ -1,0 +1,127 @@
+//! One call in the ring. Each change names the call's ticket, so a late one cannot hit the call
+//! that has taken the slot since.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+
+use rankwatch_core::call::{Call, Progress, Status};
+
+use crate::record::{self, WORDS};
+
+const PROGRESS: u64 = 0b111;
+const TICKET_SHIFT: u32 = 8;
+
+#[derive(Clone, Copy)]
+pub enum Flag {
+    Blocked = 1 << 3,
+    BadBuffer = 1 << 4,
+    Cancelled = 1 << 5,
+    OnStream = 1 << 6,
+}
+
+#[repr(C, align(32))]
+pub struct Slot {
+    /// The ticket, the flags and the progress. Zero while the body is being written.
+    state: AtomicU64,
+    stream: AtomicU64,
+    /// The GPU writes the low half of the ticket here when it starts the call.
+    started: AtomicU32,
+    /// And here when it has finished.
+    finished: AtomicU32,
+    body: [AtomicU64; WORDS],
+}
+
+fn has(state: u64, flag: Flag) -> bool {
+    state & flag as u64 != 0
+}
+
+impl Slot {
+    pub(crate) fn write(&self, call: &Call, progress: Progress) {
+        self.state.store(0, Relaxed);
+        fence(Release);
+        for mark in [&self.started, &self.finished] {
+            mark.store(!(call.ticket as u32), Relaxed);
+        }
+        for (cell, word) in self.body.iter().zip(record::pack(call)) {
+            cell.store(word, Relaxed);
+        }
+        self.state.store(call.ticket << TICKET_SHIFT | progress as u64, SeqCst);
+    }
+
+    fn progress(&self, state: u64) -> Progress {
+        let stated = Progress::ALL.get((state & PROGRESS) as usize).copied();
+        let mark = (state >> TICKET_SHIFT) as u32;
+        match stated.filter(|_| state != 0).unwrap_or(Progress::Void) {
+            // A cancelled kernel ends too, but that is not the call finishing.
+            stated if has(state, Flag::Cancelled) || !stated.is_open() => stated,
+            Progress::Calling => Progress::Calling,
+            _ if self.finished.load(Acquire) == mark => Progress::Done,
+            _ if self.started.load(Acquire) == mark => Progress::Running,
+            stated => stated,
+        }
+    }
+
+    pub fn ticket(&self) -> u64 {
+        self.state.load(Acquire) >> TICKET_SHIFT
+    }
+
+    /// Whether the call in this slot may still end well.
+    pub fn is_open(&self) -> bool {
+        let state = self.state.load(SeqCst);
+        !has(state, Flag::Cancelled) && self.progress(state).is_open()
+    }
+
+    /// `None` if the slot holds another call.
+    pub fn read(&self, ticket: u64) -> Option<(Call, Status)> {
+        if self.ticket() != ticket {
+            return None;
+        }
+        let words = std::array::from_fn(|index| self.body[index].load(Relaxed));
+        let state = self.state.load(Acquire);
+        let status = Status {
+            progress: self.progress(state),
+            blocked: has(state, Flag::Blocked),
+            cancelled: has(state, Flag::Cancelled),
+            bad_buffer: has(state, Flag::BadBuffer),
+            stream: has(state, Flag::OnStream).then(|| self.stream.load(Relaxed)),
+        };
+        fence(Acquire);
+        let call = record::unpack(ticket, words).filter(|_| self.ticket() == ticket)?;
+        Some((call, status))
+    }
+
+    /// Changes the state of a call that is open and not cancelled.
+    fn change(&self, ticket: u64, change: impl Fn(u64) -> u64) -> bool {
+        let changed = self.state.fetch_update(SeqCst, SeqCst, |state| {
+            let open = self.progress(state).is_open() && !has(state, Flag::Cancelled);
+            (open && state >> TICKET_SHIFT == ticket).then(|| change(state))
+        });
+        changed.is_ok()
+    }
+
+    /// Moves the call on, unless another thread has moved it further.
+    pub fn advance(&self, ticket: u64, progress: Progress) {
+        self.change(ticket, |state| state & !PROGRESS | (state & PROGRESS).max(progress as u64));
+    }
+
+    pub fn set(&self, ticket: u64, flag: Flag, on: bool) {
+        self.change(ticket, |state| if on { state | flag as u64 } else { state & !(flag as u64) });
+    }
+
+    pub fn set_stream(&self, ticket: u64, stream: u64) {
+        self.stream.store(stream, Relaxed);
+        self.set(ticket, Flag::OnStream, true);
+    }
+
+    /// Freezes the call as it is now, and says whether it was open.
+    pub fn cancel(&self) -> bool {
+        self.change(self.ticket(), |state| {
+            state & !PROGRESS | self.progress(state) as u64 | Flag::Cancelled as u64
+        })
+    }
+
+    /// The addresses at which the GPU marks the start and the end.
+    pub fn marks(&self) -> [usize; 2] {
+        [self.started.as_ptr() as usize, self.finished.as_ptr() as usize]
+    }
+}

@@ -1,0 +1,127 @@
+//! The few calls into the CUDA driver that rankwatch makes itself.
+
+use std::ffi::{CStr, c_char, c_int, c_uint};
+
+use rankwatch_core::cause::CudaError;
+
+/// Stands for a function that the driver lacks.
+const NOT_FOUND: c_int = 500;
+const STREAM_NON_BLOCKING: c_uint = 1;
+const CAPTURE_MODE_RELAXED: c_int = 2;
+const PORTABLE_AND_MAPPED: c_uint = 3;
+const ATTRIBUTE_MEMORY_TYPE: c_int = 2;
+const INVALID_VALUE: c_int = 1;
+
+late_bound! { c"libcuda.so.1";
+    cuDeviceGetCount(count: *mut c_int) -> c_int;
+    cuDeviceGetUuid_v2(uuid: *mut [u8; 16], device: c_int) -> c_int;
+    cuDevicePrimaryCtxGetState(device: c_int, flags: *mut c_uint, active: *mut c_int) -> c_int;
+    cuDevicePrimaryCtxRetain(context: *mut usize, device: c_int) -> c_int;
+    cuCtxGetCurrent(context: *mut usize) -> c_int;
+    cuCtxSetCurrent(context: usize) -> c_int;
+    cuThreadExchangeStreamCaptureMode(mode: *mut c_int) -> c_int;
+    cuStreamCreate(stream: *mut usize, flags: c_uint) -> c_int;
+    cuStreamQuery(stream: usize) -> c_int;
+    cuStreamIsCapturing(stream: usize, status: *mut c_int) -> c_int;
+    cuStreamWriteValue32_v2(stream: usize, address: usize, value: u32, flags: c_uint) -> c_int;
+    cuMemHostRegister_v2(start: usize, length: usize, flags: c_uint) -> c_int;
+    cuMemHostGetDevicePointer_v2(address: *mut usize, start: usize, flags: c_uint) -> c_int;
+    cuPointerGetAttribute(value: *mut c_uint, attribute: c_int, pointer: usize) -> c_int;
+    cuGetErrorName(code: c_int, text: *mut *const c_char) -> c_int;
+    cuGetErrorString(code: c_int, text: *mut *const c_char) -> c_int;
+}
+
+/// Calls a driver function, and gives its result.
+macro_rules! cu {
+    ($function:ident($($argument:expr),*)) => {
+        // SAFETY: the driver checks handles itself, and every pointer is to a local of the
+        // declared type.
+        unsafe { $function($($argument),*) }.unwrap_or(NOT_FOUND)
+    };
+}
+
+fn ok(code: c_int) -> Result<(), c_int> {
+    if code == 0 { Ok(()) } else { Err(code) }
+}
+
+/// The devices on which the script has a context. Asking makes none.
+pub fn active_devices() -> Vec<c_int> {
+    let mut count = 0;
+    cu!(cuDeviceGetCount(&mut count));
+    let is_active = |&device: &c_int| {
+        let (mut flags, mut active) = (0, 0);
+        cu!(cuDevicePrimaryCtxGetState(device, &mut flags, &mut active)) == 0 && active != 0
+    };
+    (0..count).filter(is_active).collect()
+}
+
+pub fn current_context() -> usize {
+    let mut context = 0;
+    cu!(cuCtxGetCurrent(&mut context));
+    context
+}
+
+/// Sets up a thread of ours, so that it makes no context and breaks no graph capture.
+pub fn adopt_context(context: usize) {
+    let mut mode = CAPTURE_MODE_RELAXED;
+    cu!(cuThreadExchangeStreamCaptureMode(&mut mode));
+    cu!(cuCtxSetCurrent(context));
+}
+
+/// Makes an idle stream in a device's context, to ask it for errors.
+pub fn open_probe(device: c_int) -> Result<(usize, usize), c_int> {
+    let (mut context, mut stream) = (0, 0);
+    ok(cu!(cuDevicePrimaryCtxRetain(&mut context, device)))?;
+    adopt_context(context);
+    ok(cu!(cuStreamCreate(&mut stream, STREAM_NON_BLOCKING)))?;
+    Ok((context, stream))
+}
+
+pub fn query(context: usize, stream: usize) -> c_int {
+    cu!(cuCtxSetCurrent(context));
+    cu!(cuStreamQuery(stream))
+}
+
+pub fn is_capturing(stream: usize) -> bool {
+    let mut status = 0;
+    cu!(cuStreamIsCapturing(stream, &mut status)) == 0 && status != 0
+}
+
+pub fn is_allocated(pointer: usize) -> bool {
+    let mut kind = 0;
+    cu!(cuPointerGetAttribute(&mut kind, ATTRIBUTE_MEMORY_TYPE, pointer)) != INVALID_VALUE
+}
+
+/// Lets GPUs write to host memory, and returns its address as they see it.
+pub fn share(start: usize, length: usize) -> Result<usize, c_int> {
+    let mut address = 0;
+    ok(cu!(cuMemHostRegister_v2(start, length, PORTABLE_AND_MAPPED)))?;
+    ok(cu!(cuMemHostGetDevicePointer_v2(&mut address, start, 0)))?;
+    Ok(address)
+}
+
+pub fn write_value(stream: usize, address: usize, value: u32) -> c_int {
+    cu!(cuStreamWriteValue32_v2(stream, address, value, 0))
+}
+
+/// In the form that `nvidia-smi` shows.
+pub fn uuid(device: c_int) -> Option<String> {
+    let mut bytes = [0; 16];
+    ok(cu!(cuDeviceGetUuid_v2(&mut bytes, device))).ok()?;
+    let hex = |range: std::ops::Range<usize>| {
+        bytes[range].iter().map(|it| format!("{it:02x}")).collect::<String>()
+    };
+    Some(format!("GPU-{}", [0..4, 4..6, 6..8, 8..10, 10..16].map(hex).join("-")))
+}
+
+pub fn describe(code: c_int) -> CudaError {
+    let (mut name, mut meaning) = (std::ptr::null(), std::ptr::null());
+    cu!(cuGetErrorName(code, &mut name));
+    cu!(cuGetErrorString(code, &mut meaning));
+    let text = |pointer: *const c_char| match pointer.is_null() {
+        true => format!("CUDA error {code}"),
+        // SAFETY: the driver has given a static C string.
+        false => unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned(),
+    };
+    CudaError { code, name: text(name), meaning: text(meaning) }
+}

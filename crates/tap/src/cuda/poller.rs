@@ -1,0 +1,127 @@
+//! The thread that finds a dead context though the script never waits for its GPU.
+//!
+//! It is not the watchdog thread, because a CUDA call can block behind another thread's.
+
+use std::ffi::c_int;
+use std::sync::atomic::{
+    AtomicBool,
+    Ordering::{Relaxed, SeqCst},
+};
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+use rankwatch_core::worker_message::FromWorker;
+
+use super::health::Health;
+use super::{assertion, driver, is_dead, is_fatal};
+use crate::{keeper, threads};
+
+const EVERY: Duration = Duration::from_millis(4);
+/// New contexts are looked for once in this many rounds.
+const DISCOVERY: u64 = 32;
+/// How long others wait for the poller to answer, or to finish.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+struct Probe {
+    device: c_int,
+    context: usize,
+    stream: usize,
+    health: Health,
+}
+
+struct Rounds {
+    done: u64,
+    /// Somebody is waiting for a round.
+    wanted: bool,
+    stopping: bool,
+    stopped: bool,
+}
+
+static STARTED: AtomicBool = AtomicBool::new(false);
+static ROUNDS: Mutex<Rounds> =
+    Mutex::new(Rounds { done: 0, wanted: false, stopping: false, stopped: false });
+static CHANGED: Condvar = Condvar::new();
+
+pub fn is_in_use() -> bool {
+    STARTED.load(Relaxed)
+}
+
+/// Called whenever torch uses CUDA, so that a job on CPUs has no poller.
+pub fn start() {
+    if !is_in_use() && keeper::get().is_some() && !STARTED.swap(true, SeqCst) {
+        let _ = threads::spawn("rankwatch-cuda", run);
+    }
+}
+
+/// Looks at the contexts now, and says whether one is dead.
+pub fn check() -> bool {
+    if is_in_use() && !is_dead() && keeper::get().is_some() {
+        let mut rounds = ROUNDS.lock();
+        // A round that is under way may have looked too early.
+        let enough = rounds.done + 2;
+        CHANGED.wait_while_for(
+            &mut rounds,
+            |rounds| {
+                rounds.wanted = true;
+                CHANGED.notify_all();
+                rounds.done < enough && !rounds.stopped && !is_dead()
+            },
+            PATIENCE,
+        );
+    }
+    is_dead()
+}
+
+pub fn stop() {
+    let mut rounds = ROUNDS.lock();
+    rounds.stopping = true;
+    CHANGED.notify_all();
+    CHANGED.wait_while_for(&mut rounds, |rounds| is_in_use() && !rounds.stopped, PATIENCE * 2);
+}
+
+fn discover(probes: &mut Vec<Probe>) -> Option<c_int> {
+    for device in driver::active_devices() {
+        if probes.iter().all(|probe| probe.device != device) {
+            match driver::open_probe(device) {
+                Ok((context, stream)) => {
+                    probes.push(Probe { device, context, stream, health: Health::watch(device) });
+                }
+                Err(code) if is_fatal(code) => return Some(device),
+                Err(_) => {}
+            }
+        }
+    }
+    None
+}
+
+fn run() {
+    assertion::listen();
+    let (mut probes, mut hurry) = (Vec::<Probe>::new(), true);
+    loop {
+        let stillborn = hurry.then(|| discover(&mut probes)).flatten();
+        let dead = probes.iter().position(|it| is_fatal(driver::query(it.context, it.stream)));
+        let health =
+            dead.map(|index| probes.swap_remove(index).health).or(stillborn.map(Health::watch));
+        if let Some(health) = health {
+            CHANGED.notify_all();
+            keeper::tell(&FromWorker::GpuFindings(health.findings()));
+            break;
+        }
+        let mut rounds = ROUNDS.lock();
+        rounds.done += 1;
+        CHANGED.notify_all();
+        if !rounds.wanted && !rounds.stopping {
+            CHANGED.wait_for(&mut rounds, EVERY);
+        }
+        // An error that a tap has seen gets one more round, to find its GPU.
+        if rounds.stopping && (hurry || !is_dead()) {
+            break;
+        }
+        hurry = std::mem::take(&mut rounds.wanted)
+            || probes.is_empty()
+            || is_dead()
+            || rounds.done.is_multiple_of(DISCOVERY);
+    }
+    ROUNDS.lock().stopped = true;
+    CHANGED.notify_all();
+}

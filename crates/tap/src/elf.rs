@@ -1,0 +1,206 @@
+//! Finds and rewrites the slots through which a loaded library reaches a symbol: its global
+//! offset table, and its C++ virtual tables.
+
+use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use libc::{Elf64_Phdr, Elf64_Sym};
+
+const DT_PLTRELSZ: usize = 2;
+const DT_STRTAB: usize = 5;
+const DT_SYMTAB: usize = 6;
+const DT_RELA: usize = 7;
+const DT_RELASZ: usize = 8;
+const DT_JMPREL: usize = 23;
+const DT_RELACOUNT: usize = 0x6fff_fff9;
+
+const R_X86_64_64: u32 = 1;
+const R_X86_64_GLOB_DAT: u32 = 6;
+const R_X86_64_JUMP_SLOT: u32 = 7;
+
+const PAGE: usize = 4096;
+
+#[repr(C)]
+struct Relocation {
+    offset: u64,
+    kind: u32,
+    symbol: u32,
+    addend: i64,
+}
+
+/// Python never unloads an extension module or what it links to, so all of this stays valid.
+#[derive(Clone, Copy)]
+pub struct Object {
+    name: &'static CStr,
+    base: usize,
+    segments: &'static [Elf64_Phdr],
+}
+
+#[derive(Clone, Copy)]
+pub struct Import {
+    pub name: &'static [u8],
+    pub in_virtual_table: bool,
+    object: Object,
+    slot: usize,
+    lazy: bool,
+}
+
+/// Nothing on other processors: the taps rely on how x86-64 passes arguments.
+pub fn loaded() -> Vec<Object> {
+    unsafe extern "C" fn collect(
+        info: *mut libc::dl_phdr_info,
+        _: usize,
+        list: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader passes a valid description, and `list` is the vector below.
+        unsafe {
+            let info = &*info;
+            (*list.cast::<Vec<Object>>()).push(Object {
+                name: if info.dlpi_name.is_null() { c"" } else { CStr::from_ptr(info.dlpi_name) },
+                base: info.dlpi_addr as usize,
+                segments: std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()),
+            });
+        }
+        0
+    }
+    let mut objects: Vec<Object> = Vec::new();
+    if cfg!(target_arch = "x86_64") {
+        // SAFETY: `collect` only runs during this call.
+        unsafe { libc::dl_iterate_phdr(Some(collect), (&raw mut objects).cast()) };
+    }
+    objects
+}
+
+/// The address of a symbol, from the libraries that everyone sees or else from this one.
+pub fn symbol(library: &CStr, name: &CStr) -> Option<usize> {
+    // SAFETY: both are C strings, and `RTLD_NOLOAD` runs no code.
+    let address = unsafe {
+        let global = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+        let handle = libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        if global.is_null() && !handle.is_null() {
+            libc::dlsym(handle, name.as_ptr())
+        } else {
+            global
+        }
+    };
+    (!address.is_null()).then_some(address as usize)
+}
+
+impl Object {
+    pub fn path(&self) -> &'static Path {
+        Path::new(OsStr::from_bytes(self.name.to_bytes()))
+    }
+
+    pub fn is_named(&self, prefix: &str) -> bool {
+        self.path().file_name().is_some_and(|name| name.as_bytes().starts_with(prefix.as_bytes()))
+    }
+
+    /// Whether this is one of torch's own libraries in `folder`.
+    pub fn is_in(&self, folder: &Path) -> bool {
+        let own = ["libtorch", "libc10"].iter().any(|prefix| self.is_named(prefix));
+        own && self.path().parent().and_then(|it| it.canonicalize().ok())
+            == folder.canonicalize().ok()
+    }
+
+    fn ranges(&self, kind: u32) -> impl Iterator<Item = (Range<usize>, u32)> {
+        self.segments.iter().filter(move |it| it.p_type == kind).map(|it| {
+            let start = self.base + it.p_vaddr as usize;
+            (start..start + it.p_memsz as usize, it.p_flags)
+        })
+    }
+
+    fn dynamic(&self, tag: usize) -> Option<usize> {
+        let (range, _) = self.ranges(libc::PT_DYNAMIC).next()?;
+        // SAFETY: the dynamic segment is an array of tags and values.
+        let entries: &[[usize; 2]] =
+            unsafe { std::slice::from_raw_parts(range.start as *const _, range.len() / 16) };
+        entries.iter().take_while(|it| it[0] != 0).find(|it| it[0] == tag).map(|it| it[1])
+    }
+
+    /// The loader makes most of these absolute, but not in a read-only dynamic segment.
+    fn address(&self, tag: usize) -> Option<usize> {
+        self.dynamic(tag).map(|value| if value < self.base { value + self.base } else { value })
+    }
+
+    fn relocations(&self, table: usize, size: usize) -> &'static [Relocation] {
+        let (Some(start), Some(size)) = (self.address(table), self.dynamic(size)) else {
+            return &[];
+        };
+        // SAFETY: the dynamic segment says so.
+        unsafe { std::slice::from_raw_parts(start as *const _, size / size_of::<Relocation>()) }
+    }
+
+    pub fn imports(self) -> Vec<Import> {
+        let (Some(symbols), Some(strings)) = (self.address(DT_SYMTAB), self.address(DT_STRTAB))
+        else {
+            return Vec::new();
+        };
+        let without_symbol = self.dynamic(DT_RELACOUNT).unwrap_or(0);
+        let data = self.relocations(DT_RELA, DT_RELASZ).iter().skip(without_symbol);
+        let all = data.chain(self.relocations(DT_JMPREL, DT_PLTRELSZ));
+        let named = all.filter(|it| {
+            matches!(it.kind, R_X86_64_64 | R_X86_64_GLOB_DAT | R_X86_64_JUMP_SLOT)
+                && it.addend == 0
+        });
+        let imports = named.map(|relocation| {
+            // SAFETY: the relocation names an entry of the symbol table, and that a C string.
+            let name = unsafe {
+                let symbol = &*(symbols as *const Elf64_Sym).add(relocation.symbol as usize);
+                CStr::from_ptr((strings + symbol.st_name as usize) as *const _)
+            };
+            Import {
+                name: name.to_bytes(),
+                in_virtual_table: relocation.kind == R_X86_64_64,
+                object: self,
+                slot: self.base + relocation.offset as usize,
+                lazy: relocation.kind == R_X86_64_JUMP_SLOT,
+            }
+        });
+        imports.collect()
+    }
+}
+
+impl Import {
+    fn cell(&self) -> &AtomicUsize {
+        // SAFETY: the slot is an aligned pointer that others only read, or write as a whole.
+        unsafe { AtomicUsize::from_ptr(self.slot as *mut usize) }
+    }
+
+    /// What the slot leads to.
+    pub fn target(&self) -> Option<usize> {
+        let value = self.cell().load(Ordering::Acquire);
+        // A slot that is not bound yet leads to a stub, which would undo the rebinding.
+        if self.lazy && self.object.ranges(libc::PT_LOAD).any(|(it, _)| it.contains(&value)) {
+            return symbol(self.object.name, &std::ffi::CString::new(self.name).ok()?);
+        }
+        (value != 0).then_some(value)
+    }
+
+    pub fn redirect(&self, to: usize) -> bool {
+        let page = self.slot & !(PAGE - 1);
+        let object = &self.object;
+        let writable = |(range, flags): (Range<usize>, u32)| {
+            range.contains(&self.slot) && flags & libc::PF_W != 0
+        };
+        // The loader protects the whole pages of this segment once it has relocated them.
+        let sealed = |(range, _): (Range<usize>, u32)| {
+            (range.start & !(PAGE - 1)..range.end & !(PAGE - 1)).contains(&page)
+        };
+        // SAFETY: the page is data of a loaded library, and stays readable throughout.
+        let protect = |rights| unsafe { libc::mprotect(page as *mut c_void, PAGE, rights) == 0 };
+        let sealed = object.ranges(libc::PT_GNU_RELRO).any(sealed);
+        if !object.ranges(libc::PT_LOAD).any(writable)
+            || (sealed && !protect(libc::PROT_READ | libc::PROT_WRITE))
+        {
+            return false;
+        }
+        self.cell().store(to, Ordering::Release);
+        if sealed {
+            protect(libc::PROT_READ);
+        }
+        true
+    }
+}

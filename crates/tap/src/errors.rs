@@ -1,0 +1,139 @@
+//! Decides what becomes of a C++ exception on its way into Python.
+//!
+//! A cancelled or broken call fails with the backend's own error, which the script must not see
+//! in place of `Fault`. The error can also be the first news of a fault: then it is held back
+//! until the keepers have found the cause.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rankwatch_core::call::Call;
+use rankwatch_core::terms::Policy;
+use rankwatch_core::worker_message::FromWorker;
+
+use crate::calls::Handle;
+use crate::groups::Group;
+use crate::{cuda, fault, keeper};
+
+/// What a call on a cancelled group throws.
+pub(crate) const REFUSAL: &std::ffi::CStr = c"rankwatch has cancelled this process group";
+
+const VERDICT: Duration = Duration::from_secs(15);
+/// A wait with a timeout of its own is torch's, unless a fault turns up at once.
+const BRIEF: Duration = Duration::from_millis(300);
+
+/// The last call that a backend failed.
+static FAILURE: Mutex<Option<(Call, &'static Group)>> = Mutex::new(None);
+static EVER_FAILED: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    /// The call out of which this thread is carrying an exception.
+    static THROWN: Cell<Option<Handle>> = const { Cell::new(None) };
+    static TIMED_WAIT_FAILED: Cell<bool> = const { Cell::new(false) };
+}
+
+pub(crate) fn note_failure(handle: Handle) {
+    if let Some(call) = handle.call() {
+        *FAILURE.lock() = Some((call, handle.group));
+        EVER_FAILED.store(true, Relaxed);
+    }
+}
+
+pub(crate) fn note_throw(handle: Handle) {
+    THROWN.set(Some(handle));
+}
+
+pub(crate) fn note_timed_wait_failure() {
+    TIMED_WAIT_FAILED.set(true);
+}
+
+/// Whether a call has failed since the last fault, and so left its tensors half done.
+pub(crate) fn take_failure() -> bool {
+    FAILURE.lock().take().is_some()
+}
+
+/// A quick test, since Python sets errors all the time.
+pub fn may_concern_us() -> bool {
+    EVER_FAILED.load(Relaxed)
+        || THROWN.get().is_some()
+        || TIMED_WAIT_FAILED.get()
+        || crate::groups::era() > 0
+        || cuda::is_in_use()
+}
+
+#[derive(PartialEq, Eq)]
+pub enum Outcome {
+    /// Not about collectives.
+    Unchanged,
+    /// The rank's own CUDA error, which takes the place of its `Fault`.
+    OwnError,
+    Fault,
+    /// Call [`hold`] without the GIL.
+    Hold,
+}
+
+fn is_from_a_transport(text: &str) -> bool {
+    let nccl = ["NCCL error", "NCCL Error", "NCCL communicator", "ncclUniqueId", "NCCL operation"];
+    let gloo =
+        ["gloo/transport", "Application timeout caused pair closure", "Gloo connectFullMesh"];
+    nccl.iter().chain(&gloo).any(|words| text.contains(words))
+        || (text.contains("NCCL") && text.contains("failed"))
+}
+
+fn is_from_the_store(text: &str) -> bool {
+    let words = [
+        "wait timeout",
+        "Failed to recv",
+        "Connection reset",
+        "Connection was likely closed",
+        "Broken pipe",
+    ];
+    words.iter().any(|words| text.contains(words))
+}
+
+pub fn classify(text: &str) -> Outcome {
+    let thrown = THROWN.take();
+    if REFUSAL.to_str().is_ok_and(|refusal| text.contains(refusal)) {
+        return Outcome::Fault;
+    }
+    if text.contains("CUDA error") && cuda::check() {
+        return Outcome::OwnError;
+    }
+    if thrown.is_some_and(|handle| handle.group.is_cancelled()) {
+        return Outcome::Fault;
+    }
+    if let Some(handle) = thrown.filter(|_| is_from_the_store(text)) {
+        note_failure(handle);
+    } else if !is_from_a_transport(text) {
+        return Outcome::Unchanged;
+    }
+    let failed_since = FAILURE.lock().is_some_and(|(_, group)| !group.is_cancelled());
+    match fault::is_open() {
+        true if keeper::policy().raises() && !failed_since => Outcome::Fault,
+        _ if failed_since || TIMED_WAIT_FAILED.get() => Outcome::Hold,
+        _ => Outcome::Unchanged,
+    }
+}
+
+/// Waits for the cause of a backend error, and says whether to raise `Fault` in its place.
+pub fn hold(text: &str) -> bool {
+    let (timed, policy) = (TIMED_WAIT_FAILED.take(), keeper::policy());
+    let failure = FAILURE.lock().filter(|_| !timed);
+    if let Some((call, _)) = failure.filter(|_| !fault::is_open() || policy.raises()) {
+        keeper::tell(&FromWorker::BackendError { call, text: text.to_owned() });
+    }
+    let patience = if failure.is_some() && policy.intervenes() { VERDICT } else { BRIEF * 3 };
+    let struck = match failure {
+        Some((_, group)) if policy.raises() => {
+            fault::await_until(patience, || group.is_cancelled())
+        }
+        _ => fault::await_until(if timed { BRIEF } else { patience }, fault::is_open),
+    };
+    if struck && policy == Policy::Kill {
+        // The script gets no exception under this policy, and the end is near.
+        std::thread::sleep(Duration::MAX);
+    }
+    struck && policy.raises()
+}

@@ -1,0 +1,241 @@
+//! Follows calls through Gloo, takes over their timeouts, and cancels them.
+//!
+//! Everything in Gloo waits in `waitSend` or `waitRecv`. To cancel, a waiter is woken and made to
+//! wait again for a millisecond. That times out, so Gloo itself closes the group's sockets and
+//! fails all of its work.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rankwatch_core::call::{Op, Progress};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use crate::calls::{self, Handle, Issued};
+use crate::hook::{Finally, Hook};
+use crate::{errors, keeper, threads};
+
+/// `std::chrono::milliseconds`.
+type Millis = i64;
+/// Asks for the group's timeout.
+const UNSET: Millis = 0;
+const TEN_YEARS: Millis = 10 * 365 * 86_400_000;
+
+type ByAddress = Mutex<FxHashMap<usize, Handle>>;
+
+/// The `AsyncWork` objects of collectives, until they have run.
+static WORKS: ByAddress = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
+/// The buffers of sends and receives, until they complete.
+static BUFFERS: ByAddress = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
+/// Spares collectives the lock of `BUFFERS`.
+static BUFFER_COUNT: AtomicUsize = AtomicUsize::new(0);
+static WAITERS: Mutex<Vec<Waiter>> = Mutex::new(Vec::new());
+
+thread_local! {
+    /// The collective that this thread of Gloo's is running.
+    static RUNNING: Cell<Option<Handle>> = const { Cell::new(None) };
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Direction {
+    Send,
+    Recv,
+}
+
+struct Waiter {
+    buffer: usize,
+    direction: Direction,
+    handle: Handle,
+}
+
+late_bound! { c"libtorch_cpu.so";
+    _ZN4gloo9transport3tcp13UnboundBuffer13abortWaitSendEv(buffer: usize) -> ();
+    _ZN4gloo9transport3tcp13UnboundBuffer13abortWaitRecvEv(buffer: usize) -> ();
+}
+
+pub fn cancel() {
+    for waiter in WAITERS.lock().iter().filter(|waiter| waiter.handle.group.is_cancelled()) {
+        // SAFETY: a waiter keeps its buffer alive, and cannot leave while the list is locked.
+        unsafe {
+            match waiter.direction {
+                Direction::Send => {
+                    _ZN4gloo9transport3tcp13UnboundBuffer13abortWaitSendEv(waiter.buffer)
+                }
+                Direction::Recv => {
+                    _ZN4gloo9transport3tcp13UnboundBuffer13abortWaitRecvEv(waiter.buffer)
+                }
+            }
+        };
+    }
+}
+
+/// The object behind a `c10::intrusive_ptr`.
+fn pointee(pointer: *const usize) -> usize {
+    // SAFETY: C++ passes the pointer by reference, and its one field is the address.
+    unsafe { *pointer }
+}
+
+fn with_buffers<T>(change: impl FnOnce(&mut FxHashMap<usize, Handle>) -> T) -> T {
+    let mut buffers = BUFFERS.lock();
+    let result = change(&mut buffers);
+    BUFFER_COUNT.store(buffers.len(), Relaxed);
+    result
+}
+
+fn has_buffers() -> bool {
+    BUFFER_COUNT.load(Relaxed) > 0 && keeper::get().is_some()
+}
+
+fn finish_transfer(buffer: usize) {
+    if let Some(handle) = has_buffers().then(|| with_buffers(|it| it.remove(&buffer))).flatten() {
+        handle.advance(Progress::Done);
+    }
+}
+
+fn wait(
+    buffer: usize,
+    direction: Direction,
+    timeout: Millis,
+    real: impl Fn(Millis) -> bool,
+) -> bool {
+    let transfer = || has_buffers().then(|| BUFFERS.lock().get(&buffer).copied()).flatten();
+    let collective = RUNNING.get();
+    let Some(handle) = collective.or_else(transfer) else { return real(timeout) };
+    let is_groups = timeout == UNSET
+        || collective.is_some() && {
+            let (book, timeout) = (handle.group.book.lock(), Duration::from_millis(timeout as u64));
+            timeout == book.timeout || timeout == book.first_timeout
+        };
+    if collective.is_none() && is_groups {
+        handle.advance(Progress::Running);
+        handle.set_blocked(true);
+    }
+
+    WAITERS.lock().push(Waiter { buffer, direction, handle });
+    let returned = Cell::new(false);
+    let _leave = Finally(|| {
+        WAITERS.lock().retain(|it| (it.buffer, it.direction) != (buffer, direction));
+        match (returned.get(), collective) {
+            (true, _) | (_, Some(_)) => {}
+            (false, None) if is_groups => handle.fail(),
+            (false, None) => {
+                errors::note_timed_wait_failure();
+                handle.advance(Progress::Failed);
+            }
+        }
+    });
+    let timeout = if is_groups && keeper::policy().intervenes() { TEN_YEARS } else { timeout };
+    let mut completed = !handle.group.is_cancelled() && real(timeout);
+    while !completed && handle.group.is_cancelled() {
+        completed = real(1);
+    }
+    returned.set(true);
+    completed
+}
+
+fn block_on<T>(handles: &[Handle], wait: impl FnOnce() -> T) -> T {
+    handles.iter().for_each(|handle| handle.set_blocked(true));
+    let _unblock = Finally(|| handles.iter().for_each(|handle| handle.set_blocked(false)));
+    wait()
+}
+
+pub fn hooks() -> Vec<Hook> {
+    vec![
+        hook!(
+            "_ZN4c10d16ProcessGroupGloo7enqueueEN3c1013intrusive_ptrINS0_9AsyncWorkENS1_6detail34intrusive_target_default_null_typeIS3_EEEE",
+            |real, backend: usize, work: *const usize| -> () {
+                if let Some(active) = calls::current() {
+                    active.handle.add_part();
+                    calls::note_issued(Issued::Queued);
+                    WORKS.lock().insert(pointee(work), active.handle);
+                }
+                real(backend, work);
+            }
+        ),
+        hook!(
+            "_ZN4c10d16ProcessGroupGloo9AsyncWork7executeERKN3c1013intrusive_ptrIS1_NS2_6detail34intrusive_target_default_null_typeIS1_EEEE",
+            |real, work: *const usize| -> () {
+                let address = pointee(work);
+                let handle = keeper::get().and_then(|_| WORKS.lock().get(&address).copied());
+                RUNNING.set(handle.inspect(|handle| handle.advance(Progress::Running)));
+                let _forget = Finally(|| {
+                    handle.and_then(|_| WORKS.lock().remove(&address));
+                });
+                real(work);
+            }
+        ),
+        // These two wake the script, so the record is brought up to date first.
+        hook!("_ZN4c10d16ProcessGroupGloo9AsyncWork14finishWorkGlooEv", |real,
+                                                                         work: usize|
+         -> () {
+            RUNNING.take().inspect(Handle::end_part);
+            real(work);
+        }),
+        hook!(
+            "_ZN4c10d16ProcessGroupGloo9AsyncWork19finishWorkGlooErrorERKNSt15__exception_ptr13exception_ptrE",
+            |real, work: usize, error: usize| -> () {
+                RUNNING.take().inspect(Handle::fail);
+                real(work, error);
+            }
+        ),
+        hook!(
+            "_ZN4c10d4Work4waitENSt6chrono8durationIlSt5ratioILl1ELl1000EEEE",
+            |real, work: usize, timeout: Millis| -> bool {
+                let watched = timeout == UNSET && keeper::get().is_some();
+                let handle = watched.then(|| WORKS.lock().get(&work).copied()).flatten();
+                block_on(handle.as_slice(), || real(work, timeout))
+            }
+        ),
+        // DDP waits here for the calls that it has made from C++, and so with no call site.
+        hook!("_ZN4c10d7Reducer17finalize_backwardEv", |real, reducer: usize| -> () {
+            let is_ddps = |it: &Handle| {
+                it.thread() == threads::driver() && it.call().is_some_and(|it| it.site == 0)
+            };
+            let buckets = keeper::get()
+                .map(|_| WORKS.lock().values().copied().filter(is_ddps).collect::<Vec<_>>());
+            block_on(&buckets.unwrap_or_default(), || real(reducer));
+        }),
+        hook!(
+            "_ZN4gloo9transport3tcp13UnboundBufferC1ERKSt10shared_ptrINS1_7ContextEEPvm",
+            |real, buffer: usize, context: usize, data: usize, size: usize| -> () {
+                // The script has dropped the transfer that last had this address.
+                finish_transfer(buffer);
+                if let Some(active) =
+                    calls::current().filter(|it| matches!(it.op, Op::Send | Op::Recv))
+                {
+                    calls::note_issued(Issued::Posted);
+                    with_buffers(|buffers| buffers.insert(buffer, active.handle));
+                }
+                real(buffer, context, data, size);
+            }
+        ),
+        hook!("_ZN4gloo9transport3tcp13UnboundBuffer20handleSendCompletionEi", |real,
+                                                                                buffer: usize,
+                                                                                peer: c_int|
+         -> () {
+            finish_transfer(buffer);
+            real(buffer, peer);
+        }),
+        hook!("_ZN4gloo9transport3tcp13UnboundBuffer20handleRecvCompletionEi", |real,
+                                                                                buffer: usize,
+                                                                                peer: c_int|
+         -> () {
+            finish_transfer(buffer);
+            real(buffer, peer);
+        }),
+        hook!(
+            "_ZN4gloo9transport3tcp13UnboundBuffer8waitSendEPiNSt6chrono8durationIlSt5ratioILl1ELl1000EEEE",
+            |real, buffer: usize, peer: usize, timeout: Millis| -> bool {
+                wait(buffer, Direction::Send, timeout, |timeout| real(buffer, peer, timeout))
+            }
+        ),
+        hook!(
+            "_ZN4gloo9transport3tcp13UnboundBuffer8waitRecvEPiNSt6chrono8durationIlSt5ratioILl1ELl1000EEEE",
+            |real, buffer: usize, peer: usize, timeout: Millis| -> bool {
+                wait(buffer, Direction::Recv, timeout, |timeout| real(buffer, peer, timeout))
+            }
+        ),
+    ]
+}

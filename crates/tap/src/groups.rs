@@ -1,0 +1,149 @@
+//! The process groups that are watched, found by the address of their C++ backend.
+
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::time::Duration;
+
+use parking_lot::{Mutex, RwLock};
+use rankwatch_core::call::{
+    self, FIRST_DIGEST, GroupId, NO_DIGEST, Op, Route, Signature, UNNUMBERED,
+};
+use rankwatch_core::cause::Raised;
+use rankwatch_core::duration::Limit;
+use rankwatch_core::ranks::Rank;
+use rankwatch_core::worker_message::FromWorker;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use crate::keeper;
+use crate::torch::backend;
+
+/// Some scripts use a new tag for every message, so only small tags get a count of their own.
+const NUMBERED_TAGS: i32 = 256;
+
+/// Counts the cancels. A group is cancelled once this has passed its own era.
+static ERA: AtomicU32 = AtomicU32::new(0);
+static BY_ADDRESS: RwLock<FxHashMap<usize, &'static Group>> =
+    RwLock::new(FxHashMap::with_hasher(FxBuildHasher));
+
+pub fn era() -> u32 {
+    ERA.load(SeqCst)
+}
+
+pub(crate) fn cancel_all() {
+    ERA.fetch_add(1, SeqCst);
+}
+
+pub(crate) fn at(address: usize) -> Option<&'static Group> {
+    BY_ADDRESS.read().get(&address).copied()
+}
+
+/// Never freed, since a backend's threads can outlive the group.
+pub struct Group {
+    pub id: GroupId,
+    /// Each member's rank in the job, by its rank in the group.
+    pub ranks: Vec<Rank>,
+    pub me: Rank,
+    pub on_gpu: bool,
+    era: u32,
+    pub(crate) book: Mutex<Book>,
+}
+
+/// A lane's last place and digest.
+pub(crate) type Tail = (u64, u64);
+
+#[derive(Default)]
+pub(crate) struct Book {
+    lanes: FxHashMap<Route, Tail>,
+    /// A receive from any source has made the counts of the other receives meaningless.
+    any_source: bool,
+    pub first_timeout: Duration,
+    pub timeout: Duration,
+    /// More time for each call until the one with this ticket has ended.
+    pub extension: (Duration, Option<u64>),
+}
+
+impl Book {
+    /// Gives a call its place and digest, and returns the lane's tail before it too.
+    pub fn number(&mut self, route: Route, signature: Signature, comparable: bool) -> (Tail, Tail) {
+        self.any_source |= matches!(route, Route::AnySource { .. });
+        let numbered = match route {
+            Route::All => signature.op != Op::GraphReplay,
+            Route::Pair { from, to, tag } => from != to && (0..NUMBERED_TAGS).contains(&tag),
+            Route::AnySource { .. } => false,
+        };
+        if !numbered {
+            return ((UNNUMBERED, NO_DIGEST), (UNNUMBERED, NO_DIGEST));
+        }
+        let comparable = comparable && !(self.any_source && signature.op == Op::Recv);
+        let tail = self.lanes.entry(route).or_insert((0, FIRST_DIGEST));
+        let digest = if comparable { signature.digest_after(tail.1) } else { NO_DIGEST };
+        let before = std::mem::replace(tail, (tail.0 + 1, digest));
+        (*tail, before)
+    }
+
+    /// Takes back the call after `before`, unless another has followed it.
+    pub fn unnumber(&mut self, route: Route, before: Tail, comparable: bool) {
+        if let Some(tail) = self.lanes.get_mut(&route).filter(|tail| tail.0 == before.0 + 1) {
+            *tail = (before.0, if comparable { before.1 } else { NO_DIGEST });
+        }
+    }
+
+    pub fn limit(&self) -> Limit {
+        Some(self.timeout + self.extension.0).filter(|limit| !limit.is_zero())
+    }
+}
+
+impl Group {
+    pub fn new(
+        id: GroupId,
+        name: String,
+        (ranks, me): (Vec<Rank>, Rank),
+        on_gpu: bool,
+        timeout: Duration,
+        era: u32,
+    ) -> &'static Self {
+        let members = ranks.iter().copied().collect();
+        keeper::tell(&FromWorker::Group(call::Group { id, name, members, on_gpu }));
+        let book = Mutex::new(Book { first_timeout: timeout, timeout, ..Book::default() });
+        Box::leak(Box::new(Self { id, ranks, me, on_gpu, era, book }))
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.era < era()
+    }
+
+    /// Watches the calls of the backend at `address`. False if its class has no taps.
+    ///
+    /// # Safety
+    /// `address` must be that of a live `c10d::Backend`.
+    pub unsafe fn watch(&'static self, address: usize) -> bool {
+        // SAFETY: the caller's promise.
+        let tapped = unsafe { backend::is_tapped(address) };
+        if tapped {
+            BY_ADDRESS.write().insert(address, self);
+        }
+        tapped
+    }
+
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.book.lock().timeout = timeout;
+    }
+
+    pub fn extend_timeout(&self, by: Duration) {
+        let extension = &mut self.book.lock().extension;
+        *extension = (extension.0 + by, None);
+    }
+
+    /// Tells the keeper that this rank makes no more calls here.
+    pub fn announce_destroy(&self, in_flight: Option<Raised>) {
+        keeper::tell(&FromWorker::Destroyed(self.id, in_flight));
+    }
+
+    /// Called before the backend is freed and its address can be another's.
+    pub fn forget(&self) {
+        BY_ADDRESS.write().retain(|_, group| !std::ptr::eq(*group, self));
+    }
+
+    pub(crate) fn global_rank(&self, in_group: i64) -> Option<Rank> {
+        self.ranks.get(usize::try_from(in_group).ok()?).copied()
+    }
+}

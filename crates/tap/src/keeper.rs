@@ -1,0 +1,59 @@
+//! This worker's connection to its keeper.
+
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex, RwLock};
+use rankwatch_core::ranks::Rank;
+use rankwatch_core::terms::Policy;
+use rankwatch_core::wire;
+use rankwatch_core::worker_message::FromWorker;
+use rankwatch_ring::Ring;
+
+use crate::Interpreter;
+
+const CARD_PATIENCE: Duration = Duration::from_secs(30);
+
+/// What to put in the store, if the keeper could listen, and whose cards to look for.
+pub type Card = (Option<Vec<u8>>, Vec<Rank>);
+
+pub struct Keeper {
+    pub ring: Ring,
+    pub report_dir: PathBuf,
+    pub(crate) python: &'static dyn Interpreter,
+    pub(crate) socket: Mutex<UnixStream>,
+    pub(crate) policy: RwLock<Policy>,
+    pub(crate) card: (Mutex<Option<Card>>, Condvar),
+}
+
+pub(crate) static KEEPER: OnceLock<Keeper> = OnceLock::new();
+/// A forked child shares the ring and the socket, but is not the worker.
+pub(crate) static FORKED: AtomicBool = AtomicBool::new(false);
+
+/// `None` in a process that nothing watches.
+pub fn get() -> Option<&'static Keeper> {
+    KEEPER.get().filter(|_| !FORKED.load(Relaxed))
+}
+
+pub fn tell(message: &FromWorker) {
+    if let (Some(keeper), Ok(frame)) = (get(), wire::encode(message)) {
+        // A dead keeper is for the watchdog to notice.
+        let _ = keeper.socket.lock().write_all(&frame);
+    }
+}
+
+pub fn policy() -> Policy {
+    get().map_or(Policy::Observe, |keeper| *keeper.policy.read())
+}
+
+pub fn join(rank: Rank, world_size: u32, store_host: Option<String>) -> Option<Card> {
+    let (card, arrived) = &get()?.card;
+    tell(&FromWorker::Join { rank, world_size, store_host });
+    let mut card = card.lock();
+    arrived.wait_while_for(&mut card, |card| card.is_none(), CARD_PATIENCE);
+    card.take()
+}

@@ -1,0 +1,80 @@
+//! Which thread is which. A thread's identity is its `pthread_t`, as in Python.
+
+use std::cell::Cell;
+use std::io;
+use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::keeper;
+
+static MAIN: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    static IS_HELPER: Cell<Option<bool>> = const { Cell::new(None) };
+    static HAS_ISSUED: Cell<bool> = const { Cell::new(false) };
+}
+
+pub fn current() -> u64 {
+    // SAFETY: always succeeds.
+    unsafe { libc::pthread_self() }
+}
+
+pub(crate) fn adopt_main() -> u64 {
+    MAIN.store(current(), Relaxed);
+    current()
+}
+
+pub fn main() -> u64 {
+    MAIN.load(Relaxed)
+}
+
+fn name_starts_with(prefix: &[u8]) -> bool {
+    let mut name = [0u8; 16];
+    // SAFETY: a name has at most 16 bytes.
+    unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
+    name.starts_with(prefix)
+}
+
+/// Whether this is a thread of torch's own, on which an exception aborts the process.
+pub(crate) fn is_torchs_watchdog() -> bool {
+    name_starts_with(b"pt_nccl") || keeper::get().is_some_and(|it| !it.python.knows_this_thread())
+}
+
+/// The script's thread on whose behalf this one works. Autograd runs a GPU's `backward()` on a
+/// thread of its own, and Gloo runs callbacks on its threads.
+pub fn driver() -> u64 {
+    let helper = IS_HELPER.get().unwrap_or_else(|| {
+        let helper = name_starts_with(b"pt_autograd") || name_starts_with(b"pt_gloo");
+        IS_HELPER.set(Some(helper));
+        helper
+    });
+    keeper::get().filter(|_| helper).map_or_else(current, |keeper| keeper.ring.driver.load(Relaxed))
+}
+
+/// Notes that this thread is issuing collectives, and returns its driver.
+pub fn note_issue() -> u64 {
+    let driver = driver();
+    HAS_ISSUED.set(true);
+    if let Some(keeper) = keeper::get() {
+        keeper.ring.driver.store(driver, Relaxed);
+    }
+    driver
+}
+
+pub fn has_issued() -> bool {
+    HAS_ISSUED.get()
+}
+
+/// Starts a thread that takes no signals, so that they go where they would without it.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is written before it is read.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let spawned = std::thread::Builder::new().name(name.to_owned()).spawn(work);
+    // SAFETY: `before` was filled in above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
+    spawned.map(drop)
+}

@@ -1,0 +1,157 @@
+//! Reads a call's signature out of the C++ arguments of a backend's method.
+//!
+//! Tensors are read through torch's stable C interface. The rest relies on `std::vector` being
+//! three pointers, and on the first fields of the option structs, which are the same in every
+//! version that the tests have run on. In a newer torch the options are not read.
+
+use std::ffi::c_char;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use rankwatch_core::call::{Op, Route, Signature};
+
+use crate::groups::Group;
+
+/// In a `ReduceOp`, after the virtual table and the reference counts.
+const REDUCTION_OFFSET: usize = 16;
+/// In `ReduceOptions`, after its `ReduceOp`.
+const REDUCE_ROOT_OFFSET: usize = 32;
+
+static OPTIONS_READABLE: AtomicBool = AtomicBool::new(false);
+
+late_bound! { c"libtorch_cpu.so";
+    aoti_torch_get_numel(tensor: usize, count: *mut i64) -> i32;
+    aoti_torch_get_dtype(tensor: usize, dtype: *mut i32) -> i32;
+    _ZN3c106detail14torchCheckFailEPKcS2_jS2_(function: *const c_char, file: *const c_char, line: u32, text: *const c_char) -> ();
+}
+
+/// Says whether torch has the functions that this module calls.
+pub fn prepare(known_version: bool) -> bool {
+    OPTIONS_READABLE.store(known_version, Relaxed);
+    let needed = [
+        c"aoti_torch_get_numel",
+        c"aoti_torch_get_dtype",
+        c"_ZN3c106detail14torchCheckFailEPKcS2_jS2_",
+    ];
+    needed.iter().all(|name| crate::elf::symbol(c"libtorch_cpu.so", name).is_some())
+}
+
+/// Throws a `c10::Error`.
+pub fn throw(text: &std::ffi::CStr) {
+    let (here, text) = (c"rankwatch".as_ptr(), text.as_ptr());
+    // SAFETY: all are C strings, and every frame up to torch's allows unwinding.
+    unsafe { _ZN3c106detail14torchCheckFailEPKcS2_jS2_(here, here, 0, text) };
+}
+
+/// A kind of parameter, from its demangled type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Parameter {
+    Tensor,
+    Tensors,
+    TensorLists,
+    Sizes,
+    Int,
+    Options,
+}
+
+/// The arguments of one call. The mangled name of the method vouches for their types.
+pub struct Arguments<'a> {
+    parameters: &'a [Parameter],
+    words: &'a [usize],
+}
+
+/// The addresses of the elements of a `std::vector`.
+///
+/// # Safety
+/// `vector` must be the address of one, with elements of `size` bytes.
+unsafe fn elements(vector: usize, size: usize) -> impl Iterator<Item = usize> {
+    // SAFETY: the caller's promise.
+    let [begin, end] = unsafe { *(vector as *const [usize; 2]) };
+    (begin..end).step_by(size)
+}
+
+impl<'a> Arguments<'a> {
+    /// # Safety
+    /// `words` must be arguments of these kinds.
+    pub unsafe fn new(parameters: &'a [Parameter], words: &'a [usize]) -> Self {
+        Self { parameters, words }
+    }
+
+    /// The first tensor's type, and the elements of all tensors, in one argument.
+    fn data(&self, index: usize) -> (Option<u8>, u64) {
+        let (mut first, mut total) = (None, 0);
+        let mut add = |tensor: usize| {
+            let (mut count, mut dtype) = (0, 0);
+            // SAFETY: `tensor` is the address of an `at::Tensor`.
+            unsafe {
+                (aoti_torch_get_numel(tensor, &mut count), aoti_torch_get_dtype(tensor, &mut dtype))
+            };
+            first.get_or_insert(dtype as u8);
+            total += count as u64;
+        };
+        let word = self.words.get(index).copied().unwrap_or_default();
+        // SAFETY: the kind of parameter says what the word points to.
+        unsafe {
+            match self.parameters.get(index) {
+                Some(Parameter::Tensor) => add(word),
+                Some(Parameter::Tensors) => elements(word, 8).for_each(add),
+                Some(Parameter::TensorLists) => {
+                    elements(word, 24).flat_map(|it| elements(it, 8)).for_each(add)
+                }
+                _ => {}
+            }
+        }
+        (first, total)
+    }
+
+    fn of_kind(&self, kind: Parameter) -> impl Iterator<Item = usize> {
+        self.parameters.iter().zip(self.words).filter(move |it| *it.0 == kind).map(|it| *it.1)
+    }
+
+    fn option<T: Copy>(&self, offset: usize) -> Option<T> {
+        let options =
+            self.of_kind(Parameter::Options).next().filter(|_| OPTIONS_READABLE.load(Relaxed))?;
+        // SAFETY: each caller names a field that the options of its operation have.
+        Some(unsafe { *((options + offset) as *const T) })
+    }
+
+    /// The lane and signature, and whether all ranks must agree on it. `None` if torch is about
+    /// to refuse the arguments.
+    pub fn read(&self, op: Op, group: &Group) -> Option<(Route, Signature, bool)> {
+        // Ranks may bring uneven parts to a gather of all, but agree on the whole.
+        let (dtype, count) = match op {
+            Op::Barrier => (None, 0),
+            Op::ReduceScatter | Op::Gather | Op::AllToAll => self.data(1),
+            _ => self.data(0),
+        };
+        let root = match op {
+            Op::Broadcast | Op::Gather | Op::Scatter => self.option(0),
+            Op::Reduce => self.option(REDUCE_ROOT_OFFSET),
+            _ => None,
+        };
+        let reduces = matches!(op, Op::AllReduce | Op::Reduce | Op::ReduceScatter);
+        // SAFETY: these are vectors of 64-bit sizes.
+        let even =
+            self.of_kind(Parameter::Sizes).map(|it| unsafe { elements(it, 8) }.count()).max()
+                == Some(0);
+        let signature = Signature {
+            op,
+            dtype,
+            count: dtype.map(|_| count).filter(|_| op != Op::AllToAll || even),
+            root: root.and_then(|root| group.global_rank(root)),
+            reduction: reduces.then(|| self.option(REDUCTION_OFFSET)).flatten(),
+        };
+        let mut ints = self.of_kind(Parameter::Int).map(|word| word as i32);
+        let route = match (op, ints.next(), ints.next()) {
+            (Op::Send | Op::Recv, Some(peer), Some(tag)) => {
+                let (peer, tag) =
+                    (group.global_rank(peer.into())?, if group.on_gpu { 0 } else { tag });
+                let (from, to) = if op == Op::Send { (group.me, peer) } else { (peer, group.me) };
+                Route::Pair { from, to, tag }
+            }
+            (Op::Recv, Some(tag), None) => Route::AnySource { to: group.me, tag },
+            _ => Route::All,
+        };
+        // An empty tensor's type does not matter.
+        Some((route, signature, op != Op::AllToAll || count > 0))
+    }
+}

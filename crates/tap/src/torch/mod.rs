@@ -1,0 +1,16 @@
+//! Taps on torch's own C++: its backends' methods, and its waits in the store.
+
+mod arguments;
+pub mod backend;
+mod store;
+
+pub use arguments::throw;
+
+use crate::elf::Import;
+use crate::hook;
+
+pub fn attach(imports: &[Import], known_version: bool) -> bool {
+    let readable = arguments::prepare(known_version);
+    hook::rebind(imports, &store::hooks());
+    readable && backend::attach(imports)
+}

@@ -1,0 +1,108 @@
+//! The thread that keeps the heartbeat going and takes the keeper's orders.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use parking_lot::{Mutex, RwLock};
+use rankwatch_core::wire::Decoder;
+use rankwatch_core::worker_message::ToWorker;
+use rankwatch_ring::Ring;
+
+use crate::keeper::{FORKED, KEEPER, Keeper};
+use crate::{Errand, Interpreter, fault, threads};
+
+const HEARTBEAT: Duration = Duration::from_millis(100);
+/// How often an exception that could not be raised yet is tried again.
+const RETRY: Duration = Duration::from_millis(5);
+/// How long a worker whose keeper has died waits to be killed together with its descendants.
+const ORPHANED: Duration = Duration::from_secs(1);
+
+struct Orders {
+    socket: UnixStream,
+    decoder: Decoder,
+}
+
+impl Orders {
+    /// `None` if nothing comes in time.
+    fn next(&mut self, patience: Option<Duration>) -> io::Result<Option<ToWorker>> {
+        let mut buffer = [0; 4096];
+        loop {
+            if let Some(order) = self.decoder.take().map_err(io::Error::other)? {
+                return Ok(Some(order));
+            }
+            self.socket.set_read_timeout(patience)?;
+            match self.socket.read(&mut buffer) {
+                Ok(0) => return Err(io::Error::other("the keeper has gone")),
+                Ok(read) => self.decoder.feed(&buffer[..read]),
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}
+
+/// Connects this process to its keeper. Called once, on the main thread.
+pub fn start(socket: UnixStream, ring: &File, python: &'static dyn Interpreter) -> io::Result<()> {
+    let mut orders = Orders { socket: socket.try_clone()?, decoder: Decoder::default() };
+    let Some(ToWorker::Welcome { report_dir, policy }) = orders.next(None)? else {
+        return Err(io::Error::other("the keeper is of another version of rankwatch"));
+    };
+    let ring = Ring::open(ring)?;
+    ring.driver.store(threads::adopt_main(), Relaxed);
+    let keeper = KEEPER.get_or_init(|| Keeper {
+        ring,
+        report_dir: OsString::from_vec(report_dir).into(),
+        python,
+        socket: Mutex::new(socket),
+        policy: RwLock::new(policy),
+        card: Default::default(),
+    });
+    extern "C" fn forked() {
+        FORKED.store(true, Relaxed);
+    }
+    // SAFETY: the handler only sets a flag.
+    unsafe { libc::pthread_atfork(None, None, Some(forked)) };
+    threads::spawn("rankwatch", move || watch(keeper, orders))
+}
+
+fn watch(keeper: &'static Keeper, mut orders: Orders) {
+    let _ = keeper.ring.hold_life();
+    loop {
+        keeper.ring.beat();
+        let owed = !fault::owed().is_empty();
+        match orders.next(Some(if owed { RETRY } else { HEARTBEAT })) {
+            Ok(Some(order)) => obey(keeper, order),
+            Ok(None) if owed => keeper.python.post(Errand::Deliver),
+            Ok(None) => {}
+            Err(_) => break,
+        }
+    }
+    std::thread::sleep(ORPHANED);
+    // SAFETY: ends this process.
+    unsafe { libc::raise(libc::SIGKILL) };
+}
+
+fn obey(keeper: &Keeper, order: ToWorker) {
+    match order {
+        ToWorker::Welcome { .. } => {}
+        ToWorker::Policy(policy) => {
+            if std::mem::replace(&mut *keeper.policy.write(), policy) != policy {
+                keeper.python.post(Errand::Timeouts);
+            }
+        }
+        ToWorker::Card { card, neighbours } => {
+            *keeper.card.0.lock() = Some((card, neighbours));
+            keeper.card.1.notify_all();
+        }
+        ToWorker::Fault(notice) => fault::arm(keeper, notice),
+        ToWorker::Settled { number, clean } => fault::settle(keeper, number, clean),
+        ToWorker::Abandon => fault::abandon(keeper),
+        ToWorker::Look => keeper.python.post(Errand::Look),
+    }
+}

@@ -1,0 +1,28 @@
+"""A watchdog for PyTorch distributed jobs.
+
+Launch with ``rankwatch run`` in place of ``torchrun``. When one rank fails, the others get a
+``Fault``. Importing this package does not import torch.
+"""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ._api import notify, on_fault, phase
+    from ._fault import Fault
+
+__all__ = ["Fault", "notify", "on_fault", "phase"]
+
+
+def __getattr__(name: str) -> object:
+    # `Fault` derives from one of torch's classes, and a keeper needs none of these names.
+    if name not in __all__:
+        raise AttributeError(f"module 'rankwatch' has no attribute {name!r}")
+    from importlib import import_module
+
+    value = getattr(import_module("._fault" if name == "Fault" else "._api", __name__), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

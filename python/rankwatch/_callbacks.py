@@ -1,0 +1,43 @@
+"""Runs the ``on_fault`` callbacks."""
+
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from . import _native
+
+if TYPE_CHECKING:
+    from ._fault import Fault
+
+registered: list[Callable[["Fault"], object]] = []
+
+#: Held while a traceback is printed, which the policy ``kill`` must not cut short.
+last_words = threading.Lock()
+
+
+def run() -> None:
+    # Programs that a callback starts inherit the mask, and helper threads block every signal.
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    try:
+        for callback in list(registered):
+            _call(callback)
+        if "rankwatch._torch.world" in sys.modules:
+            from ._torch import flight_recorder
+
+            _call(flight_recorder.dump_if_asked)
+    finally:
+        with last_words:
+            _native.tell_callbacks_done()
+
+
+def _call(callback: Callable[["Fault"], object]) -> None:
+    try:
+        from ._fault import Fault
+
+        callback(Fault())
+    except BaseException:
+        print(f"rankwatch: warning: the callback {callback!r} failed:", file=sys.stderr)
+        traceback.print_exc()

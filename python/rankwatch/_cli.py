@@ -1,0 +1,34 @@
+"""The ``rankwatch`` command. The parts that need torch come back here from Rust."""
+
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from . import _native
+
+PACKAGE = os.path.dirname(os.path.abspath(__file__))
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["report"]:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    command, variables, arguments = _native.main(sys.argv[1:], sys.executable, PACKAGE)
+    os.environ.update(variables)
+    try:
+        import torch  # noqa: F401
+    except ImportError as error:
+        fail(f"{sys.executable} cannot import torch ({error}): install PyTorch 2.8 or later there")
+    if command == "run":
+        from . import _launcher
+
+        _launcher.run(arguments)
+    else:
+        from . import _drill
+
+        _drill.run(*arguments)
+
+
+def fail(message: str) -> NoReturn:
+    print(f"rankwatch: error: {message}", file=sys.stderr)
+    sys.exit(2)

@@ -1,0 +1,107 @@
+"""Raises ``Fault`` in a thread that is not making a call: once, and not into a handler."""
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from . import _native, _sighting
+from ._patching import wrap
+
+if TYPE_CHECKING:
+    from ._fault import Fault
+
+_shielded: list[int] = []
+
+
+def install() -> None:
+    @wrap(sys, "unraisablehook")
+    def raise_again(real: Any, discarded: Any) -> None:
+        if is_fault(discarded.exc_value) and _native.fault_is_open():
+            _native.owe_again(threading.get_ident())
+        else:
+            real(discarded)
+
+
+def is_fault(error: object) -> bool:
+    module = sys.modules.get("rankwatch._fault")
+    return isinstance(error, getattr(module, "Fault", ()))
+
+
+def follows_from_a_fault(error: object) -> bool:
+    seen = set()
+    while isinstance(error, BaseException) and id(error) not in seen:
+        if is_fault(error):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def new_fault(*args: object) -> "Fault":
+    from ._fault import Fault
+
+    if _native.take_unsighted():
+        _sighting.look()
+    return Fault(*args)
+
+
+def raise_fault(*args: object) -> None:
+    _native.serve(threading.get_ident())
+    raise new_fault(*args)
+
+
+@contextlib.contextmanager
+def shield() -> Iterator[None]:
+    """Keeps ``Fault`` back while this thread does something that must not be left half done."""
+    thread = threading.get_ident()
+    _shielded.append(thread)
+    try:
+        yield
+    finally:
+        _shielded.remove(thread)
+
+
+def _may_interrupt(thread: int, frame: FrameType | None) -> bool:
+    handled = _sighting.handled_in(thread)
+    if thread in _shielded or _is_in_unraisablehook(frame):
+        return False
+    # A thread that makes its calls inside an `except` block is working, not handling.
+    if handled is None or id(handled) == _native.handled_at_last_call():
+        return True
+    if is_fault(handled) or not isinstance(handled, Exception) or _native.context_is_dead(False):
+        # This is the thread's one exception. After any other, `Fault` comes once it is handled.
+        if not isinstance(handled, GeneratorExit):
+            _native.serve(thread)
+    return False
+
+
+def _is_in_unraisablehook(frame: FrameType | None) -> bool:
+    """An exception raised there would be lost for good."""
+    return frame is not None and frame.f_code.co_filename in (__file__, wrap.__code__.co_filename)
+
+
+def on_signal(_: int, frame: FrameType | None) -> None:
+    thread = threading.get_ident()
+    if thread in _native.owed() and _may_interrupt(thread, frame):
+        raise_fault()
+
+
+def deliver() -> None:
+    """Runs on a helper thread, and again every few milliseconds while a thread is owed."""
+    frames = sys._current_frames()
+    for thread in _native.owed():
+        if thread not in frames:
+            _native.serve(thread)
+        elif not _may_interrupt(thread, None):
+            continue
+        elif thread == threading.main_thread().ident:
+            signal.pthread_kill(thread, _native.INTERRUPT_SIGNAL)
+        else:
+            fault = new_fault()
+            if thread in _native.owed():
+                _native.serve(thread)
+                _native.raise_in(thread, type(fault))

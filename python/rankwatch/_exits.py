@@ -1,0 +1,67 @@
+"""Reports an uncaught exception at once, and winds down as Python exits."""
+
+import atexit
+import sys
+import threading
+from typing import Any
+
+from . import _callbacks, _delivery, _native, _stacks
+from ._patching import wrap
+
+_reported = False
+
+
+def install() -> None:
+    @wrap(sys, "excepthook")
+    def excepthook(real: Any, *details: Any) -> None:
+        with _callbacks.last_words:
+            _report_uncaught()
+            real(*details)
+            sys.stderr.flush()
+
+    @wrap(threading, "excepthook")
+    def thread_excepthook(real: Any, details: Any) -> None:
+        with _callbacks.last_words:
+            # A thread that makes no calls can fail and leave the job healthy.
+            if _native.has_issued() and isinstance(details.exc_value, Exception):
+                _report(details.exc_value)
+            real(details)
+
+    # For scripts that replace the hook. This runs before Python waits for other threads.
+    threading._register_atexit(_report_uncaught)  # type: ignore[attr-defined]
+    atexit.register(_wind_down)
+
+
+def _report_uncaught() -> None:
+    global _reported
+    error = getattr(sys, "last_value", None)
+    trace = getattr(sys, "last_traceback", None)
+    if _reported or error is None or trace is None or not _native.is_watched():
+        return
+    # Debuggers and test runners set those variables too, for exceptions that they have caught.
+    outermost = trace.tb_frame
+    if outermost.f_back is None and outermost.f_globals.get("__name__") in ("__main__", "runpy"):
+        _reported = True
+        _report(error)
+        _native.tell_exiting()
+
+
+def _report(error: BaseException) -> None:
+    _native.serve(threading.get_ident())
+    if _native.fault_is_open() and _delivery.follows_from_a_fault(error):
+        return
+    # A dead context is the first cause, so it gets its chance to be reported first.
+    _native.context_is_dead(True)
+    _native.fail(_stacks.of_exception(error))
+
+
+def _wind_down() -> None:
+    if _native.is_watched():
+        _native.serve(threading.get_ident())
+        # The last kernels of a script that never waits for them may have failed.
+        _native.context_is_dead(True)
+        _native.tell_exiting()
+        _native.await_echo()
+        _native.wind_down()
+        if world := sys.modules.get("rankwatch._torch.world"):
+            world.release_cancelled()

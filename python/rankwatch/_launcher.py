@@ -1,0 +1,66 @@
+"""Runs torchrun in this process, with ``rankwatch exec`` as each rank's program."""
+
+import contextlib
+import os
+import socket
+import struct
+import sys
+import threading
+import uuid
+
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
+
+from ._cli import PACKAGE, fail
+
+RELAY = "_RANKWATCH_RELAY"
+
+
+def run(arguments: list[str]) -> None:
+    parser = torchrun.get_args_parser()
+    parser.prog = "rankwatch run"
+    parser.usage = "rankwatch run [OPTIONS] [TORCHRUN'S OPTIONS] SCRIPT [ARGS]..."
+    options = parser.parse_args(arguments)
+    script = options.training_script
+    if options.no_python:
+        fail("only a Python script or module can be watched: leave out --no-python")
+    if not options.module and not os.path.exists(script):
+        fail(f"cannot open the script {script}: No such file or directory")
+
+    keeper = ["-S", os.path.join(PACKAGE, "__main__.py"), "exec", "-u"]
+    program = ["-m", script] if options.module else [script]
+    options.training_script_args = [*keeper, *program, *options.training_script_args]
+    options.training_script = sys.executable
+    options.no_python, options.module, options.run_path = True, False, False
+
+    _start_relay()
+    try:
+        record(torchrun.run)(options)
+    except ChildFailedError as error:
+        _, failure = error.get_first_failure()
+        if "rankwatch: " not in str(failure.message):
+            # With no verdict above it, torchrun's table is all there is to go by.
+            print(str(error).replace(sys.executable, script, 1), file=sys.stderr)
+        sys.exit(1)
+    except SignalException as error:
+        sys.exit(f"rankwatch: stopped by {error.sigval.name}")
+
+
+def _start_relay() -> None:
+    """Prints for the keepers, whose own output torchrun may filter or send to files."""
+    name = f"rankwatch-{uuid.uuid4().hex}"
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind("\0" + name)
+    listener.listen()
+    os.environ[RELAY] = name
+
+    def serve() -> None:
+        while True:
+            with contextlib.suppress(OSError), listener.accept()[0] as sender:
+                credentials = sender.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+                if struct.unpack("3I", credentials)[1] == os.geteuid():
+                    with sender.makefile("rb") as text, open(2, "wb", closefd=False) as stderr:
+                        stderr.write(text.read())
+
+    threading.Thread(target=serve, name="rankwatch-relay", daemon=True).start()

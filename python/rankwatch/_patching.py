@@ -1,0 +1,77 @@
+"""Wraps other modules' functions as those modules are imported, before anyone has bound them."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from ._warn import warn_once
+
+Patch = Callable[[ModuleType], None]
+
+
+def wrap(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replaces ``owner.name``, if it exists, by a function that gets the original first."""
+
+    def decorator(wrapper: Callable[..., Any]) -> None:
+        real = getattr(owner, name, None)
+        if real is not None:
+
+            @functools.wraps(real)
+            def wrapped(*args: Any, **kwargs: Any) -> Any:
+                return wrapper(real, *args, **kwargs)
+
+            setattr(owner, name, wrapped)
+
+    return decorator
+
+
+def _apply(patch: Patch, module: ModuleType) -> None:
+    try:
+        patch(module)
+    except Exception as error:
+        warn_once(f"{module.__name__} is not as expected, and is left alone: {error!r}")
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.patches: dict[str, Patch] = {}
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        patch = self.patches.pop(name, None)
+        if patch is None:
+            return None
+        try:
+            specs = (finder.find_spec(name, path, target) for finder in sys.meta_path)
+            spec = next(filter(None, specs), None)
+        finally:
+            self.patches[name] = patch
+        if spec is None or spec.loader is None:
+            return spec
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def exec_module(module: ModuleType) -> None:
+            execute(module)
+            if module.__name__ == name:
+                loader.exec_module = execute
+                _apply(patch, module)
+
+        loader.exec_module = exec_module
+        return spec
+
+
+_finder = _Finder()
+
+
+def after_import(name: str, patch: Patch) -> None:
+    if name in sys.modules:
+        _apply(patch, sys.modules[name])
+        return
+    _finder.patches[name] = patch
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)

@@ -1,0 +1,147 @@
+"""Follows process groups from their creation to their destruction."""
+
+import functools
+import inspect
+import sys
+from collections import Counter
+from collections.abc import Callable
+from datetime import timedelta
+from types import ModuleType
+from typing import Any
+
+from .. import _delivery, _native, _stacks
+from .._patching import wrap
+from .._warn import warn_once
+
+#: How many default groups this process has begun since each fault.
+_begun: Counter[int] = Counter()
+
+
+def install(c10d: ModuleType) -> None:
+    """Called while torch is still being imported, so the rest is imported later."""
+    wrap(c10d, "_new_process_group_helper")(functools.partial(_create, c10d))
+    wrap(c10d, "split_group")(functools.partial(_split, c10d))
+    wrap(c10d, "destroy_process_group")(functools.partial(_destroy, c10d))
+    wrap(c10d, "_abort_process_group")(functools.partial(_destroy, c10d))
+
+
+@functools.cache
+def _attach() -> bool:
+    from .. import _fault  # noqa: F401  (Importing it later, in a signal handler, would be slow.)
+    from . import attach, world
+
+    if attach.watchable_classes():
+        attach.on_timeout_change(world.change_timeout)
+    return bool(attach.watchable_classes())
+
+
+def _shown_name(description: str | None, name: str) -> str:
+    return name[:8] if description in (None, "undefined") else str(description)
+
+
+def _begin_world(c10d: Any, call: inspect.BoundArguments) -> None:
+    from . import mesh, world
+
+    world.current = None
+    given = call.arguments
+    rank, size, backend = given["group_rank"], given["group_size"], str(given["backend"])
+    if backend == "mpi":
+        warn_once("rankwatch cannot watch the MPI backend, so it runs as on stock PyTorch")
+    if backend in ("mpi", "fake") or not mesh.join(given["store"], rank, size) or not _attach():
+        return
+    _native.await_echo()
+    if _native.fault_is_abandoned() and _native.policy() != "observe":
+        _delivery.raise_fault()
+    notice = _native.notice()
+    faults = notice[0] + 1 if notice and _native.policy() != "observe" else 0
+    world.current = world.World(f"{faults}.{_begun[faults]}", rank)
+    if faults or _begun[faults]:
+        # torch gives each default group the same keys, and a store can outlive a group.
+        given["store"] = c10d.PrefixStore(f"rankwatch/{world.current.label}", given["store"])
+    _begun[faults] += 1
+
+
+def _form(group: _native.Group, is_default: bool, create: Callable[[], Any]) -> Any:
+    # With a fault open, nobody else is left to time out an attempt to start again.
+    if not group.begin_forming(is_default, not _native.fault_is_open()):
+        _delivery.raise_fault()
+    formed = False
+    try:
+        result = create()
+        formed = True
+        return result
+    finally:
+        group.end_forming(formed)
+
+
+def _create(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not _native.is_watched():
+        return real(*args, **kwargs)
+    from . import world
+
+    call = inspect.signature(real).bind(*args, **kwargs)
+    given = call.arguments
+    is_default = not c10d.is_initialized()
+    if is_default:
+        _begin_world(c10d, call)
+    after_fault = _native.fault_is_open()
+    here, timeout = world.current, given.get("timeout")
+    ranks = list(given["global_ranks_in_group"] or range(given["group_size"]))
+    if here is None or here.rank not in ranks or not isinstance(timeout, timedelta):
+        return real(*call.args, **call.kwargs)
+
+    name = "" if is_default else _shown_name(given.get("group_desc"), given["group_name"])
+    forming = here.new_group(given["group_name"], name, ranks, timeout)
+    with _delivery.shield():
+        result = _form(forming, is_default, lambda: real(*call.args, **call.kwargs))
+        if isinstance(result[0], c10d.ProcessGroup) and result[0] not in here.watched:
+            here.watch(result[0], name, ranks, timeout)
+        if is_default and after_fault and not here.is_cancelled:
+            _native.reform()
+    return result
+
+
+def _split(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    from . import attach, world
+
+    here = world.current if _native.is_watched() else None
+    if here and here.is_cancelled:
+        _delivery.raise_fault()
+    group = real(*args, **kwargs)
+    if here and isinstance(group, c10d.ProcessGroup) and group not in here.watched:
+        name = _shown_name(group.group_desc, group.group_name)
+        timeout = attach.backends_of(group)[0].options._timeout
+        here.watch(group, name, c10d.get_process_group_ranks(group), timeout)
+    return group
+
+
+def _destroy(c10d: Any, real: Any, /, group: Any = None) -> Any:
+    from . import world
+
+    here = world.current
+    if here is None or not _native.is_watched():
+        return real(group)
+    everything = group is None or group == c10d.GroupMember.WORLD
+    doomed = here.all() if everything else here.watched.get(group, [])
+    store = c10d._get_default_store() if c10d.is_initialized() else None
+    # In a `finally` block, this runs before the error that ended the script can be seen.
+    error = sys.exc_info()[1]
+    if isinstance(error, SystemExit) and error.code not in (0, None) and everything:
+        _native.tell_exiting()
+    else:
+        own = isinstance(error, Exception | KeyboardInterrupt) and not _delivery.is_fault(error)
+        for watched in doomed:
+            watched.group.announce_destroy(_stacks.of_exception(error) if own and error else None)
+
+    with _delivery.shield():
+        try:
+            return real(group)
+        finally:
+            if here.is_cancelled:
+                world.cancelled += [store, *doomed]
+            else:
+                for watched in doomed:
+                    watched.group.forget()
+            here.watched.pop(group, None)
+            if everything:
+                world.current = None

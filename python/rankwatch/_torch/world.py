@@ -1,0 +1,98 @@
+"""The watched groups that belong to one default group."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from .. import _native
+from .._warn import warn_once
+from . import attach
+
+_NEVER = timedelta(days=3650)
+
+
+@dataclass
+class Watched:
+    """One backend of a process group."""
+
+    group: _native.Group
+    backend: Any
+    timeout: timedelta
+    on_gpu: bool
+
+    def apply_timeout(self) -> None:
+        """Keeps torch's NCCL watchdog, which would abort the process, from ever timing out."""
+        self.group.set_timeout(self.timeout)
+        if self.on_gpu:
+            ours = _native.policy() != "observe" and not _native.is_blind()
+            self.backend.options._timeout = _NEVER if ours else self.timeout
+
+
+class World:
+    def __init__(self, label: str, rank: int) -> None:
+        #: The same on all ranks, and different for each default group of the job.
+        self.label = label
+        self.rank = rank
+        self.era = _native.era()
+        self.watched: dict[Any, list[Watched]] = {}
+        self._made: Counter[bytes] = Counter()
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self.era < _native.era()
+
+    def new_group(
+        self, key: str, name: str, ranks: list[int], timeout: timedelta, on_gpu: bool = False
+    ) -> _native.Group:
+        """Members that give the same key and ranks get the same group."""
+        identity = hashlib.blake2b(f"{self.label} {key} {ranks}".encode()).digest()
+        self._made[identity] += 1
+        number = (int.from_bytes(identity[:8], "little") + self._made[identity]) % 2**64
+        return _native.Group(number, name, ranks, self.rank, on_gpu, timeout, self.era)
+
+    def watch(self, process_group: Any, name: str, ranks: list[int], timeout: timedelta) -> None:
+        for backend in attach.backends_of(process_group):
+            kind = type(backend).__name__
+            if isinstance(backend, attach.watchable_classes()):
+                on_gpu = isinstance(backend, attach.nccl_classes())
+                key = f"{process_group.group_name} {kind}"
+                group = self.new_group(key, name, ranks, timeout, on_gpu)
+                if group.watch(backend):
+                    watched = Watched(group, backend, timeout, on_gpu)
+                    self.watched.setdefault(process_group, []).append(watched)
+                    watched.apply_timeout()
+                    continue
+            warn_once(f"rankwatch cannot watch {kind} here, so it runs as on stock PyTorch")
+
+    def all(self) -> list[Watched]:
+        return [watched for group in list(self.watched.values()) for watched in group]
+
+
+#: `None` while there is no default group, or one that is not watched.
+current: World | None = None
+#: Cancelled backends stay alive, so that later calls on them are known for what they are. The
+#: store stays too, since rank 0 may be serving it.
+cancelled: list[object] = []
+
+
+def apply_timeouts() -> None:
+    if _native.is_blind():
+        warn_once("the GPU cannot mark NCCL's progress here, so NCCL's timeouts stay torch's")
+    for watched in current.all() if current else []:
+        watched.apply_timeout()
+
+
+def change_timeout(backend: Any, timeout: timedelta, is_extension: bool) -> None:
+    for watched in current.all() if current else []:
+        if watched.backend is backend and is_extension:
+            watched.group.extend_timeout(timeout)
+        elif watched.backend is backend:
+            watched.timeout = timeout
+            watched.apply_timeout()
+
+
+def release_cancelled() -> None:
+    """Joins the backends' threads while Python can still give them the GIL."""
+    cancelled.clear()

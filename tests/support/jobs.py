@@ -1,0 +1,205 @@
+"""Starts real jobs, and reads what they did."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+RANKWATCH = [sys.executable, "-m", "rankwatch"]
+PATIENCE = float(os.environ.get("TEST_PATIENCE", 120))
+_SETTINGS = ("RANKWATCH_", "TORCH_NCCL_", "NCCL_ASYNC", "TORCHELASTIC_")
+
+
+def free_port():
+    """Below the range that the kernel hands out, so that only another test can take it."""
+    while True:
+        port = 20000 + int.from_bytes(os.urandom(2), "little") % 12000
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+
+
+def eventually(condition, what, patience=PATIENCE):
+    deadline = time.monotonic() + patience
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+class Job:
+    """`launcher` is "run" or "torchrun", or else one process a rank: "exec" or "python"."""
+
+    def __init__(self, folder, body, *options, ranks=3, launcher="exec", backend="gloo", **more):
+        folder.mkdir()
+        self.folder, self.ranks = folder, ranks
+        self.script = folder / "train.py"
+        self.script.write_text(more.pop("prelude", "from kit import *\n") + textwrap.dedent(body))
+        (folder / "notes").touch()
+        path = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+        environment = {k: v for k, v in os.environ.items() if not k.startswith(_SETTINGS)}
+        environment |= {
+            "PYTHONPATH": ":".join(os.path.abspath(it) for it in ":".join(path).split(":")),
+            "KIT_FOLDER": str(folder),
+            "KIT_BACKEND": backend,
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            **more.pop("env", {}),
+        }
+        options = ["--share-gpu", *options] if backend == "nccl" else list(options)
+        program = [str(self.script), *more.pop("arguments", [])]
+        stdin, prefix = more.pop("stdin", subprocess.DEVNULL), more.pop("prefix", [])
+        assert not more, more
+
+        if launcher in ("run", "torchrun"):
+            head = (
+                [*RANKWATCH, "run"]
+                if launcher == "run"
+                else [sys.executable, "-m", "torch.distributed.run"]
+            )
+            shape = [
+                f"--nproc-per-node={ranks}",
+                "--master-addr=127.0.0.1",
+                f"--master-port={free_port()}",
+            ]
+            commands = [([*head, *options, *shape, *program], environment)]
+        else:
+            head = [*RANKWATCH, "exec", *options] if launcher == "exec" else [sys.executable]
+            environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+            environment["WORLD_SIZE"] = str(ranks)
+            if launcher == "python" and backend == "nccl":
+                environment |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+            places = (
+                {"RANK": str(it), "LOCAL_RANK": str(it), "NCCL_HOSTID": f"rank-{it}"}
+                for it in range(ranks)
+            )
+            commands = [([*head, *program], environment | place) for place in places]
+
+        with open(folder / "stdout", "ab") as stdout, open(folder / "stderr", "ab") as stderr:
+            streams = {"stdin": stdin, "stdout": stdout, "stderr": stderr}
+            self.processes = [
+                subprocess.Popen(
+                    [*prefix, *command], env=env, cwd=folder, start_new_session=True, **streams
+                )
+                for command, env in commands
+            ]
+
+    def finish(self):
+        """Waits for the job's end, and checks that nothing of it is left."""
+        eventually(lambda: None not in self.statuses, "the job to end")
+        eventually(lambda: not self.living(), "the job's last process to end", patience=10)
+        return self
+
+    @property
+    def statuses(self):
+        return [process.poll() for process in self.processes]
+
+    @property
+    def stdout(self):
+        return (self.folder / "stdout").read_text(errors="replace")
+
+    @property
+    def stderr(self):
+        return (self.folder / "stderr").read_text(errors="replace")
+
+    def said(self, words=""):
+        """The lines that rankwatch printed and that hold these words."""
+        return [
+            it for it in self.stderr.splitlines() if it.startswith("rankwatch:") and words in it
+        ]
+
+    def notes(self, event):
+        lines = (self.folder / "notes").read_text().split("\n")[:-1]
+        return [note for note in map(json.loads, lines) if note["event"] == event]
+
+    def noted(self, event):
+        """The ranks that noted the event, each as often as it did."""
+        return sorted(note["rank"] for note in self.notes(event))
+
+    def wait_for(self, event, ranks=None):
+        ranks = set(range(self.ranks) if ranks is None else ranks)
+
+        def happened():
+            ended = None not in self.statuses
+            done = ranks <= set(self.noted(event))
+            assert done or not ended, f"the job ended before {event}"
+            return done
+
+        eventually(happened, event)
+        return self
+
+    def pid(self, role, rank):
+        return next(note[role] for note in self.notes("pid") if note["rank"] == rank)
+
+    def line(self, marker):
+        lines = self.script.read_text().splitlines()
+        (number,) = [index for index, line in enumerate(lines, 1) if marker in line]
+        return number
+
+    def place(self, marker):
+        return f"train.py:{self.line(marker)}"
+
+    @property
+    def incidents(self):
+        files = sorted((self.folder / "rankwatch-reports").glob("*.json"))
+        incidents = [json.loads(file.read_text()) for file in files]
+        for incident in incidents:
+            ranks = sorted(rank for cohort in incident["cohorts"] for rank in cohort["ranks"])
+            assert ranks == list(range(self.ranks)), "each rank is in exactly one cohort"
+        return incidents
+
+    @property
+    def incident(self):
+        (incident,) = self.incidents
+        return incident
+
+    def cohort(self, rank):
+        return next(it for it in self.incident["cohorts"] if rank in it["ranks"])
+
+    def own_line(self, rank):
+        """The innermost line of the script in the rank's stack."""
+        return [it["line"] for it in self.cohort(rank)["stack"] if it["file"] == str(self.script)][
+            -1
+        ]
+
+    def assert_fault(self, kind, culprits, heard_by=None):
+        """There is one incident, printed once, and each of these ranks had one `Fault` for it."""
+        assert (self.incident["kind"], self.incident["culprits"]) == (kind, culprits)
+        assert len(self.said(f"rankwatch: {kind}: ")) == 1
+        heard_by = (
+            [it for it in range(self.ranks) if it not in culprits] if heard_by is None else heard_by
+        )
+        faults = [note for note in self.notes("fault") if note["rank"] in heard_by]
+        assert sorted(note["rank"] for note in faults) == heard_by
+        assert all(note["kind"] == kind and Path(note["report"]).is_file() for note in faults)
+        assert set(heard_by) <= set(self.noted("handled"))
+        assert "terminate called" not in self.stderr
+
+    def assert_healthy(self):
+        assert set(self.statuses) == {0}
+        assert not (self.folder / "rankwatch-reports").exists()
+        assert self.said() == []
+
+    def living(self):
+        """The processes that this job has started, known by a variable that they inherit."""
+        marker, found = f"KIT_FOLDER={self.folder}".encode(), []
+        for file in Path("/proc").glob("[0-9]*/environ"):
+            with contextlib.suppress(OSError):
+                if marker in file.read_bytes().split(b"\0"):
+                    found.append(int(file.parent.name))
+        return found
+
+    def close(self):
+        for pid in self.living():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        print(f"--- statuses {self.statuses}\n--- stderr\n{self.stderr[-6000:]}")
+        print(f"--- notes\n{(self.folder / 'notes').read_text()[-4000:]}")
+        for process in self.processes:
+            process.wait()
