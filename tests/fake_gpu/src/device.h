@@ -1,0 +1,48 @@
+// A GPU made of host memory and threads. The runtime, the driver and NCCL are layers over it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+#define API extern "C" __attribute__((visibility("default")))
+
+namespace device {
+
+constexpr int kInvalidValue = 1;
+constexpr int kNotReady = 600;
+
+// Runs its work in order. Null is the default stream.
+struct Stream;
+
+// A place in a stream, which is passed once all the work before it has run.
+struct Mark {
+  Stream* stream = nullptr;
+  uint64_t position = 0;
+};
+
+// The sticky error, or 0 while the context lives. Every `int` below is a CUDA result.
+int error();
+void kill_context(int error);
+
+Stream* new_stream();
+int enqueue(Stream* stream, std::function<void()> work);
+Mark end_of(Stream* stream);
+int query(Mark mark);
+int wait(Mark mark);
+int wait_for_all();
+
+// Numbered as `cudaMemoryType` is.
+enum Memory { kPageable, kPinned, kDevice };
+int allocate(void** pointer, size_t size, Memory kind);
+int release(void* pointer);
+Memory kind_of(const void* pointer);
+
+// Stores what a call has found, and gives its result.
+template <typename T>
+int answer(T* place, T value) {
+  *place = value;
+  return 0;
+}
+
+}  // namespace device

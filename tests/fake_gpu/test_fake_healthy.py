@@ -1,0 +1,33 @@
+"""A healthy NCCL job is untouched."""
+
+import pytest
+
+
+@pytest.mark.core
+def test_results_are_right_and_nothing_is_said(run):
+    job = run(
+        """
+        init()
+        total, late, shared, gathered = ones(1 << 16, rank + 1), ones(), ones(4, rank), ones(8)
+        dist.all_reduce(total)
+        # Long enough for the keepers to look into the wait.
+        time.sleep(rank)
+        dist.all_reduce(late, async_op=True).wait()
+        dist.broadcast(shared, 1, group=dist.new_group())
+        dist.all_gather_into_tensor(gathered, ones(4, rank + 5))
+        dist.barrier()
+        passed, swapped = ones(4, rank + 7), ones()
+        dist.send(passed, 1) if rank == 0 else dist.recv(passed, 0)
+        send = dist.P2POp(dist.isend, ones(4, rank + 9), 1 - rank)
+        for work in dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, swapped, 1 - rank)]):
+            work.wait()
+        results = total, late, shared, gathered, passed, swapped
+        note("results", values=[sorted(set(it.tolist())) for it in results])
+        dist.destroy_process_group()
+        """
+    )
+    job.assert_healthy()
+    assert {note["rank"]: note["values"] for note in job.notes("results")} == {
+        0: [[3], [2], [1], [5, 6], [7], [10]],
+        1: [[3], [2], [1], [5, 6], [7], [9]],
+    }
