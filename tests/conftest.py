@@ -1,6 +1,8 @@
+import shutil
+
 import pytest
 
-pytest.register_assert_rewrite("support.jobs")
+pytest.register_assert_rewrite("support")
 
 from support.jobs import Job  # noqa: E402
 
@@ -22,3 +24,8 @@ def start(tmp_path):
 @pytest.fixture
 def run(start):
     return lambda *arguments, **more: start(*arguments, **more).finish()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not shutil.which("nvidia-smi"):
+        pytest.skip("there is no NVIDIA GPU here")

@@ -36,7 +36,9 @@ def run(arguments: list[str]) -> None:
 
     _start_relay()
     try:
-        record(torchrun.run)(options)
+        # A scheduler may have asked torchrun for an error file of its own.
+        asked = "TORCHELASTIC_ERROR_FILE" in os.environ
+        (record(torchrun.run) if asked else torchrun.run)(options)
     except ChildFailedError as error:
         _, failure = error.get_first_failure()
         if "rankwatch: " not in str(failure.message):

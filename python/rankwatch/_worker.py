@@ -18,9 +18,9 @@ def start() -> None:
         os.set_inheritable(descriptor, False)
     if not faulthandler.is_enabled():
         faulthandler.enable(dump)
-    faulthandler.register(_native.DUMP_SIGNAL, dump)
     signal.signal(_native.INTERRUPT_SIGNAL, _delivery.on_signal)
     _native.connect(socket, ring, _errands)
+    faulthandler.register(_native.DUMP_SIGNAL, dump)
 
     _delivery.install()
     _exits.install()

@@ -2,6 +2,8 @@
 
 import pytest
 
+from support.soak import soak
+
 pytestmark = pytest.mark.gpu
 
 FAILURES = {
@@ -266,3 +268,7 @@ def test_a_captured_collective_is_cancelled_and_the_exit_finishes(run):
     job.assert_fault("died", [1])
     assert [note["value"] for note in job.notes("sum")] == [3, 3, 3]
     assert job.statuses == [1, -9, 1]
+
+
+def test_faults_at_random_moments_give_one_exception_each_and_no_garbage(run):
+    soak(run, turns=12)

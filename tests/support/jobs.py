@@ -122,6 +122,10 @@ class Job:
         """The ranks that noted the event, each as often as it did."""
         return sorted(note["rank"] for note in self.notes(event))
 
+    @property
+    def results(self):
+        return sorted((note["name"], note["rank"], note["value"]) for note in self.notes("result"))
+
     def wait_for(self, event, ranks=None):
         ranks = set(range(self.ranks) if ranks is None else ranks)
 

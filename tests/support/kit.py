@@ -85,10 +85,17 @@ if device == "cuda" and "KIT_FAKE_GPU" not in os.environ:
     _target[_index] = 0
     _target.add_(1)
     _index += 7
-    _nowhere = torch._C._construct_storage_from_data_pointer(1 << 40, _target.device, 4096)
-    _layout = {"nbytes": 4096, "data_ptr": 1 << 40, "size": (1024,), "stride": (1,)}
-    _layout |= {"dtype": torch.float32, "device": _target.device, "storage_offset": 0}
-    _wild = torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata(_layout, _nowhere)
+
+    class _Wild:
+        """A view whose second element lies a terabyte past its first."""
+
+        @property
+        def __cuda_array_interface__(self):
+            data = (_target.data_ptr(), False)
+            return {"shape": (2,), "strides": (1 << 40,), "typestr": "<f4", "data": data, "version": 2}
+
+    _wild = torch.as_tensor(_Wild())
+    _wild[:1].add_(1)
 
 
 @contextlib.contextmanager

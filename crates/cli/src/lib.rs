@@ -7,7 +7,7 @@ mod run;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use options::Options;
 
@@ -65,15 +65,28 @@ enum Command {
 
 /// Takes the arguments after the program's name.
 pub fn main(arguments: Vec<OsString>, installation: &Installation) -> Next {
+    carry_out(arguments, installation).unwrap_or_else(|message| {
+        eprintln!("rankwatch: error: {message}");
+        Next::Exit(USAGE)
+    })
+}
+
+fn carry_out(arguments: Vec<OsString>, installation: &Installation) -> Result<Next, String> {
     let (ours, theirs) = options::split(arguments);
-    let cli = match Cli::try_parse_from([OsString::from("rankwatch")].into_iter().chain(ours)) {
+    let mut command = Cli::command();
+    if ours.first().is_some_and(|word| word == "run" || word == "exec") {
+        command = options::check_variables(command)?;
+    }
+    let matches =
+        command.try_get_matches_from([OsString::from("rankwatch")].into_iter().chain(ours));
+    let cli = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
         Err(error) => {
             let _ = error.print();
-            return Next::Exit(error.exit_code());
+            return Ok(Next::Exit(error.exit_code()));
         }
     };
-    let next = match cli.command {
+    match cli.command {
         Command::Run(options) => run::run(&options, theirs),
         Command::Exec(options) => exec::exec(&options, theirs, installation),
         Command::Report { path, html } => match rankwatch_report::run(&path, html.as_deref()) {
@@ -81,9 +94,5 @@ pub fn main(arguments: Vec<OsString>, installation: &Installation) -> Next {
             Err(error) => Err(error.to_string()),
         },
         Command::Drill { name } => Ok(Next::Drill(name)),
-    };
-    next.unwrap_or_else(|message| {
-        eprintln!("rankwatch: error: {message}");
-        Next::Exit(USAGE)
-    })
+    }
 }

@@ -82,6 +82,32 @@ pub struct Options {
     pub share_gpu: bool,
 }
 
+/// Checks the variables first, so that a bad one is named, and takes an empty one for unset.
+pub fn check_variables(mut command: clap::Command) -> Result<clap::Command, String> {
+    let plain = || Options::augment_args(clap::Command::new("")).mut_args(|it| it.env(None));
+    for option in Options::augment_args(clap::Command::new("")).get_arguments() {
+        let Some((name, value)) = option.get_env().and_then(|it| Some((it, env::var_os(it)?)))
+        else {
+            continue;
+        };
+        if value.is_empty() {
+            for subcommand in ["run", "exec"] {
+                command = command.mut_subcommand(subcommand, |it| {
+                    it.mut_arg(option.get_id(), |it| it.env(None))
+                });
+            }
+        } else if let Err(error) = plain()
+            .mut_arg(option.get_id(), |it| it.env(name.to_owned()))
+            .try_get_matches_from([""])
+        {
+            let why = std::error::Error::source(&error)
+                .map_or("write 1 or 0".to_owned(), ToString::to_string);
+            return Err(format!("{}={} is not valid: {why}", name.display(), value.display()));
+        }
+    }
+    Ok(command)
+}
+
 /// Splits the command line of `run` or `exec` at the first word that is not one of our options.
 pub fn split(mut arguments: Vec<OsString>) -> (Vec<OsString>, Vec<OsString>) {
     // Some launchers put this right after the program's name.

@@ -18,6 +18,7 @@ use crate::ranks::{Cohorts, RankSet};
 const HISTORY: usize = 8192;
 /// How many destroyed groups are remembered, for the ranks that may still need them.
 const DESTROYED: usize = 256;
+const RECENT_LANES: usize = 16;
 
 /// A call that has not ended, or that a fault or an error cut short.
 #[derive(Clone, Copy, Debug)]
@@ -182,6 +183,17 @@ impl Journal {
     pub fn latest(&self) -> impl Iterator<Item = (Spot, u64)> {
         let comparable = self.lanes.iter().filter(|(_, log)| !log.opaque);
         comparable.filter_map(|(&lane, log)| log.latest.map(|(seq, it)| (Spot { lane, seq }, it)))
+    }
+
+    /// The last finished call of each of the lanes that were used last.
+    pub fn last_finished(&self) -> Vec<Spot> {
+        let done = self
+            .lanes
+            .iter()
+            .filter_map(|(&lane, log)| Some((log.done_at, Spot { lane, seq: log.done?.0 })));
+        let mut done: Vec<_> = done.collect();
+        done.sort_unstable();
+        done.into_iter().rev().take(RECENT_LANES).map(|(_, spot)| spot).collect()
     }
 
     pub fn has_reached(&self, spot: Spot) -> bool {

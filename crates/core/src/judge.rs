@@ -75,6 +75,7 @@ impl Since {
 #[derive(Default)]
 pub struct Judge {
     voting: Since,
+    circling: Since,
     failing: Since,
     leaving: Since,
     tearing_down: Since,
@@ -198,6 +199,7 @@ impl Judge {
         let picture = case.picture;
         let suspected = deadlock::find(picture, &picture.covered);
         let previous = std::mem::replace(&mut self.cycle, suspected);
+        let age = self.circling.elapsed(case.now, self.cycle.is_some());
         if self.cycle.is_none() {
             return Finding::Nothing;
         }
@@ -206,6 +208,10 @@ impl Judge {
         } else if case.question.look {
             self.cycle_checked_at = Some(case.now);
             return match deadlock::find(picture, &picture.with(Trait::Alone)) {
+                // Ranks that are about to join the cycle decide which side is the larger.
+                Some(cycle) if cycle.awaits_others(picture) && age < Some(VOTE) => {
+                    Finding::Inquire(SOON * 2, LOOK)
+                }
                 Some(cycle) => Finding::Fault(cycle.claim(picture)),
                 None => Finding::Nothing,
             };
@@ -317,5 +323,5 @@ fn rule_on_fault(
     let stopped =
         !fault.announced && alarm.claim.cause.follows_from_a_stop() && all(Trait::Stopping);
     let incident = (!stopped).then(|| verdict::incident(case, &alarm));
-    FaultRuling { alarm, incident, complete, clean, fate }
+    FaultRuling { alarm, incident, covered: picture.covered.clone(), complete, clean, fate }
 }

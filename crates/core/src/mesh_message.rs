@@ -71,6 +71,8 @@ pub struct Alarm {
     /// Seconds since 1970.
     pub time: f64,
     pub claim: Claim,
+    /// The last calls that the culprit finished. The others are about to finish them too.
+    pub finished: Vec<Spot>,
 }
 
 impl Alarm {
@@ -103,6 +105,8 @@ pub struct FaultRuling {
     pub alarm: Alarm,
     /// `None` where the whole job was told to stop.
     pub incident: Option<Incident>,
+    /// The ranks that the incident has evidence from.
+    pub covered: RankSet,
     /// The evidence is in, or no longer waited for.
     pub complete: bool,
     /// No collective finished with garbage or in disagreement. `None` until that is known.

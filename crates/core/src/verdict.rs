@@ -173,10 +173,9 @@ pub fn warning(picture: &Picture, wait: &Wait, waiters: &Waiters, chain: &Chain)
     let late = &chain.late | &chain.excused;
     let why = match (late.is_empty(), chain.cycle) {
         (true, _) => "no rank is known to be missing".to_owned(),
-        (_, true) => format!(
-            "ranks wait in a cycle that only another thread can break; {}",
-            whereabouts(picture, &late)
-        ),
+        (_, true) => {
+            format!("ranks wait for each other in a cycle, and {}", whereabouts(picture, &late))
+        }
         _ => whereabouts(picture, &late),
     };
     let (have, time) = (waiting.verb("has", "have"), show(waiters.longest));

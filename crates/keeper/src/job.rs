@@ -31,7 +31,14 @@ pub fn error_file() -> Option<PathBuf> {
 /// they fail before they have met.
 pub fn name(report_dir: &Path, attempt: u32) -> String {
     // The error file is <folder of this launch>/attempt_<n>/<local rank>/error.json.
-    let launch = error_file().and_then(|file| Some(file.ancestors().nth(3)?.to_owned()));
+    let launch = error_file().and_then(|file| {
+        let attempt = file.ancestors().nth(2)?;
+        attempt
+            .file_name()?
+            .to_str()?
+            .starts_with("attempt_")
+            .then_some(attempt.parent()?.to_owned())
+    });
     let seed = match launch {
         Some(folder) => format!("{} {}", host(), folder.display()),
         None => format!("{} {} {}", host(), std::process::id(), crate::clock::unix_time()),

@@ -33,8 +33,13 @@ pub struct Courier;
 
 impl Interpreter for Courier {
     fn interrupt_main(&self) {
-        // SAFETY: made to be called from anywhere, with no GIL.
-        unsafe { ffi::PyErr_SetInterruptEx(INTERRUPT_SIGNAL) };
+        // Python takes its signal handlers away once the queue is closed.
+        let queue = QUEUE.lock();
+        if !queue.closed {
+            // SAFETY: made to be called from anywhere, with no GIL.
+            unsafe { ffi::PyErr_SetInterruptEx(INTERRUPT_SIGNAL) };
+            threads::signal_main(INTERRUPT_SIGNAL);
+        }
     }
 
     fn knows_this_thread(&self) -> bool {

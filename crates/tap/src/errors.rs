@@ -13,7 +13,7 @@ use rankwatch_core::call::Call;
 use rankwatch_core::terms::Policy;
 use rankwatch_core::worker_message::FromWorker;
 
-use crate::calls::Handle;
+use crate::calls::{self, Handle};
 use crate::groups::Group;
 use crate::{cuda, fault, keeper};
 
@@ -49,15 +49,16 @@ pub(crate) fn note_timed_wait_failure() {
     TIMED_WAIT_FAILED.set(true);
 }
 
-/// Whether a call has failed since the last fault, and so left its tensors half done.
-pub(crate) fn take_failure() -> bool {
-    FAILURE.lock().take().is_some()
+/// Whether a call of this era has failed, and so left its tensors half done.
+pub(crate) fn take_failure(era: u32) -> bool {
+    FAILURE.lock().take().is_some_and(|(_, group)| group.era == era)
 }
 
 /// A quick test, since Python sets errors all the time.
 pub fn may_concern_us() -> bool {
     EVER_FAILED.load(Relaxed)
         || THROWN.get().is_some()
+        || calls::current().is_some()
         || TIMED_WAIT_FAILED.get()
         || crate::groups::era() > 0
         || cuda::is_in_use()
@@ -84,7 +85,7 @@ fn is_from_a_transport(text: &str) -> bool {
 
 fn is_from_the_store(text: &str) -> bool {
     let words = [
-        "wait timeout",
+        "wait timeout", "waiting for clients",
         "Failed to recv",
         "Connection reset",
         "Connection was likely closed",
@@ -94,7 +95,8 @@ fn is_from_the_store(text: &str) -> bool {
 }
 
 pub fn classify(text: &str) -> Outcome {
-    let thrown = THROWN.take();
+    // The act of forming a group spans Python code, so it is still under way.
+    let thrown = THROWN.take().or(calls::current().map(|active| active.handle));
     if REFUSAL.to_str().is_ok_and(|refusal| text.contains(refusal)) {
         return Outcome::Fault;
     }

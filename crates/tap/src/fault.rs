@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use rankwatch_core::cause::Cause;
-use rankwatch_core::worker_message::{FaultNumber, FromWorker, INTERRUPT_SIGNAL, Notice};
+use rankwatch_core::worker_message::{FaultNumber, FromWorker, Notice};
 
 use crate::keeper::{self, Keeper};
 use crate::{Errand, calls, cuda, errors, gloo, groups, nccl, threads};
@@ -97,9 +97,9 @@ pub(crate) fn abandon(keeper: &Keeper) {
 
 fn cancel(keeper: &Keeper, number: FaultNumber) {
     if keeper::policy().raises() {
-        groups::cancel_all();
+        let era = groups::cancel_all();
         let mut threads = calls::cancel_open(keeper);
-        let unproven = errors::take_failure() || cuda::is_blind();
+        let unproven = errors::take_failure(era) || cuda::is_blind();
         if threads.is_empty() && unproven {
             threads.push(keeper.ring.driver.load(Relaxed));
         }
@@ -137,8 +137,6 @@ fn interrupt(keeper: &Keeper, number: FaultNumber, mut threads: Vec<u64>) {
     state.owed.extend(&threads);
     if threads.contains(&threads::main()) {
         keeper.python.interrupt_main();
-        // SAFETY: the main thread lives as long as the process.
-        unsafe { libc::pthread_kill(threads::main(), INTERRUPT_SIGNAL) };
     }
     if threads.iter().any(|thread| *thread != threads::main()) {
         let round = state.rounds;

@@ -19,8 +19,10 @@ use crate::{errors, keeper, threads};
 
 /// `std::chrono::milliseconds`.
 type Millis = i64;
-/// Asks for the group's timeout.
-const UNSET: Millis = 0;
+/// Asks Gloo for the group's timeout.
+const UNSET: Millis = -1;
+/// What `Work::wait` gets when the script names no timeout.
+const NO_TIMEOUT: Millis = 0;
 const TEN_YEARS: Millis = 10 * 365 * 86_400_000;
 
 type ByAddress = Mutex<FxHashMap<usize, Handle>>;
@@ -183,7 +185,7 @@ pub fn hooks() -> Vec<Hook> {
         hook!(
             "_ZN4c10d4Work4waitENSt6chrono8durationIlSt5ratioILl1ELl1000EEEE",
             |real, work: usize, timeout: Millis| -> bool {
-                let watched = timeout == UNSET && keeper::get().is_some();
+                let watched = timeout == NO_TIMEOUT && keeper::get().is_some();
                 let handle = watched.then(|| WORKS.lock().get(&work).copied()).flatten();
                 block_on(handle.as_slice(), || real(work, timeout))
             }

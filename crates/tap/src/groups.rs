@@ -28,8 +28,9 @@ pub fn era() -> u32 {
     ERA.load(SeqCst)
 }
 
-pub(crate) fn cancel_all() {
-    ERA.fetch_add(1, SeqCst);
+/// Returns the era that has ended.
+pub(crate) fn cancel_all() -> u32 {
+    ERA.fetch_add(1, SeqCst)
 }
 
 pub(crate) fn at(address: usize) -> Option<&'static Group> {
@@ -43,7 +44,7 @@ pub struct Group {
     pub ranks: Vec<Rank>,
     pub me: Rank,
     pub on_gpu: bool,
-    era: u32,
+    pub(crate) era: u32,
     pub(crate) book: Mutex<Book>,
 }
 

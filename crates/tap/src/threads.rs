@@ -28,6 +28,25 @@ pub fn main() -> u64 {
     MAIN.load(Relaxed)
 }
 
+/// Wakes the main thread from a sleep or a lock. Without a handler, the signal would kill.
+pub fn signal_main(signal: i32) {
+    let mut action = MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: this only reads the action, and the main thread lives as long as the process.
+    unsafe {
+        libc::sigaction(signal, std::ptr::null(), action.as_mut_ptr());
+        if action.assume_init().sa_sigaction != libc::SIG_DFL {
+            libc::pthread_kill(main(), signal);
+        }
+    }
+}
+
+/// Makes a signal do nothing here, while programs that this one starts get its default.
+pub fn disarm(signal: i32) {
+    extern "C" fn nothing(_: i32) {}
+    // SAFETY: the handler is as safe as can be.
+    unsafe { libc::signal(signal, nothing as *const () as usize) };
+}
+
 fn name_starts_with(prefix: &[u8]) -> bool {
     let mut name = [0u8; 16];
     // SAFETY: a name has at most 16 bytes.

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 use rankwatch_core::wire::Decoder;
-use rankwatch_core::worker_message::ToWorker;
+use rankwatch_core::worker_message::{DUMP_SIGNAL, ToWorker};
 use rankwatch_ring::Ring;
 
 use crate::keeper::{FORKED, KEEPER, Keeper};
@@ -54,6 +54,8 @@ pub fn start(socket: UnixStream, ring: &File, python: &'static dyn Interpreter) 
         return Err(io::Error::other("the keeper is of another version of rankwatch"));
     };
     let ring = Ring::open(ring)?;
+    // `faulthandler` puts this back as Python shuts down, when the keeper may still ask.
+    threads::disarm(DUMP_SIGNAL);
     ring.driver.store(threads::adopt_main(), Relaxed);
     let keeper = KEEPER.get_or_init(|| Keeper {
         ring,

@@ -2,7 +2,9 @@
 
 import functools
 import inspect
+import os
 import sys
+import traceback
 from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
@@ -20,6 +22,9 @@ _begun: Counter[int] = Counter()
 def install(c10d: ModuleType) -> None:
     """Called while torch is still being imported, so the rest is imported later."""
     wrap(c10d, "_new_process_group_helper")(functools.partial(_create, c10d))
+    wrap(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store")(
+        functools.partial(_serve_store, c10d)
+    )
     wrap(c10d, "split_group")(functools.partial(_split, c10d))
     wrap(c10d, "destroy_process_group")(functools.partial(_destroy, c10d))
     wrap(c10d, "_abort_process_group")(functools.partial(_destroy, c10d))
@@ -72,6 +77,31 @@ def _form(group: _native.Group, is_default: bool, create: Callable[[], Any]) -> 
         return result
     finally:
         group.end_forming(formed)
+
+
+def _serve_store(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Where rank 0 serves the store, it waits here for all ranks, and so it joins first."""
+    from . import mesh, world
+
+    given = inspect.signature(real).bind(*args, **kwargs).arguments
+    size, timeout = given["world_size"], given["timeout"]
+    serves = given["rank"] == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    first = _native.is_watched() and mesh.place is None and "init_process_group" in callers
+    if not (serves and first and size > 1):
+        return real(*args, **kwargs)
+    try:
+        # The real store then shares this one's server.
+        shared = {"multi_tenant": True, "use_libuv": given.get("use_libuv", True)}
+        address = given["hostname"], given["port"]
+        early = sys.modules["torch.distributed"].TCPStore(*address, size, True, timeout, False, **shared)
+    except (RuntimeError, TypeError, ValueError):
+        return real(*args, **kwargs)
+    if not (mesh.join(c10d.PrefixStore("default_pg", early), 0, size) and _attach()):
+        return real(*args, **kwargs)
+    forming = world.World("0.0", 0).new_group("0", "", list(range(size)), timeout)
+    with _delivery.shield():
+        return _form(forming, True, lambda: real(*args, **kwargs))
 
 
 def _create(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:

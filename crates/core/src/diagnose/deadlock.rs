@@ -70,6 +70,12 @@ impl Cycle {
         }
     }
 
+    /// Whether a call in the cycle has partners that are not part of it.
+    pub fn awaits_others(&self, picture: &Picture) -> bool {
+        let in_cycle: RankSet = self.0.values().collect();
+        self.0.keys().any(|wait| !partners(picture, wait).is_subset(&in_cycle))
+    }
+
     pub fn claim(&self, picture: &Picture) -> Claim {
         let mut by_call = Cohorts::default();
         let mut steps = Vec::new();

@@ -1,11 +1,11 @@
 //! Ranks that are gone while others need them, and backend errors that nothing else explains.
 
-use crate::call::Route;
+use crate::call::{Lane, Route};
 use crate::cause::{Cause, Claim};
 use crate::picture::{Lost, Picture, Stance, Trait, Wait};
 use crate::ranks::{Cohorts, RankSet};
 
-use super::arrival::{absent, is_numbered, is_on_gpu, partners};
+use super::arrival::{absent, is_numbered, is_on_gpu, partners, waits_in};
 
 pub struct Departure {
     pub claim: Claim,
@@ -82,6 +82,9 @@ pub fn backend_failure(picture: &Picture) -> Option<Claim> {
     let failed = || picture.waits.iter().filter(|(wait, _)| wait.stance == Stance::Failed);
     let (wait, waiters) = failed().next()?;
     let ends = partners(picture, wait) | &waiters.ranks;
+    if let Some(cause) = crossed_connections(picture, wait, &waiters.ranks) {
+        return Some(Claim { culprits: ends, cause });
+    }
     Some(Claim {
         // In a larger group the error does not say which link broke.
         culprits: if ends.len() <= 2 { ends } else { RankSet::default() },
@@ -90,4 +93,19 @@ pub fn backend_failure(picture: &Picture) -> Option<Claim> {
             text: picture.backend_error.clone().unwrap_or_default(),
         },
     })
+}
+
+/// If both ends of a pair begin by sending, or by receiving, NCCL does not hang: it takes each
+/// one's request to connect for the answer, and fails.
+fn crossed_connections(picture: &Picture, wait: &Wait, ranks: &RankSet) -> Option<Cause> {
+    let Route::Pair { from, to, tag } = wait.spot.lane.route else { return None };
+    let lane = Lane { route: Route::Pair { from: to, to: from, tag }, ..wait.spot.lane };
+    let is_first = |it: &Wait| it.spot.seq == 1 && it.signature.op == wait.signature.op;
+    let (mirror, others) = waits_in(picture, lane).find(|(it, _)| is_first(it))?;
+    let unmet = [wait, mirror].iter().all(|it| !absent(picture, it).is_empty());
+    let step = |it: &Wait, ranks: &RankSet| {
+        (picture.describe(it.spot, it.signature.op), ranks.clone(), partners(picture, it))
+    };
+    let crossed = is_on_gpu(picture, wait) && is_first(wait) && unmet;
+    crossed.then(|| Cause::Deadlock(vec![step(wait, ranks), step(mirror, &others.ranks)]))
 }

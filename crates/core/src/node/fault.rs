@@ -20,6 +20,8 @@ use super::scene::Snapshot;
 use super::{Action, Node, Outcome};
 
 const SIGTERM: i32 = 15;
+/// How long a call that the culprit has finished gets to finish here.
+const FINISHING: Duration = Duration::from_millis(40);
 /// The time between SIGTERM and SIGKILL, unless the grace is shorter.
 const LAST_CHANCE: Duration = Duration::from_secs(5);
 /// How long a keeper that may not hold the launcher back waits for a verdict.
@@ -37,6 +39,8 @@ pub(super) struct Fault {
     pub own: Option<Cause>,
     /// How it failed as a result of the fault.
     pub aftermath: Option<Cause>,
+    /// The worker has been told.
+    pub told: bool,
     armed: bool,
     pub delivered: bool,
     callbacks_done: bool,
@@ -47,6 +51,8 @@ pub(super) struct Fault {
     pub announced: bool,
     /// `None` before the first ruling, and where the job was told to stop.
     incident: Option<Box<Incident>>,
+    /// The ranks that `incident` has evidence from.
+    covered: RankSet,
     /// The incident as this keeper last wrote it.
     written: Option<Box<Incident>>,
 }
@@ -54,27 +60,19 @@ pub(super) struct Fault {
 impl Node {
     pub(super) fn raise(&mut self, number: FaultNumber, claim: Claim) {
         let (job, attempt) = (self.terms.job.clone(), self.terms.attempt);
-        self.sound(None, Alarm { job, attempt, number, time: self.unix_time, claim });
+        let own = claim.culprits == RankSet::one(self.me.rank);
+        let finished = if own { self.journal.last_finished() } else { Vec::new() };
+        self.sound(None, Alarm { job, attempt, number, time: self.unix_time, claim, finished });
     }
 
-    /// Opens the fault, unless it is old news, and tells the worker before anyone else.
+    /// Opens the fault, unless it is old news.
     pub(super) fn sound(&mut self, from: Option<Rank>, alarm: Alarm) {
         if alarm.number < self.fault_number + u32::from(self.fault.is_some()) {
             return;
         }
         self.close_fault();
         self.fault_number = alarm.number;
-        let claim = &alarm.claim;
-        self.tell(ToWorker::Fault(Notice {
-            number: alarm.number,
-            kind: claim.cause.kind().to_owned(),
-            culprits: claim.culprits.clone(),
-            headline: claim.headline(),
-            report: alarm.file_name(),
-            expected: self.is_stopping() && claim.cause.follows_from_a_stop(),
-        }));
         self.flood(from, &Message::Alarm(alarm.clone()));
-        self.actions.push(Action::Look);
         if matches!(self.terms.policy, Policy::Teardown | Policy::Kill) {
             self.ending_since.get_or_insert(self.now);
         }
@@ -86,6 +84,7 @@ impl Node {
             groups: self.journal.group_ids(),
             own: None,
             aftermath: None,
+            told: false,
             armed: false,
             delivered: false,
             callbacks_done: false,
@@ -95,9 +94,44 @@ impl Node {
             complete: false,
             announced: false,
             incident: None,
+            covered: RankSet::default(),
             written: None,
         });
+        self.tell_worker_if_due();
         self.ask();
+    }
+
+    /// Lets the calls end that the culprit has finished, since cancelling one taints the rank for
+    /// nothing, and raises `Fault` a line before the script expects it.
+    pub(super) fn tell_worker_if_due(&mut self) {
+        let Some(fault) = self.fault.as_ref().filter(|fault| !fault.told) else { return };
+        let Alarm { number, claim, finished, .. } = &fault.alarm;
+        let finishing = self.journal.unfinished().any(|open| {
+            let spot = open.call.spot;
+            let covered = finished.iter().any(|it| it.lane == spot.lane && it.seq >= spot.seq);
+            covered && !open.status.cancelled
+        });
+        if finishing && self.since(fault.heard_at) < FINISHING {
+            return;
+        }
+        let abandoned = fault.fate == Fate::Ending;
+        let notice = Notice {
+            number: *number,
+            kind: claim.cause.kind().to_owned(),
+            culprits: claim.culprits.clone(),
+            headline: claim.headline(),
+            report: fault.alarm.file_name(),
+            expected: self.is_stopping() && claim.cause.follows_from_a_stop(),
+        };
+        self.tell(ToWorker::Fault(notice));
+        self.actions.push(Action::Look);
+        if abandoned {
+            self.tell(ToWorker::Abandon);
+        }
+        let snapshot = self.snapshot();
+        if let Some(fault) = &mut self.fault {
+            (fault.told, fault.snapshot) = (true, snapshot);
+        }
     }
 
     fn close_fault(&mut self) {
@@ -150,7 +184,7 @@ impl Node {
     pub(super) fn sighted(&mut self, sighting: Sighting) {
         self.worker.sighting = Some(sighting.clone());
         self.worker.sighted_at = Some(self.now);
-        if let Some(fault) = self.fault.as_mut().filter(|fault| fault.sighting.is_none()) {
+        if let Some(fault) = self.fault.as_mut().filter(|it| it.told && it.sighting.is_none()) {
             fault.sighting = Some(sighting);
             self.ask();
         }
@@ -192,7 +226,15 @@ impl Node {
         {
             self.actions.push(Action::Tell(ToWorker::Settled { number, clean }));
         }
-        if let Some(incident) = ruling.incident.map(Box::new) {
+        if let Some(newer) = ruling.incident {
+            // Evidence is not given up just because its keeper has left since.
+            let incident = match fault.incident.take() {
+                Some(older) if !fault.covered.is_subset(&ruling.covered) => older,
+                _ => {
+                    fault.covered = ruling.covered;
+                    Box::new(newer)
+                }
+            };
             let announce = fault.complete && !std::mem::replace(&mut fault.announced, true);
             fault.incident = Some(incident.clone());
             if speaks && (announce || fault.written != fault.incident) {
@@ -205,7 +247,7 @@ impl Node {
         match ruling.fate {
             Fate::Ending if was != Fate::Ending => {
                 self.ending_since.get_or_insert(self.now);
-                self.tell(ToWorker::Abandon);
+                self.actions.extend(fault.told.then_some(Action::Tell(ToWorker::Abandon)));
             }
             Fate::Closed => {
                 self.close_fault();

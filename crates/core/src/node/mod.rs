@@ -32,8 +32,10 @@ use worker::Worker;
 
 /// How often [`Node::poll`] is due while nothing happens.
 const TICK: Duration = Duration::from_millis(50);
-/// And while a survey or a fault is under way.
+/// And while a survey is under way.
 const BUSY_TICK: Duration = Duration::from_millis(10);
+/// And while the worker is still to be told of a fault.
+const URGENT_TICK: Duration = Duration::from_millis(1);
 
 #[derive(Debug)]
 pub enum Event {
@@ -206,7 +208,11 @@ impl Node {
 
     /// Does what is due, and returns everything that there is to do.
     pub fn poll(&mut self) -> Vec<Action> {
+        if self.over && !self.finished {
+            self.finish_if_due();
+        }
         if !self.finished {
+            self.tell_worker_if_due();
             self.keep_pace();
             self.raise_held_claim();
             self.ask_if_worried();
@@ -220,7 +226,11 @@ impl Node {
     /// How long the keeper may sleep if no event comes.
     pub fn patience(&self) -> Duration {
         let busy = !self.surveys.is_empty() || self.planned.is_some() || self.worker.held.is_some();
-        if busy { BUSY_TICK } else { TICK }
+        match &self.fault {
+            Some(fault) if !fault.told => URGENT_TICK,
+            _ if busy => BUSY_TICK,
+            _ => TICK,
+        }
     }
 
     fn since(&self, then: Time) -> Duration {

@@ -1,0 +1,61 @@
+PYTHON ?= python3
+TORCH ?= torch==2.11.*
+VENV ?= .venv
+JOBS ?= 2
+
+SOURCES := Cargo.toml Cargo.lock pyproject.toml \
+	$(shell find crates python -type f ! -name '*.pyc' ! -name '*.so')
+PIP = $(VENV)/bin/python -m pip install --quiet
+PYTEST = -m pytest --numprocesses=$(JOBS)
+
+.PHONY: demo install lint test test-core test-full test-gpu bench
+
+demo: install
+	$(VENV)/bin/rankwatch drill
+
+install: $(VENV)/.installed
+
+$(VENV)/.tools: requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --upgrade '$(TORCH)' --requirement requirements-dev.txt
+	touch $@
+
+dist/.built: $(SOURCES) | $(VENV)/.tools
+	rm -rf dist
+	$(VENV)/bin/maturin build --release --locked --interpreter $(VENV)/bin/python --out dist
+	touch $@
+
+$(VENV)/.installed: dist/.built $(VENV)/.tools
+	$(PIP) --force-reinstall --no-deps dist/*.whl
+	touch $@
+
+lint: $(VENV)/.tools
+	cargo fmt --check
+	PYO3_PYTHON=$(abspath $(VENV))/bin/python cargo clippy --locked --all-targets -- -D warnings
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/mypy
+
+# Everything on torch 2.11, and the core on the newest torch.
+test: install
+	cargo test --locked --workspace --exclude rankwatch-python
+	$(VENV)/bin/python $(PYTEST) -m 'not gpu and not slow'
+	$(MAKE) test-core VENV=.venv-newest TORCH=torch
+
+test-core: install
+	$(VENV)/bin/python $(PYTEST) -m 'core and not gpu'
+
+# Also the drills, the report in Chromium, and the core on the oldest torch.
+test-full: test
+	$(VENV)/bin/python $(PYTEST) -m 'slow and not gpu'
+	$(MAKE) test-core VENV=.venv-oldest TORCH='torch==2.8.*'
+
+# GPU_PYTHON names a Python that already has rankwatch, torch and pytest-xdist.
+test-gpu:
+	@nvidia-smi -L 2>/dev/null | grep GPU || \
+		{ echo 'No NVIDIA GPU was found, so no GPU test has run.' >&2; exit 1; }
+	$(if $(GPU_PYTHON),,$(MAKE) install)
+	$(or $(GPU_PYTHON),$(VENV)/bin/python) $(PYTEST) -m gpu
+
+bench: install
+	$(VENV)/bin/python benchmarks/fault_latency.py

@@ -1,0 +1,65 @@
+"""From a fault on one rank to the last survivor's handler, beside plain torchrun.
+
+Each sample is a job of its own: 3 ranks run all_reduce in a loop until rank 1 fails. Both times
+come from the host's monotonic clock. The two launchers take turns, one job at a time.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+JOB = Path(__file__).with_name("fault_latency_job.py")
+RANKS = 3
+LAUNCHERS = {"rankwatch": ["rankwatch", "run"], "torchrun": ["torch.distributed.run"]}
+FAULTS = ["kill", "kill-4GiB", "exception", "device-assert"]
+
+
+def measure(launcher: str, backend: str, fault: str) -> float | None:
+    """In milliseconds, or ``None`` if a survivor's handler never ran."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", *LAUNCHERS[launcher], "--standalone"]
+        command += ["--local-addr=127.0.0.1", f"--nproc-per-node={RANKS}"]
+        command += [str(JOB), backend, fault, folder]
+        env = {**os.environ, "OMP_NUM_THREADS": "1", "RANKWATCH_REPORT_DIR": folder}
+        job = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+        times = {file.name: float(file.read_text()) for file in Path(folder).glob("[0-9]")}
+    if "1" not in times:
+        sys.exit(f"the job ended before its fault:\n{job.stderr}")
+    failed = times.pop("1")
+    return (max(times.values()) - failed) * 1000 if len(times) == RANKS - 1 else None
+
+
+def summarise(samples: list[float | None]) -> str:
+    times = [sample for sample in samples if sample is not None]
+    if not times:
+        return "never"
+    text = f"{statistics.median(times):.1f} ms ({min(times):.1f}-{max(times):.1f})"
+    missed = len(samples) - len(times)
+    return f"{text}; never in {missed} of {len(samples)}" if missed else text
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", choices=["gloo", "nccl"], default="gloo")
+    parser.add_argument("--runs", type=int, default=9)
+    parser.add_argument("--faults", nargs="+", choices=FAULTS)
+    options = parser.parse_args()
+    faults = options.faults or (FAULTS if options.backend == "nccl" else FAULTS[:-1])
+
+    print(f"{options.backend}: median (least-most) of {options.runs} jobs\n")
+    print(f"| Fault | {' | '.join(LAUNCHERS)} |\n|---|---|---|")
+    for fault in faults:
+        rounds = [
+            [measure(launcher, options.backend, fault) for launcher in LAUNCHERS]
+            for _ in range(options.runs)
+        ]
+        columns = [summarise(list(samples)) for samples in zip(*rounds, strict=True)]
+        print(f"| {fault} | {' | '.join(columns)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""One job of ``fault_latency.py``. It does not import rankwatch."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+backend, fault, folder = sys.argv[1:]
+rank = int(os.environ["RANK"])
+device = "cpu"
+if backend == "nccl":
+    device = f"cuda:{rank % torch.cuda.device_count()}"
+    torch.cuda.set_device(device)
+    if torch.cuda.device_count() < int(os.environ["WORLD_SIZE"]):
+        # What --share-gpu does, here so that plain torchrun gets it too.
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+
+def stamp() -> None:
+    now = time.monotonic()
+    (Path(folder) / str(rank)).write_text(repr(now))
+
+
+def step() -> None:
+    dist.all_reduce(data)
+    data[0].item()
+
+
+ballast = torch.ones(1 << 30) if (rank, fault) == (1, "kill-4GiB") else None
+data = torch.zeros(1024, device=device)
+index = torch.zeros(1, dtype=torch.long, device=device)
+data[index] = 0
+index += len(data)
+dist.init_process_group(backend)
+for _ in range(50):
+    step()
+
+if rank == 1:
+    stamp()
+    if fault == "exception":
+        raise ValueError("on purpose")
+    if fault == "device-assert":
+        data[index] = 0
+        data[0].item()
+    os.kill(os.getpid(), signal.SIGKILL)
+try:
+    while True:
+        step()
+except Exception:
+    stamp()
+    # An exit would compete with the other survivor for a core.
+    time.sleep(0.3)

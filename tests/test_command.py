@@ -1,0 +1,113 @@
+"""The command line: what it accepts, and what it says to bad input."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import rankwatch
+from support.jobs import RANKWATCH
+
+
+@pytest.fixture
+def command(tmp_path):
+    (tmp_path / "show.py").write_text("import sys; print(__name__, sys.argv[1:])")
+
+    def command(*arguments, program=RANKWATCH, **env):
+        options = {"cwd": tmp_path, "capture_output": True, "text": True, "timeout": 300}
+        return subprocess.run([*program, *arguments], env=os.environ | env, **options)
+
+    return command
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("exec --policy loud show.py", "choose raise, teardown, kill or observe"),
+        ("run --timeout=soon show.py", "write 500ms, 30s, 10m, 2h"),
+        ("run --timeout 0 show.py", "write never"),
+        ("exec --ports 9-1 show.py", "write a range"),
+        ("exec --grace", "a value is required"),
+        ("exec --polcy=kill show.py", "unknown option --polcy=kill"),
+        ("run --polcy=kill show.py", "unrecognized arguments: --polcy=kill"),
+        ("exec missing.py", "cannot open the script missing.py"),
+        ("run --nproc-per-node 2 missing.py", "cannot open the script missing.py"),
+        ("exec", "no script is given"),
+        ("run", "no script is given"),
+        ("drill fire", "there is no drill 'fire'"),
+        ("train.py", "unrecognized subcommand"),
+    ],
+)
+def test_bad_input_gets_a_clear_message(command, tmp_path, arguments, words):
+    result = command(*arguments.split())
+    assert (result.returncode, result.stdout) == (2, "")
+    assert words in result.stderr
+    assert "Traceback" not in result.stderr
+    assert not (tmp_path / "rankwatch-reports").exists()
+
+
+def test_a_bad_variable_is_named(command):
+    result = command("exec", "show.py", RANKWATCH_GRACE="a while")
+    assert result.returncode == 2
+    assert "RANKWATCH_GRACE" in result.stderr
+
+
+def test_an_empty_variable_is_unset(command):
+    assert command("exec", "show.py", RANKWATCH_GRACE="", RANKWATCH_SHARE_GPU="").returncode == 0
+
+
+@pytest.mark.parametrize(("subcommand", "status"), [("run", 2), ("drill", 2), ("exec", 0)])
+def test_a_missing_torch_gets_a_clear_message(command, tmp_path, subcommand, status):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    program = [tmp_path / "bare/bin/python", Path(rankwatch.__file__).with_name("__main__.py")]
+    (tmp_path / "only").mkdir()
+    (tmp_path / "only/rankwatch").symlink_to(program[1].parent)
+    program[1] = tmp_path / "only/rankwatch/__main__.py"
+    result = command(subcommand, "show.py", program=program)
+    assert result.returncode == status
+    assert "install PyTorch 2.8" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "seen"),
+    [
+        ("exec --warn_after 1m -u show.py --grace 1 -u", ["--grace", "1", "-u"]),
+        ("exec -m show a", ["a"]),
+        ("exec --local_rank=0 --grace=1 show.py a", ["--local_rank=0", "a"]),
+        ("--local-rank=0 exec show.py", ["--local-rank=0"]),
+        ("run --grace 1s --standalone -m show --policy x", ["--policy", "x"]),
+    ],
+)
+def test_the_script_gets_its_own_arguments(command, arguments, seen):
+    result = command(*arguments.split())
+    assert (result.returncode, result.stdout) == (0, f"__main__ {seen}\n")
+
+
+def test_a_status_is_passed_on_and_reported_where_asked(command, tmp_path):
+    (tmp_path / "fail.py").write_text("import os, sys; os.chdir('/'); sys.exit(7)")
+    assert command("exec", "fail.py", RANKWATCH_REPORT_DIR="a b/é").returncode == 7
+    (report,) = (tmp_path / "a b/é").iterdir()
+    assert json.loads(report.read_text())["summary"] == "rank 0 exited with status 7"
+    assert "exited with status 7" in command("report", "a b/é").stdout
+
+
+@pytest.mark.parametrize("call", ["notify(3)", "on_fault(None)", "phase('x', 'soon').__enter__()"])
+def test_bad_arguments_to_the_api_are_refused(command, call):
+    result = command("-c", f"import rankwatch; rankwatch.{call}", program=[sys.executable])
+    assert result.stderr.splitlines()[-1].startswith(("TypeError: ", "ValueError: "))
+
+
+KINDS = "declared died left unresponsive unreachable comm_error mismatch deadlock timeout"
+
+
+@pytest.mark.parametrize("kind", ["exception", *(pytest.param(it, marks=pytest.mark.slow) for it in KINDS.split())])
+def test_each_drill_gives_its_kind_of_fault(command, tmp_path, kind):
+    result = command("drill", kind, CUDA_VISIBLE_DEVICES="")
+    assert result.returncode == 0, result.stderr
+    (report,) = (tmp_path / "rankwatch-reports").iterdir()
+    assert json.loads(report.read_text())["kind"] == kind
+    assert result.stdout.count("caught Fault") >= 2
