@@ -1,9 +1,12 @@
 """A rank whose CUDA context is dead is noticed, and keeps working."""
 
 import signal
+from importlib.metadata import version
 
 import pytest
 from support.jobs import PATIENCE
+
+TORCH = tuple(int(part) for part in version("torch").split(".")[:2])
 
 # The peer stays away, so the collective is pending when torch's watchdog next looks at it.
 CERTAIN_ABORT = """
@@ -11,18 +14,23 @@ CERTAIN_ABORT = """
     x = ones()
     with handler():
         if rank == 1:
-            dist.all_reduce(x, async_op=True)
+            work = dist.all_reduce(x, async_op=True)
             poison()
             sync()
         wait_for("handled", [1])
         dist.all_reduce(x)
         sync()
+    if rank == 1:
+        # From torch 2.15, an error that this thread meets is one for the watchdog to abort on.
+        with contextlib.suppress(RuntimeError):
+            work.wait()
     # Nothing shows that the watchdog has looked. It does so at least once a second.
     time.sleep(2)
     note("alive")
 """
 
 
+@pytest.mark.skipif(TORCH >= (2, 15), reason="its abort waits for a clean-up that hangs here")
 def test_stock_pytorch_aborts(start):
     job = start(CERTAIN_ABORT, launcher="python")
     assert job.processes[1].wait(timeout=PATIENCE) == -signal.SIGABRT
@@ -36,6 +44,7 @@ def test_both_ranks_live_on_and_the_report_has_the_assertion(run):
     job.assert_fault("cuda_error", [1])
     assert job.noted("alive") == sorted(job.noted("fault") + job.noted("error")) == [0, 1]
     assert job.statuses == [1, 1]
+    assert "Aborting process" not in job.stderr
     assert "Assertion `index < size` failed" in str(job.incident)
     assert any(line.startswith("table.cu:7") for line in job.stderr.splitlines())
 

@@ -39,7 +39,7 @@ note("destroyed")
         ("connecting", "kill", 1),
         ("connecting", "poison", 0),
         ("first_transfer", "poison", 1),
-        pytest.param("batch", "kill", 1, marks=pytest.mark.core),
+        ("batch", "kill", 1),
     ],
 )
 def test_the_survivor_gets_fault(run, place, failure, culprit):
@@ -51,6 +51,27 @@ def test_the_survivor_gets_fault(run, place, failure, culprit):
     assert job.statuses == [1 if rank in living else -9 for rank in range(2)]
     assert all(fault["tainted"] for fault in job.notes("fault"))
     assert job.own_line(survivor) == job.line("# waiting")
+
+
+@pytest.mark.core
+def test_a_cancelled_split_does_not_abort_the_survivor(run):
+    job = run(
+        """
+        init(device_id=torch.device("cuda:0"))
+        let_others_block()
+        if rank == 1:
+            die()
+        with handler():
+            dist.new_group()
+        # Nothing shows that torch's watchdog has looked. It does so at least once a second.
+        time.sleep(2)
+        dist.destroy_process_group()
+        note("destroyed")
+        """
+    )
+    job.assert_fault("died", [1])
+    assert "Aborting process" not in job.stderr
+    assert (job.noted("destroyed"), job.statuses) == ([0], [1, -9])
 
 
 @pytest.mark.core

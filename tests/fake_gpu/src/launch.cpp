@@ -53,7 +53,8 @@ bool connect(const std::vector<Task>& tasks) {
   }
   auto is_joined = [](const Transfer& it) { return it.pipe->has_end[!it.sends].load(); };
   return std::all_of(tasks.begin(), tasks.end(), [&](const Task& task) {
-    auto done = [&] { return std::all_of(task.transfers.begin(), task.transfers.end(), is_joined); };
+    auto& all = task.transfers;
+    auto done = [&] { return std::all_of(all.begin(), all.end(), is_joined); };
     return done() || await(task.comm, done);
   });
 }

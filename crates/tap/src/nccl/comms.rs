@@ -277,8 +277,8 @@ pub fn async_error(handle: usize, error: *mut Code, real: impl FnOnce() -> Code)
 /// Waits until a communicator that does not block has launched what it was given.
 pub fn await_launch(handle: usize) {
     let mut state = IN_PROGRESS;
-    // SAFETY: the caller is using this communicator.
     while admit(handle)
+        // SAFETY: the caller is using this communicator.
         && unsafe { ncclCommGetAsyncError(handle, &mut state) } == Some(SUCCESS)
         && state == IN_PROGRESS
     {

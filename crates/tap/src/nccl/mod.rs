@@ -3,6 +3,7 @@
 mod comms;
 mod launch;
 mod table;
+mod teardown;
 
 use std::ffi::c_int;
 
@@ -29,6 +30,7 @@ fn is_failure(code: Code) -> bool {
 
 /// False where torch has NCCL linked in statically, or has none.
 pub(crate) fn attach(imports: &[Import]) -> bool {
+    hook::rebind(imports, &teardown::hooks());
     let unbound = hook::rebind(imports, &table::hooks());
     let needed = [
         "ncclAllReduce",
