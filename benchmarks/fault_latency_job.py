@@ -30,23 +30,38 @@ def step() -> None:
     data[0].item()
 
 
+def fail() -> None:
+    if fault == "exception":
+        raise ValueError("on purpose")
+    elif fault == "device-assert":
+        data[index] = 0
+    elif fault == "left":
+        sys.exit()
+    elif fault == "mismatch":
+        dist.all_reduce(data.view(torch.int32))
+    elif fault == "deadlock":
+        dist.all_reduce(data, group=other_group)
+    else:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 ballast = torch.ones(1 << 30) if (rank, fault) == (1, "kill-4GiB") else None
 data = torch.zeros(1024, device=device)
 index = torch.zeros(1, dtype=torch.long, device=device)
 data[index] = 0
 index += len(data)
 dist.init_process_group(backend)
+other_group = dist.new_group()
+dist.all_reduce(data, group=other_group)
 for _ in range(50):
     step()
 
+signal.alarm(3)
 if rank == 1:
     stamp()
-    if fault == "exception":
-        raise ValueError("on purpose")
-    if fault == "device-assert":
-        data[index] = 0
-        data[0].item()
-    os.kill(os.getpid(), signal.SIGKILL)
+    fail()
+    while True:
+        step()
 try:
     while True:
         step()

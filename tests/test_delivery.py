@@ -315,3 +315,22 @@ def test_a_lost_report_does_not_lose_the_exception(run):
 
 def test_faults_at_random_moments_give_one_exception_each(run):
     soak(run, turns=60)
+
+
+def test_a_script_that_takes_over_every_signal_still_gets_fault(run):
+    job = run(
+        """
+        for number in range(signal.SIGRTMIN, signal.SIGRTMAX):
+            signal.signal(number, lambda *_: None)
+        init()
+        let_others_block()
+        if rank == 1:
+            die()
+        with handler():
+            dist.all_reduce(ones(), async_op=True)
+            while True:
+                pass
+        """,
+        ranks=2,
+    )
+    job.assert_fault("died", [1])

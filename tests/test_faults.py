@@ -250,3 +250,16 @@ def test_torchruns_error_file_names_the_culprit(run, tmp_path):
     }
     assert all("rank 1 was killed by SIGKILL" in it["message"] for it in errors.values())
     assert min(errors, key=lambda rank: int(errors[rank]["extraInfo"]["timestamp"])) == "1"
+
+
+def test_torchrun_leaves_the_others_their_grace_when_a_keeper_is_killed(run):
+    failure = "os.kill(os.getppid(), signal.SIGKILL); time.sleep(600)"
+    job = run(WAIT.format(failure=failure) + "    time.sleep(1); note('done')", launcher="run")
+    job.assert_fault("died", [1])
+    assert (job.noted("done"), job.statuses) == ([0, 2], [1])
+
+
+def test_a_larger_job_whose_keepers_are_not_all_neighbours(run):
+    job = run(WAIT.format(failure="die()"), ranks=7)
+    job.assert_fault("died", [1])
+    assert job.cohort(0)["ranks"] == [0, 2, 3, 4, 5, 6]

@@ -114,7 +114,7 @@ def test_fsdp2_and_compiled_code_give_stock_results(run, debug):
         for step in range(3):
             model(reduced(ones() * rank) + rank).square().sum().backward()
             optimizer.step()
-        note("result", name="weights", value=model[0].weight.full_tensor().tolist())
+        note("result", name="weights", value=model[0].weight.to_local().tolist())
         dist.destroy_process_group()
     """
     env = {"TORCH_DISTRIBUTED_DEBUG": debug}

@@ -113,3 +113,9 @@ def test_a_stopped_rank_still_times_out_where_monitoring_is_off(start):
     body = "init()\nnote('ready')\nrank and os.kill(os.getpid(), signal.SIGSTOP)\ndist.barrier()"
     job = start(body, "--timeout=2s", "--grace=1s", ranks=2, env={"TORCH_NCCL_ENABLE_MONITORING": "0"})
     assert (job.finish().incident["kind"], job.incident["culprits"]) == ("timeout", [1])
+
+
+def test_kill_does_not_wait_for_a_held_gil(run):
+    body = "import ctypes\ninit()\nrank and ctypes.PyDLL(None).sleep(600)\ndist.barrier()"
+    job = run(body, "--policy=kill", "--timeout=1s", "--grace=never", ranks=2)
+    assert (job.incident["kind"], job.statuses) == ("timeout", [1, 1])

@@ -4,7 +4,9 @@ import os
 import sys
 
 if not __package__:
-    sys.path.append(os.path.dirname(sys.path.pop(0)))
+    package = os.path.dirname(os.path.realpath(__file__))
+    sys.path = [entry for entry in sys.path if os.path.realpath(entry) != package]
+    sys.path.append(os.path.dirname(os.path.dirname(__file__)))
 
 from rankwatch._cli import main
 

@@ -38,7 +38,7 @@ def on_fault(callback: Callback) -> Callback:
     if not callable(callback):
         raise TypeError(f"on_fault takes a function, not {type(callback).__name__}")
     if _is_watched():
-        _callbacks.registered.append(callback)
+        _callbacks.register(callback)
     return callback
 
 

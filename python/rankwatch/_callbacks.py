@@ -5,6 +5,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from . import _native
@@ -12,24 +13,30 @@ from . import _native
 if TYPE_CHECKING:
     from ._fault import Fault
 
-registered: list[Callable[["Fault"], object]] = []
+_registered: list[Callable[["Fault"], object]] = []
 
 #: Held while a traceback is printed, which the policy ``kill`` must not cut short.
-last_words = threading.Lock()
+_last_words = threading.Lock()
+
+
+def register(callback: Callable[["Fault"], object]) -> None:
+    _registered.append(callback)
+    _native.want_callbacks()
+
+
+def last_words() -> AbstractContextManager[bool]:
+    _native.want_callbacks()
+    return _last_words
 
 
 def run() -> None:
     # Programs that a callback starts inherit the mask, and helper threads block every signal.
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     try:
-        for callback in list(registered):
+        for callback in list(_registered):
             _call(callback)
-        if "rankwatch._torch.world" in sys.modules:
-            from ._torch import flight_recorder
-
-            _call(flight_recorder.dump_if_asked)
     finally:
-        with last_words:
+        with _last_words:
             _native.tell_callbacks_done()
 
 

@@ -84,6 +84,11 @@ def _is_in_unraisablehook(frame: FrameType | None) -> bool:
     return frame is not None and frame.f_code.co_filename in (__file__, wrap.__code__.co_filename)
 
 
+def _has_its_handler() -> bool:
+    """Some scripts take over every signal that there is."""
+    return signal.getsignal(_native.INTERRUPT_SIGNAL) is on_signal
+
+
 def on_signal(_: int, frame: FrameType | None) -> None:
     thread = threading.get_ident()
     if thread in _native.owed() and _may_interrupt(thread, frame):
@@ -98,7 +103,7 @@ def deliver() -> None:
             _native.serve(thread)
         elif not _may_interrupt(thread, None):
             continue
-        elif thread == threading.main_thread().ident:
+        elif thread == threading.main_thread().ident and _has_its_handler():
             signal.pthread_kill(thread, _native.INTERRUPT_SIGNAL)
         else:
             fault = new_fault()

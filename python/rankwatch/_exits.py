@@ -14,14 +14,14 @@ _reported = False
 def install() -> None:
     @wrap(sys, "excepthook")
     def excepthook(real: Any, *details: Any) -> None:
-        with _callbacks.last_words:
+        with _callbacks.last_words():
             _report_uncaught()
             real(*details)
             sys.stderr.flush()
 
     @wrap(threading, "excepthook")
     def thread_excepthook(real: Any, details: Any) -> None:
-        with _callbacks.last_words:
+        with _callbacks.last_words():
             # A thread that makes no calls can fail and leave the job healthy.
             if _native.has_issued() and isinstance(details.exc_value, Exception):
                 _report(details.exc_value)

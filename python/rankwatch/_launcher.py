@@ -2,19 +2,24 @@
 
 import contextlib
 import os
+import signal
 import socket
 import struct
 import sys
 import threading
+import time
 import uuid
+from typing import Any
 
 from torch.distributed import run as torchrun
-from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing import api
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
 
 from ._cli import PACKAGE, fail
+from ._patching import wrap
 
 RELAY = "_RANKWATCH_RELAY"
+HOLD = "_RANKWATCH_HOLD"
 
 
 def run(arguments: list[str]) -> None:
@@ -35,6 +40,7 @@ def run(arguments: list[str]) -> None:
     options.no_python, options.module, options.run_path = True, False, False
 
     _start_relay()
+    _outwait_killed_keepers(float(os.environ.pop(HOLD)))
     try:
         # A scheduler may have asked torchrun for an error file of its own.
         asked = "TORCHELASTIC_ERROR_FILE" in os.environ
@@ -45,8 +51,28 @@ def run(arguments: list[str]) -> None:
             # With no verdict above it, torchrun's table is all there is to go by.
             print(str(error).replace(sys.executable, script, 1), file=sys.stderr)
         sys.exit(1)
-    except SignalException as error:
+    except api.SignalException as error:
         sys.exit(f"rankwatch: stopped by {error.sigval.name}")
+
+
+def _outwait_killed_keepers(seconds: float) -> None:
+    """Gives the other ranks their grace when a keeper is killed, and so cannot hold torchrun."""
+    since: dict[int, float] = {}
+
+    @wrap(api.SubprocessContext, "_poll")
+    def poll(real: Any, context: Any) -> Any:
+        statuses = {rank: it.proc.poll() for rank, it in context.subprocess_handlers.items()}
+        # A keeper that passes on its worker's SIGKILL has written an error file first.
+        killed = [
+            context.subprocess_handlers[rank].proc.pid
+            for rank, status in statuses.items()
+            if status == -signal.SIGKILL and not os.path.isfile(context.error_files[rank])
+        ]
+        if killed and None in statuses.values():
+            now = time.monotonic()
+            if now < since.setdefault(killed[0], now) + seconds:
+                return None
+        return real(context)
 
 
 def _start_relay() -> None:

@@ -82,6 +82,8 @@ def test_rank_0_fails_before_it_has_given_out_nccls_id(run, failure):
         "CUDA_DEVICE_MAX_CONNECTIONS=1",
         "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
         "TORCH_NCCL_USE_COMM_NONBLOCKING=1",
+        "TORCH_NCCL_BLOCKING_WAIT=1",
+        "TORCH_NCCL_ENABLE_TIMING=1",
     ],
 )
 def test_settings_that_change_how_cuda_waits(run, place, setting):
@@ -272,3 +274,20 @@ def test_a_captured_collective_is_cancelled_and_the_exit_finishes(run):
 
 def test_faults_at_random_moments_give_one_exception_each_and_no_garbage(run):
     soak(run, turns=12)
+
+
+def test_both_halves_of_a_mixed_group_are_cancelled(run):
+    job = run(
+        """
+        dist.init_process_group("cpu:gloo,cuda:nccl")
+        tensors = [ones(), None, torch.ones(4)]
+        dist.all_reduce(tensors[0]), dist.all_reduce(tensors[2])
+        let_others_block()
+        with handler():
+            poison() if rank == 1 else dist.all_reduce(tensors[rank])
+            sync()
+        dist.destroy_process_group()
+        """
+    )
+    job.assert_fault("cuda_error", [1])
+    assert job.statuses == [1, 1, 1]

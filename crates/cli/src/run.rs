@@ -8,6 +8,11 @@ use crate::options::Options;
 /// Tells the keepers that the launcher has already made the announcements.
 pub const ANNOUNCED: &str = "_RANKWATCH_ANNOUNCED";
 
+/// Tells the launcher for how many seconds the other ranks may outlive a killed keeper.
+const HOLD: &str = "_RANKWATCH_HOLD";
+/// After the grace come SIGTERM, SIGKILL and the report.
+const LAST_STEPS: f64 = 8.0;
+
 pub fn run(options: &Options, arguments: Vec<OsString>) -> Result<Next, String> {
     if arguments.is_empty() {
         return Err(
@@ -17,5 +22,9 @@ pub fn run(options: &Options, arguments: Vec<OsString>) -> Result<Next, String> 
     options.announce();
     let mut variables = options.variables();
     variables.push((ANNOUNCED.to_owned(), "1".into()));
+    let terms = options.terms();
+    let grace = terms.grace.map_or(f64::INFINITY, |grace| grace.as_secs_f64());
+    let hold = if terms.policy.intervenes() { grace + LAST_STEPS } else { 0.0 };
+    variables.push((HOLD.to_owned(), hold.to_string().into()));
     Ok(Next::Torchrun { variables, arguments })
 }

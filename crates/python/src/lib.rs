@@ -26,7 +26,7 @@ mod _native {
     #[pymodule_export]
     use crate::worker::{
         connect, driver, enter_phase, has_issued, is_blind, is_watched, leave_phase, policy,
-        send_sighting, set_debugging, tell_callbacks_done, tell_exiting, wind_down,
+        send_sighting, set_debugging, tell_callbacks_done, tell_exiting, want_callbacks, wind_down,
     };
 
     #[pymodule_export]

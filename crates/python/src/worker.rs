@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use rankwatch_core::duration;
 use rankwatch_core::stack::Sighting;
 use rankwatch_core::worker_message::FromWorker;
-use rankwatch_tap::{cuda, keeper, threads, watchdog};
+use rankwatch_tap::{cuda, fault, keeper, threads, watchdog};
 
 use crate::courier::{self, Courier};
 use crate::faults::{PyStack, stack};
@@ -86,6 +86,11 @@ pub fn send_sighting(
         children: Vec::new(),
     };
     keeper::tell(&FromWorker::Sighted(sighting));
+}
+
+#[pyfunction]
+pub fn want_callbacks() {
+    fault::HAS_CALLBACKS.store(true, Relaxed);
 }
 
 #[pyfunction]

@@ -1,6 +1,6 @@
 //! A fault inside the worker: arm the exception, then cancel, then learn whether it is tainted.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
@@ -52,6 +52,8 @@ static STATE: Mutex<State> = Mutex::new(State {
     rounds: 0,
 });
 static CHANGED: Condvar = Condvar::new();
+/// Without callbacks, the end of a worker need not wait for the GIL.
+pub static HAS_CALLBACKS: AtomicBool = AtomicBool::new(false);
 
 impl State {
     /// The fault that a failure belongs to if it happens now.
@@ -73,7 +75,7 @@ pub(crate) fn arm(keeper: &Keeper, notice: Notice) {
     drop(state);
     cancel(keeper, number);
     keeper::tell(&FromWorker::Armed);
-    if expected {
+    if expected || !HAS_CALLBACKS.load(Relaxed) {
         keeper::tell(&FromWorker::CallbacksDone);
     } else {
         keeper.python.post(Errand::Callbacks);

@@ -6,6 +6,7 @@ from typing import Any
 from .. import _native
 from .._api import JOINED
 from .._warn import warn_once
+from . import flight_recorder
 
 #: This process's rank and world size in the mesh, once it has tried to join.
 place: tuple[int, int] | None = None
@@ -23,6 +24,7 @@ def join(store: Any, rank: int, world_size: int) -> bool:
         os.environ[JOINED] = "1"
         try:
             _joined = _exchange_cards(store, rank, world_size)
+            flight_recorder.dump_on_fault_if_asked(rank)
         except (RuntimeError, OSError) as error:
             warn_once(
                 f"rank {rank} cannot use the store, so it runs as on stock PyTorch: {error}",

@@ -180,6 +180,10 @@ impl Node {
         let observed_fault = self.fault.is_some() && !self.terms.policy.raises();
         if self.worker.exit.is_some() || observed_fault {
             picture.waits.clear();
+        } else if self.worker.exiting {
+            // Python's exit does not wait for Gloo, or for a daemon thread that does.
+            let on_gpu = |lane| self.journal.group(lane).is_some_and(|group| group.on_gpu);
+            picture.waits.retain(|wait, _| on_gpu(wait.spot.lane));
         }
         let asked = survey.question.history;
         if let Some(history) = asked.and_then(|spot| self.journal.history_up_to(self.now, spot)) {
