@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-
 import rankwatch
 from support.jobs import RANKWATCH
 
@@ -104,7 +103,9 @@ def test_bad_arguments_to_the_api_are_refused(command, call):
 KINDS = "declared died left unresponsive unreachable comm_error mismatch deadlock timeout"
 
 
-@pytest.mark.parametrize("kind", ["exception", *(pytest.param(it, marks=pytest.mark.slow) for it in KINDS.split())])
+@pytest.mark.parametrize(
+    "kind", ["exception", *(pytest.param(it, marks=pytest.mark.slow) for it in KINDS.split())]
+)
 def test_each_drill_gives_its_kind_of_fault(command, tmp_path, kind):
     result = command("drill", kind, CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 0, result.stderr

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-
 from rankwatch import _native
 
 pytestmark = pytest.mark.core
@@ -13,8 +12,12 @@ pytestmark = pytest.mark.core
 
 def test_every_nccl_function_that_torch_imports_is_tapped_or_listed_as_harmless():
     libraries = (Path(torch.__file__).parent / "lib").glob("*.so")
-    listing = subprocess.check_output(["nm", "--dynamic", "--undefined-only", *libraries], text=True)
-    imported = {word.split("@")[0] for word in listing.split() if word.startswith(("nccl", "pnccl"))}
+    listing = subprocess.check_output(
+        ["nm", "--dynamic", "--undefined-only", *libraries], text=True
+    )
+    imported = {
+        word.split("@")[0] for word in listing.split() if word.startswith(("nccl", "pnccl"))
+    }
     if not torch.distributed.is_nccl_available():
         pytest.skip("this torch has no NCCL")
     assert "ncclAllReduce" in imported

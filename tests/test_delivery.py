@@ -1,7 +1,6 @@
 """One fault gives one exception, in the right thread, and the process still works afterwards."""
 
 import pytest
-
 from support.soak import soak
 
 
@@ -21,7 +20,8 @@ def test_ddp_gets_fault_in_backward_then_trains_again_in_a_new_group(run):
 
         @rankwatch.on_fault
         def page(fault):
-            note("callback", kind=fault.kind, main=threading.current_thread() is threading.main_thread())
+            on_main = threading.current_thread() is threading.main_thread()
+            note("callback", kind=fault.kind, main=on_main)
 
         init()
         for _ in range(2):
@@ -46,7 +46,9 @@ def test_ddp_gets_fault_in_backward_then_trains_again_in_a_new_group(run):
     assert job.statuses == [0]
     assert [(it["kind"], it["culprits"]) for it in job.incidents] == [("declared", [1])] * 2
     assert (job.noted("fault"), job.noted("error")) == ([0, 0, 2, 2], [1, 1])
-    assert job.noted("refused") == job.noted("callback") == job.noted("handled") == [0, 0, 1, 1, 2, 2]
+    assert (
+        job.noted("refused") == job.noted("callback") == job.noted("handled") == [0, 0, 1, 1, 2, 2]
+    )
     assert {(it["kind"], it["main"]) for it in job.notes("callback")} == {("declared", False)}
     assert [note["value"] for note in job.notes("gradient")] == [48, 48, 48]
 
@@ -95,12 +97,13 @@ def test_a_new_group_does_not_wait_for_a_dead_rank(run):
         "dist.recv(ones(), 1) if rank else dist.send(ones(), 1)",
         "dist.recv(ones()) if rank else dist.monitored_barrier()",
         "dist.all_reduce(ones(), async_op=True).get_future().wait() if rank else dist.new_group()",
-        "dist.all_reduce(ones(), async_op=True); time.sleep(600) if rank else threading.Event().wait()",
+        "dist.all_reduce(ones(), async_op=True); (time.sleep if rank else never)(600)",
     ],
 )
 def test_every_way_of_waiting_ends_in_fault(run, wait):
     job = run(
         f"""
+        never = threading.Event().wait
         init()
         let_others_block()
         if rank == 1:
@@ -140,7 +143,9 @@ def test_a_rank_with_nothing_in_flight_hears_at_its_next_collective(run):
     job.assert_fault("died", [1])
     assert (job.folder / "clean").exists()
     assert not job.notes("fault")[0]["tainted"]
-    assert [(it["kind"], it["culprits"], it["tainted"]) for it in job.notes("again")] == [("died", [1], False)] * 3
+    assert [(it["kind"], it["culprits"], it["tainted"]) for it in job.notes("again")] == [
+        ("died", [1], False)
+    ] * 3
 
 
 @pytest.mark.parametrize("wait", ["work.wait()", "[time.sleep(0.01) for _ in range(60000)]"])
@@ -227,12 +232,11 @@ def test_a_tainted_rank_does_not_overwrite_a_good_checkpoint(run):
         x = ones()
         writers = {
             "torch": lambda: save({"weights": [x]}, folder / "good.pt"),
-            "safetensors": lambda: safetensors.torch.save_file({"x": x}, folder / "good.safetensors"),
+            "safetensors": lambda: safetensors.torch.save_file({"x": x}, folder / "good.st"),
             "dcp": lambda: dcp.save({"x": x}, checkpoint_id=folder / "good", no_dist=True),
         }
-        contents = lambda: {str(it): it.read_bytes() for it in folder.glob("good*/*") or []} | {
-            str(it): it.read_bytes() for it in folder.glob("good.*")
-        }
+        files = lambda: [*folder.glob("good/*"), *folder.glob("good.*")]
+        contents = lambda: {file: file.read_bytes() for file in files()}
         if rank == 0:
             [write() for write in writers.values()]
         let_others_block()

@@ -6,7 +6,6 @@ import signal
 from pathlib import Path
 
 import pytest
-
 from support.jobs import eventually
 
 WAIT = """
@@ -156,8 +155,7 @@ def test_a_broken_connection_between_living_ranks_is_a_comm_error(run):
         import socket
 
         def sockets():
-            links = {it.name: os.readlink(it) for it in Path("/proc/self/fd").iterdir() if it.exists()}
-            return {(int(fd), link) for fd, link in links.items() if link.startswith("socket")}
+            return {int(it.name) for it in Path("/proc/self/fd").iterdir() if it.is_socket()}
 
         init()
         before = sockets()
@@ -165,7 +163,7 @@ def test_a_broken_connection_between_living_ranks_is_a_comm_error(run):
         dist.barrier(group)
         let_others_block()
         if rank == 1:
-            for descriptor, _ in sockets() - before:
+            for descriptor in sockets() - before:
                 link = socket.socket(fileno=os.dup(descriptor))
                 if not link.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
                     link.shutdown(socket.SHUT_RDWR)

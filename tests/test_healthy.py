@@ -16,7 +16,12 @@ def test_jobs_that_look_wrong_raise_nothing_and_give_stock_results(run):
 
 
 def test_a_script_destroys_its_group_and_makes_another(run):
-    body = "for turn in range(5):\n    time.sleep(0.2 * (rank == turn % 3))\n    init()\n    dist.destroy_process_group()"
+    body = """
+        for turn in range(5):
+            time.sleep(0.2 * (rank == turn % 3))
+            init()
+            dist.destroy_process_group()
+    """
     run(body, launcher="run").assert_healthy()
 
 

@@ -81,7 +81,11 @@ def test_a_slow_rank_gives_one_warning_for_each_call_site(run):
         "--warn-after=1s",
     )
     (warning,) = job.said()
-    for words in ("ranks 1, 2 have waited", job.place("# waiting"), f"rank 0 is at {job.place('# slow')}"):
+    for words in (
+        "ranks 1, 2 have waited",
+        job.place("# waiting"),
+        f"rank 0 is at {job.place('# slow')}",
+    ):
         assert words in warning
     assert 'in phase "save", inside an except block for OSError' in warning
     assert (job.statuses, job.incidents) == ([0, 0, 0], [])
@@ -218,7 +222,9 @@ def test_ranks_that_call_new_group_differently(run):
 
 def test_a_rank_inside_a_library_that_communicates_is_not_blamed(run, tmp_path):
     # Stands in for mpi4py, whose methods are compiled and leave no frame either.
-    (tmp_path / "mpi4py.py").write_text("import time\nclass Comm:\n    Barrier = staticmethod(time.sleep)")
+    (tmp_path / "mpi4py.py").write_text(
+        "import time\nclass Comm:\n    Barrier = staticmethod(time.sleep)"
+    )
     job = run(
         f"""
         sys.path.append({str(tmp_path)!r})

@@ -78,7 +78,12 @@ def test_observe_leaves_errors_and_statuses_to_torch(start):
 
 
 def test_rank_0s_policy_holds(run):
-    choose = ["sh", "-c", 'RANKWATCH_POLICY=$([ $RANK = 0 ] && echo raise || echo kill) exec "$@"', "-"]
+    choose = [
+        "sh",
+        "-c",
+        'RANKWATCH_POLICY=$([ $RANK = 0 ] && echo raise || echo kill) exec "$@"',
+        "-",
+    ]
     job = run(LINGER.format(pause=0, linger=0), ranks=2, prefix=choose)
     job.assert_fault("declared", [1], heard_by=[0, 1])
 
@@ -111,7 +116,9 @@ def test_once_a_worker_is_gone_the_others_have_the_grace(run):
 
 def test_a_stopped_rank_still_times_out_where_monitoring_is_off(start):
     body = "init()\nnote('ready')\nrank and os.kill(os.getpid(), signal.SIGSTOP)\ndist.barrier()"
-    job = start(body, "--timeout=2s", "--grace=1s", ranks=2, env={"TORCH_NCCL_ENABLE_MONITORING": "0"})
+    job = start(
+        body, "--timeout=2s", "--grace=1s", ranks=2, env={"TORCH_NCCL_ENABLE_MONITORING": "0"}
+    )
     assert (job.finish().incident["kind"], job.incident["culprits"]) == ("timeout", [1])
 
 

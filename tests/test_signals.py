@@ -5,7 +5,6 @@ import signal
 import time
 
 import pytest
-
 from support.jobs import eventually
 
 BLOCKED = """
@@ -75,7 +74,11 @@ def test_sigterm_to_one_rank_is_a_death(start):
 
 
 def test_a_killed_launcher_leaves_no_process(start):
-    body = "    signal.signal(signal.SIGTERM, signal.SIG_IGN)\n    rank and os.fork() == 0 and time.sleep(600)"
+    body = """
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if rank and os.fork() == 0:
+        time.sleep(600)
+    """
     job = start(body + BLOCKED, "--grace=1s", launcher="run", ranks=2).wait_for("ready")
     job.processes[0].kill()
     assert job.finish().living() == []

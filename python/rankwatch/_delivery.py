@@ -72,10 +72,10 @@ def _may_interrupt(thread: int, frame: FrameType | None) -> bool:
     # A thread that makes its calls inside an `except` block is working, not handling.
     if handled is None or id(handled) == _native.handled_at_last_call():
         return True
-    if is_fault(handled) or not isinstance(handled, Exception) or _native.context_is_dead(False):
-        # This is the thread's one exception. After any other, `Fault` comes once it is handled.
-        if not isinstance(handled, GeneratorExit):
-            _native.serve(thread)
+    # These are the thread's one exception. After any other, `Fault` comes once it is handled.
+    ends_the_script = isinstance(handled, KeyboardInterrupt | SystemExit)
+    if ends_the_script or is_fault(handled) or _native.context_is_dead(False):
+        _native.serve(thread)
     return False
 
 

@@ -34,7 +34,7 @@ class Fault(DistBackendError):  # type: ignore[misc]
 
     @property
     def tainted(self) -> bool:
-        """Whether this rank's tensors may hold garbage from a cancelled or mismatched collective."""
+        """Whether this rank's tensors may hold garbage from a cancelled or mismatched call."""
         if self._tainted is None:
             self._tainted = _native.is_tainted(self._number)
         return self._tainted

@@ -5,7 +5,6 @@ import re
 import subprocess
 
 import pytest
-
 from support.disagreements import Disagreements
 from support.jobs import RANKWATCH
 
@@ -47,9 +46,21 @@ BAD_KERNEL = """
 @pytest.mark.parametrize(
     ("failure", "origin", "words"),
     [
-        ("poison('assert')", "compute", ["CUDA_ERROR_ASSERT", "device-side assert", "index out of bounds"]),
-        ("poison('address')", "compute", ["CUDA_ERROR_ILLEGAL_ADDRESS", "no collective was running"]),
-        ("dist.all_reduce(dangling)", "collective", ["all_reduce #3 was running on memory that is not"]),
+        (
+            "poison('assert')",
+            "compute",
+            ["CUDA_ERROR_ASSERT", "device-side assert", "index out of bounds"],
+        ),
+        (
+            "poison('address')",
+            "compute",
+            ["CUDA_ERROR_ILLEGAL_ADDRESS", "no collective was running"],
+        ),
+        (
+            "dist.all_reduce(dangling)",
+            "collective",
+            ["all_reduce #3 was running on memory that is not"],
+        ),
         (
             "dist.all_reduce(x, group=late, async_op=True); time.sleep(1); poison('address')",
             "unknown",
@@ -62,7 +73,11 @@ def test_a_cuda_error_says_where_it_came_from(run, failure, origin, words):
     job.assert_fault("cuda_error", [1])
     said = "\n".join([job.incident["summary"], *job.incident["details"]])
     assert job.incident["origin"] == origin
-    for expected in [*words, "The last collective that finished is all_reduce #", "uncorrected ECC errors"]:
+    for expected in [
+        *words,
+        "The last collective that finished is all_reduce #",
+        "uncorrected ECC errors",
+    ]:
         assert expected in said
     uuid = re.search(r"GPU-[0-9a-f-]{36}", said)[0]
     assert uuid in subprocess.check_output(["nvidia-smi", "-L"], text=True)
@@ -129,7 +144,9 @@ def test_eager_connection_and_split_groups(run):
     assert job.statuses == [1, -9, 1]
 
 
-@pytest.mark.parametrize("kind", ["cuda_error", "died", "left", "unresponsive", "mismatch", "deadlock"])
+@pytest.mark.parametrize(
+    "kind", ["cuda_error", "died", "left", "unresponsive", "mismatch", "deadlock"]
+)
 def test_drills(tmp_path, kind):
     result = subprocess.run([*RANKWATCH, "drill", kind], cwd=tmp_path, timeout=240)
     (report,) = (tmp_path / "rankwatch-reports").iterdir()

@@ -1,7 +1,6 @@
 """The other ranks get `Fault` wherever they sit, and the poisoned rank keeps working."""
 
 import pytest
-
 from support.soak import soak
 
 pytestmark = pytest.mark.gpu

@@ -4,6 +4,8 @@ import pytest
 
 CALLS = """
     init()
+    # Rank 0 sends nothing in this one, which must not switch the comparison off.
+    dist.all_to_all_single(ones(3), ones(3 * rank), [0, 1, 2], [rank] * 3)
     pair = dist.new_group([1, 2])
     if rank:
         dist.barrier(pair)
@@ -24,9 +26,19 @@ class Disagreements:
     @pytest.mark.parametrize(
         ("usual", "odd", "words"),
         [
-            pytest.param("dist.all_reduce(x)", "dist.all_reduce(integers)", ["4 x float32", "4 x int32"], marks=pytest.mark.core),
+            pytest.param(
+                "dist.all_reduce(x)",
+                "dist.all_reduce(integers)",
+                ["4 x float32", "4 x int32"],
+                marks=pytest.mark.core,
+            ),
             ("dist.all_reduce(x)", "dist.all_reduce(longer)", ["4 x float32", "4194304 x float32"]),
-            pytest.param("dist.reduce(x, 1)", "dist.reduce(x, 1, dist.ReduceOp.MAX)", ["sum, root 1", "max, root 1"], marks=pytest.mark.core),
+            pytest.param(
+                "dist.reduce(x, 1)",
+                "dist.reduce(x, 1, dist.ReduceOp.MAX)",
+                ["sum, root 1", "max, root 1"],
+                marks=pytest.mark.core,
+            ),
             ("dist.broadcast(x, 0)", "dist.broadcast(x, 2)", ["root 0", "root 2"]),
             ("dist.all_reduce(x)", "dist.barrier()", ["all_reduce", "barrier"]),
         ],
@@ -53,7 +65,15 @@ class Disagreements:
         job.assert_fault("mismatch", [1, 2], heard_by=[0, 1, 2])
 
     def test_a_silent_mismatch_in_the_last_call_fails_the_job(self, run):
-        job = run("init()\ndist.all_reduce(ones(dtype=[torch.float32, torch.int32][rank]))\nsync()\nos._exit(0)", ranks=2)
+        job = run(
+            """
+            init()
+            dist.all_reduce(ones(dtype=[torch.float32, torch.int32][rank]))
+            sync()
+            os._exit(0)
+            """,
+            ranks=2,
+        )
         assert (job.incident["kind"], job.statuses) == ("mismatch", [1, 1])
 
     def test_a_collective_on_rank_0_alone(self, run):
@@ -73,7 +93,9 @@ class Disagreements:
         assert job.place("# alone") in job.incident["summary"]
         assert job.place("# all") in job.incident["summary"]
 
-    @pytest.mark.parametrize("skip", ["if rank == 1 and step == 7: break", "if rank == 1 and step == 3: continue"])
+    @pytest.mark.parametrize(
+        "skip", ["if rank == 1 and step == 7: break", "if rank == 1 and step == 3: continue"]
+    )
     def test_uneven_batches_and_a_skipped_backward(self, run, skip):
         job = run(
             f"""

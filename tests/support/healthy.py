@@ -1,7 +1,24 @@
 """Programs that look wrong and are not. `main` runs them all in one job."""
 
-from kit import DDP, backend, device, dist, folder, init, note, ones, os, rank, size, sync, sys
-from kit import threading, time, timedelta, torch
+from kit import (
+    DDP,
+    backend,
+    device,
+    dist,
+    folder,
+    init,
+    note,
+    ones,
+    os,
+    rank,
+    size,
+    sync,
+    sys,
+    threading,
+    time,
+    timedelta,
+    torch,
+)
 
 
 def dawdle(who=1):
@@ -65,7 +82,9 @@ def async_save_beside_training():
     import torch.distributed.checkpoint as dcp
 
     x = ones()
-    saved = dcp.async_save({"x": x}, checkpoint_id=folder / "saved", process_group=dist.new_group(backend="gloo"))
+    saved = dcp.async_save(
+        {"x": x}, checkpoint_id=folder / "saved", process_group=dist.new_group(backend="gloo")
+    )
     for _ in range(20):
         dist.all_reduce(x, dist.ReduceOp.MAX)
     saved.result()
@@ -143,9 +162,11 @@ def object_collectives():
 def a_refused_argument_on_one_rank():
     if rank == 1:
         try:
-            dist.all_gather([ones()], ones())
+            dist.broadcast(ones(), group_src=size)
         except (RuntimeError, ValueError):
             dawdle()
+        else:
+            raise AssertionError("torch has accepted a root that does not exist")
     dist.all_reduce(x := ones())
     return x
 

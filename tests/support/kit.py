@@ -10,11 +10,10 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+import rankwatch
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
-
-import rankwatch
 
 rank = int(os.environ.get("RANK", 0))
 size = int(os.environ.get("WORLD_SIZE", 1))
@@ -92,7 +91,13 @@ if device == "cuda" and "KIT_FAKE_GPU" not in os.environ:
         @property
         def __cuda_array_interface__(self):
             data = (_target.data_ptr(), False)
-            return {"shape": (2,), "strides": (1 << 40,), "typestr": "<f4", "data": data, "version": 2}
+            return {
+                "shape": (2,),
+                "strides": (1 << 40,),
+                "typestr": "<f4",
+                "data": data,
+                "version": 2,
+            }
 
     _wild = torch.as_tensor(_Wild())
     _wild[:1].add_(1)

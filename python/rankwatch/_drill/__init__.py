@@ -51,8 +51,7 @@ def run(name: str | None = None) -> None:
         command = [sys.executable, "-m", "rankwatch", "run", "--policy=raise", *options]
         command += ["--share-gpu"] * (0 < gpus < RANKS)
         command += ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={RANKS}"]
-        # torchrun's account of the failure would only repeat the verdict.
-        env = {"OMP_NUM_THREADS": "1", "TORCH_LOGS": "-torch.distributed.elastic", **os.environ}
+        env = {"OMP_NUM_THREADS": "1", **os.environ}
         subprocess.run([*command, script, name, backend, folder], env=env, check=False)
         reports = {Path(file.read_text()) for file in Path(folder).glob("cleaned-up-*")}
         survivors = all((Path(folder) / f"cleaned-up-{rank}").exists() for rank in (0, 2))

@@ -94,7 +94,9 @@ def _serve_store(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         # The real store then shares this one's server.
         shared = {"multi_tenant": True, "use_libuv": given.get("use_libuv", True)}
         address = given["hostname"], given["port"]
-        early = sys.modules["torch.distributed"].TCPStore(*address, size, True, timeout, False, **shared)
+        early = sys.modules["torch.distributed"].TCPStore(
+            *address, size, True, timeout, False, **shared
+        )
     except (RuntimeError, TypeError, ValueError):
         return real(*args, **kwargs)
     if not (mesh.join(c10d.PrefixStore("default_pg", early), 0, size) and _attach()):

@@ -76,7 +76,7 @@ impl<'a> Arguments<'a> {
         Self { parameters, words }
     }
 
-    /// The first tensor's type, and the elements of all tensors, in one argument.
+    /// The type of an argument's first tensor that has elements, and the elements of all.
     fn data(&self, index: usize) -> (Option<u8>, u64) {
         let (mut first, mut total) = (None, 0);
         let mut add = |tensor: usize| {
@@ -85,7 +85,9 @@ impl<'a> Arguments<'a> {
             unsafe {
                 (aoti_torch_get_numel(tensor, &mut count), aoti_torch_get_dtype(tensor, &mut dtype))
             };
-            first.get_or_insert(dtype as u8);
+            if total == 0 {
+                first = Some(dtype as u8);
+            }
             total += count as u64;
         };
         let word = self.words.get(index).copied().unwrap_or_default();
@@ -120,7 +122,8 @@ impl<'a> Arguments<'a> {
         // Ranks may bring uneven parts to a gather of all, but agree on the whole.
         let (dtype, count) = match op {
             Op::Barrier => (None, 0),
-            Op::ReduceScatter | Op::Gather | Op::AllToAll => self.data(1),
+            Op::ReduceScatter | Op::Gather => self.data(1),
+            Op::AllToAll => Some(self.data(1)).filter(|sent| sent.1 > 0).unwrap_or(self.data(0)),
             _ => self.data(0),
         };
         let root = match op {
@@ -151,7 +154,7 @@ impl<'a> Arguments<'a> {
             (Op::Recv, Some(tag), None) => Route::AnySource { to: group.me, tag },
             _ => Route::All,
         };
-        // An empty tensor's type does not matter.
+        // A rank that neither sends nor receives may pass any type.
         Some((route, signature, op != Op::AllToAll || count > 0))
     }
 }
