@@ -90,3 +90,19 @@ def test_an_endless_kernel_is_blamed(run):
     job.assert_fault("timeout", [1])
     assert "held up by a GPU kernel that runs before all_reduce" in job.cohort(1)["doing"]
     assert "waiting in all_reduce" in job.cohort(0)["doing"]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("split", ["new_group([0])", "split_group(split_ranks=[[0, 1]])"])
+def test_a_split_waits_for_every_rank_and_the_late_one_is_named(run, split):
+    job = run(
+        f"""
+        init(device_id=torch.device("cuda:0"))
+        if rank == 1:
+            wait_for("handled", [0])
+        with handler():
+            dist.{split}
+        """,
+        "--timeout=2s",
+    )
+    job.assert_fault("timeout", [1], heard_by=[0, 1])

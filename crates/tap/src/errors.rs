@@ -85,7 +85,8 @@ fn is_from_a_transport(text: &str) -> bool {
 
 fn is_from_the_store(text: &str) -> bool {
     let words = [
-        "wait timeout", "waiting for clients",
+        "wait timeout",
+        "waiting for clients",
         "Failed to recv",
         "Connection reset",
         "Connection was likely closed",

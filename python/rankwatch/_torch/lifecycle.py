@@ -106,6 +106,14 @@ def _serve_store(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _form(forming, True, lambda: real(*args, **kwargs))
 
 
+def _is_split(c10d: Any, given: dict[str, Any]) -> bool:
+    """Whether NCCL splits this group off the default one, which takes all ranks of that."""
+    default = c10d._get_default_group()
+    on_nccl = all("nccl" in str(it) for it in (given["backend"], c10d.get_backend(default)))
+    lazy = getattr(given.get("backend_options"), "lazy_init", False)
+    return on_nccl and default.bound_device_id is not None and not lazy
+
+
 def _create(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not _native.is_watched():
         return real(*args, **kwargs)
@@ -119,11 +127,14 @@ def _create(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     after_fault = _native.fault_is_open()
     here, timeout = world.current, given.get("timeout")
     ranks = list(given["global_ranks_in_group"] or range(given["group_size"]))
-    if here is None or here.rank not in ranks or not isinstance(timeout, timedelta):
+    needed = ranks
+    if here and not is_default and _is_split(c10d, given):
+        needed = list(range(c10d.get_world_size()))
+    if here is None or here.rank not in needed or not isinstance(timeout, timedelta):
         return real(*call.args, **call.kwargs)
 
     name = "" if is_default else _shown_name(given.get("group_desc"), given["group_name"])
-    forming = here.new_group(given["group_name"], name, ranks, timeout)
+    forming = here.new_group(given["group_name"], name, needed, timeout)
     with _delivery.shield():
         result = _form(forming, is_default, lambda: real(*call.args, **call.kwargs))
         if isinstance(result[0], c10d.ProcessGroup) and result[0] not in here.watched:
@@ -139,7 +150,16 @@ def _split(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     here = world.current if _native.is_watched() else None
     if here and here.is_cancelled:
         _delivery.raise_fault()
-    group = real(*args, **kwargs)
+    given = inspect.signature(real).bind(*args, **kwargs).arguments
+    parent = given.get("parent_pg") or c10d.GroupMember.WORLD
+    if here and parent in here.watched:
+        ranks = c10d.get_process_group_ranks(parent)
+        limit = given.get("timeout") or here.watched[parent][0].timeout
+        forming = here.new_group(f"split {parent.group_name}", "split", ranks, limit)
+        with _delivery.shield():
+            group = _form(forming, False, lambda: real(*args, **kwargs))
+    else:
+        group = real(*args, **kwargs)
     if here and isinstance(group, c10d.ProcessGroup) and group not in here.watched:
         name = _shown_name(group.group_desc, group.group_name)
         timeout = attach.backends_of(group)[0].options._timeout

@@ -2,7 +2,7 @@
 //!
 //! The driver's own reference to `stderr` is pointed at a stream that copies what passes.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_char, c_void};
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::SeqCst};
 
 use parking_lot::Mutex;
@@ -59,16 +59,14 @@ extern "C" fn write(_: *mut c_void, bytes: *const c_char, length: usize) -> isiz
 }
 
 pub fn listen() {
-    const UNBUFFERED: c_int = libc::_IONBF;
     let functions = Functions { read: 0, write, seek: 0, close: 0 };
     // SAFETY: a stream that only writes needs no other function.
     let stream = unsafe { fopencookie(std::ptr::null_mut(), c"w".as_ptr(), functions) };
-    // SAFETY: nothing has used the stream yet.
-    if stream.is_null()
-        || unsafe { libc::setvbuf(stream, std::ptr::null_mut(), UNBUFFERED, 0) } != 0
-    {
+    if stream.is_null() {
         return;
     }
+    // SAFETY: nothing has used the stream yet.
+    unsafe { libc::setvbuf(stream, std::ptr::null_mut(), libc::_IONBF, 0) };
     COPYING.store(stream, SeqCst);
     let drivers = elf::loaded().into_iter().filter(|object| object.is_named("libcuda.so"));
     for import in drivers.flat_map(elf::Object::imports).filter(|import| import.name == b"stderr") {

@@ -9,7 +9,9 @@ use parking_lot::Mutex;
 use rankwatch_core::call::{Op, Progress, Route, Signature};
 use rankwatch_ring::Flag;
 
-use super::{Code, IN_PROGRESS, REMOTE_ERROR, SUCCESS, comms, is_failure};
+use super::{
+    Code, IN_PROGRESS, INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR, SUCCESS, comms, is_failure,
+};
 use crate::calls::{self, Handle, Issued};
 use crate::cuda::{self, driver};
 use crate::groups::Group;
@@ -79,6 +81,7 @@ pub fn launch(comm: usize, stream: usize, buffers: &[usize], real: impl FnOnce()
         SPOILED.set(is_batching());
         return if is_batching() { SUCCESS } else { REMOTE_ERROR };
     }
+    let mut is_first = false;
     match calls::current() {
         Some(active) if active.op.forms_a_group() => {}
         Some(active) => {
@@ -87,6 +90,7 @@ pub fn launch(comm: usize, stream: usize, buffers: &[usize], real: impl FnOnce()
                 calls::note_issued(Issued::Captured);
                 *CAPTURED.lock() = Some(handle.group);
             } else if active.issued == Issued::Nothing {
+                is_first = true;
                 calls::note_issued(Issued::Queued);
                 if !buffers.iter().all(|&buffer| buffer == 0 || driver::is_allocated(buffer)) {
                     handle.slot().set(handle.ticket, Flag::BadBuffer, true);
@@ -106,6 +110,11 @@ pub fn launch(comm: usize, stream: usize, buffers: &[usize], real: impl FnOnce()
         }
     }
     let code = comms::note_result(real());
+    if is_first && matches!(code, INVALID_ARGUMENT | INVALID_USAGE) {
+        // NCCL has refused the arguments, so the other ranks never hear of this call.
+        calls::note_issued(Issued::Nothing);
+        STARTED.with_borrow_mut(Vec::pop);
+    }
     if !is_batching() {
         finish(code);
     }
