@@ -5,7 +5,7 @@ JOBS ?= 2
 
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find crates python -type f ! -name '*.pyc' ! -name '*.so')
-PIP = $(VENV)/bin/python -m pip install --quiet
+PIP = $(VENV)/bin/python -m pip install --quiet --no-compile
 PYTEST = -m pytest --numprocesses=$(JOBS)
 
 .PHONY: demo install lint test test-core test-full test-gpu bench

@@ -126,3 +126,21 @@ def test_kill_does_not_wait_for_a_held_gil(run):
     body = "import ctypes\ninit()\nrank and ctypes.PyDLL(None).sleep(600)\ndist.barrier()"
     job = run(body, "--policy=kill", "--timeout=1s", "--grace=never", ranks=2)
     assert (job.incident["kind"], job.statuses) == ("timeout", [1, 1])
+
+
+def test_torchrun_restarts_a_failed_job_and_each_attempt_has_its_incident(run):
+    job = run(
+        """
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        init()
+        if attempt < 2 and rank == attempt:
+            die()
+        with handler():
+            dist.barrier()
+        """,
+        "--max-restarts=2",
+        launcher="run",
+        ranks=2,
+    )
+    assert [(it["attempt"], it["culprits"]) for it in job.incidents] == [(0, [0]), (1, [1])]
+    assert (job.noted("fault"), job.noted("passed"), job.statuses) == ([0, 1], [0, 1], [0])

@@ -151,3 +151,20 @@ def test_drills(tmp_path, kind):
     result = subprocess.run([*RANKWATCH, "drill", kind], cwd=tmp_path, timeout=240)
     (report,) = (tmp_path / "rankwatch-reports").iterdir()
     assert (result.returncode, json.loads(report.read_text())["kind"]) == (0, kind)
+
+
+def test_a_rank_that_never_reaches_init_is_named(run):
+    job = run(
+        """
+        note("imported")
+        if rank == 2:
+            time.sleep(600)
+        wait_for("imported", range(size))
+        with handler():
+            init(timeout=timedelta(seconds=5))
+        """,
+        "--warn-after=2s",
+        launcher="run",
+    )
+    job.assert_fault("timeout", [2])
+    assert len(job.said("rank 2 has not reached init_process_group")) == 2

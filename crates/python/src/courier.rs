@@ -12,7 +12,7 @@ use rankwatch_core::worker_message::INTERRUPT_SIGNAL;
 use rankwatch_tap::{Errand, Interpreter, fault, keeper, threads};
 
 const LAST_ERRANDS: Duration = Duration::from_secs(2);
-const OBSERVED_CALLBACKS: Duration = Duration::from_secs(30);
+const LAST_CALLBACKS: Duration = Duration::from_secs(30);
 
 struct Queue {
     errands: VecDeque<Errand>,
@@ -118,6 +118,8 @@ fn run_attached(py: Python<'_>, errand: Errand) {
 
 /// Finishes the errands that are waiting, and takes no more. Called without the GIL.
 pub fn close() {
+    // Where the keeper is ending the job, its grace is the limit for callbacks.
+    let has_grace = keeper::policy().intervenes() && fault::is_open();
     let mut queue = QUEUE.lock();
     queue.closed = true;
     CHANGED.wait_while_for(
@@ -125,7 +127,6 @@ pub fn close() {
         |queue| queue.busy || !queue.errands.is_empty(),
         LAST_ERRANDS,
     );
-    // Where the keeper ends the job, its grace is the limit.
-    let limit = if keeper::policy().intervenes() { Duration::MAX } else { OBSERVED_CALLBACKS };
+    let limit = if has_grace { Duration::MAX } else { LAST_CALLBACKS };
     CHANGED.wait_while_for(&mut queue, |queue| queue.callbacks > 0, limit);
 }

@@ -122,7 +122,7 @@ pub(crate) fn settle(keeper: &Keeper, number: FaultNumber, clean: bool) {
     {
         return;
     }
-    state.tainted = Some(!clean);
+    state.tainted = Some(!clean || cuda::is_dead());
     let interrupts = !clean && !state.reformed && keeper::policy().raises();
     drop(state);
     CHANGED.notify_all();

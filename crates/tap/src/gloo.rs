@@ -23,6 +23,8 @@ type Millis = i64;
 const UNSET: Millis = -1;
 /// What `Work::wait` gets when the script names no timeout.
 const NO_TIMEOUT: Millis = 0;
+/// How long Gloo's event loop sleeps when nothing happens.
+const LOOP_TICK: c_int = 10;
 const TEN_YEARS: Millis = 10 * 365 * 86_400_000;
 
 type ByAddress = Mutex<FxHashMap<usize, Handle>>;
@@ -33,6 +35,8 @@ static WORKS: ByAddress = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
 static BUFFERS: ByAddress = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
 /// Spares collectives the lock of `BUFFERS`.
 static BUFFER_COUNT: AtomicUsize = AtomicUsize::new(0);
+/// How many threads are making Gloo close its sockets.
+static CLOSING: AtomicUsize = AtomicUsize::new(0);
 static WAITERS: Mutex<Vec<Waiter>> = Mutex::new(Vec::new());
 
 thread_local! {
@@ -131,6 +135,10 @@ fn wait(
     let timeout = if is_groups && keeper::policy().intervenes() { TEN_YEARS } else { timeout };
     let mut completed = !handle.group.is_cancelled() && real(timeout);
     while !completed && handle.group.is_cancelled() {
+        CLOSING.fetch_add(1, Relaxed);
+        let _closed = Finally(|| {
+            CLOSING.fetch_sub(1, Relaxed);
+        });
         completed = real(1);
     }
     returned.set(true);
@@ -168,6 +176,20 @@ pub fn hooks() -> Vec<Hook> {
                 real(work);
             }
         ),
+        // Gloo waits for a turn of its event loop for each socket that it closes, so a cancel
+        // would take 10 ms for each member of the group.
+        hook!("epoll_wait", |real,
+                             poll: c_int,
+                             events: usize,
+                             most: c_int,
+                             timeout: c_int|
+         -> c_int {
+            let hurry = timeout == LOOP_TICK && CLOSING.load(Relaxed) > 0;
+            if hurry {
+                std::thread::sleep(Duration::from_micros(50));
+            }
+            real(poll, events, most, if hurry { 0 } else { timeout })
+        }),
         // These two wake the script, so the record is brought up to date first.
         hook!("_ZN4c10d16ProcessGroupGloo9AsyncWork14finishWorkGlooEv", |real,
                                                                          work: usize|

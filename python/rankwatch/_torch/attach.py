@@ -49,6 +49,11 @@ def watchable_classes() -> tuple[type, ...]:
             "x86-64 is), so collectives run as on stock PyTorch"
         )
         return ()
+    if version > NEWEST:
+        warn_once(
+            f"torch {torch.__version__} is newer than this rankwatch, so the roots and reductions "
+            "of calls are not compared: upgrade rankwatch"
+        )
     folder = os.path.join(os.path.dirname(torch._C.__file__), "lib")
     gloo, nccl, unknown = _native.attach(folder, version <= NEWEST)
     if unknown:

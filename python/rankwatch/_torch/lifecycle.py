@@ -60,9 +60,13 @@ def _begin_world(c10d: Any, call: inspect.BoundArguments) -> None:
     notice = _native.notice()
     faults = notice[0] + 1 if notice and _native.policy() != "observe" else 0
     world.current = world.World(f"{faults}.{_begun[faults]}", rank)
-    if faults or _begun[faults]:
-        # torch gives each default group the same keys, and a store can outlive a group.
-        given["store"] = c10d.PrefixStore(f"rankwatch/{world.current.label}", given["store"])
+    # torch gives each default group the same keys, and a store can outlive a group or a worker.
+    # Only on one host do all ranks agree on how often torchrun has restarted them.
+    one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if one_host else "0"
+    if faults or _begun[faults] or attempt != "0":
+        prefix = f"rankwatch/{attempt}.{world.current.label}"
+        given["store"] = c10d.PrefixStore(prefix, given["store"])
     _begun[faults] += 1
 
 
