@@ -177,9 +177,7 @@ def test_a_broken_connection_between_living_ranks_is_a_comm_error(run):
 
 
 def test_ranks_that_fail_together_share_one_incident(run):
-    job = run(
-        "init()\nlet_others_block()\ndist.barrier()\nif rank: raise ValueError(rank)\ntime.sleep(1)"
-    )
+    job = run("init()\nif rank: raise ValueError(rank)\ntime.sleep(1)")
     assert (job.incident["kind"], job.incident["culprits"]) == ("exception", [1, 2])
     assert len(job.said("exception: ")) == 1
 
@@ -261,3 +259,9 @@ def test_a_larger_job_whose_keepers_are_not_all_neighbours(run):
     job = run(WAIT.format(failure="die()"), ranks=7)
     job.assert_fault("died", [1])
     assert job.cohort(0)["ranks"] == [0, 2, 3, 4, 5, 6]
+
+
+def test_a_failing_exit_is_a_death_however_long_python_takes_to_shut_down(run):
+    slow = "keep = type('Slow', (), {'__del__': lambda _, sleep=time.sleep: sleep(3)})()"
+    job = run(WAIT.format(failure=f"{slow}; sys.exit(4)"), ranks=2)
+    job.assert_fault("died", [1])

@@ -126,3 +126,15 @@ def test_fsdp2_and_compiled_code_give_stock_results(run, debug):
     watched = run(body, ranks=2, env=env)
     watched.assert_healthy()
     assert watched.results == run(body, ranks=2, env=env, launcher="python").results != []
+
+
+def test_a_surprise_in_torch_gives_a_warning_and_a_stock_job(run):
+    job = run(
+        """
+        dist.ProcessGroup._device_types = property(lambda _: [torch.device("meta")])
+        init()
+        """,
+        ranks=2,
+    )
+    assert job.statuses == [0, 0]
+    assert len(job.said()) == len(job.said("this torch is not as expected")) == 1

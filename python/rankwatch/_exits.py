@@ -9,6 +9,8 @@ from . import _callbacks, _delivery, _native, _stacks
 from ._patching import wrap
 
 _reported = False
+#: The exit status is only known once Python has shut down, and this is a hint until then.
+_asked_to_fail = False
 
 
 def install() -> None:
@@ -27,6 +29,12 @@ def install() -> None:
                 _report(details.exc_value)
             real(details)
 
+    @wrap(sys, "exit")
+    def exit(real: Any, status: object = None, /) -> None:
+        global _asked_to_fail
+        _asked_to_fail = not (status is None or (isinstance(status, int) and status == 0))
+        real(status)
+
     # For scripts that replace the hook. This runs before Python waits for other threads.
     threading._register_atexit(_report_uncaught)  # type: ignore[attr-defined]
     atexit.register(_wind_down)
@@ -43,7 +51,7 @@ def _report_uncaught() -> None:
     if outermost.f_back is None and outermost.f_globals.get("__name__") in ("__main__", "runpy"):
         _reported = True
         _report(error)
-        _native.tell_exiting()
+        _native.tell_exiting(True)
 
 
 def _report(error: BaseException) -> None:
@@ -60,7 +68,7 @@ def _wind_down() -> None:
         _native.serve(threading.get_ident())
         # The last kernels of a script that never waits for them may have failed.
         _native.context_is_dead(True)
-        _native.tell_exiting()
+        _native.tell_exiting(_asked_to_fail)
         _native.await_echo()
         _native.wind_down()
         if world := sys.modules.get("rankwatch._torch.world"):

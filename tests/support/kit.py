@@ -1,6 +1,7 @@
 """What every test job imports. A job's events go to a file, one JSON object a line."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -20,6 +21,8 @@ size = int(os.environ.get("WORLD_SIZE", 1))
 backend = os.environ["KIT_BACKEND"]
 device = "cuda" if backend == "nccl" else "cpu"
 folder = Path(os.environ["KIT_FOLDER"])
+
+_inits = itertools.count()
 
 # ruff: noqa: F401
 
@@ -45,6 +48,10 @@ def init(connect=True, **options):
     if connect:
         dist.all_reduce(ones())
         sync()
+        # No rank goes on to fail while another is still in that call.
+        event = f"connected {os.environ.get('TORCHELASTIC_RESTART_COUNT')} {next(_inits)}"
+        note(event)
+        wait_for(event, range(size))
 
 
 def ones(count=4, **options):

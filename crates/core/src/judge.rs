@@ -24,7 +24,9 @@ const EXPLANATION: Duration = Duration::from_millis(300);
 /// How long a call that has no number must go on waiting for a rank that has left.
 const CONFIRMATION: Duration = Duration::from_millis(500);
 /// How long a rank that others need may take to give its exit status.
-const TEARDOWN: Duration = Duration::from_millis(1500);
+const TEARDOWN: Duration = Duration::from_millis(1200);
+/// The same, where that status is likely to make it `died` and not `left`.
+const FAILING_TEARDOWN: Duration = Duration::from_secs(10);
 /// How long a verdict waits for stacks.
 const EVIDENCE: Duration = Duration::from_millis(1500);
 /// How long a cycle that another thread might break is left alone.
@@ -174,8 +176,10 @@ impl Judge {
         let picture = case.picture;
         let mut exited = picture.with(Trait::Ended);
         let teardown = self.tearing_down.elapsed(case.now, left::needs_an_exiting_rank(picture));
-        if teardown >= Some(TEARDOWN) {
+        if teardown >= Some(FAILING_TEARDOWN) {
             exited |= &picture.with(Trait::Exiting);
+        } else if teardown >= Some(TEARDOWN) {
+            exited |= &(picture.with(Trait::Exiting) - &picture.with(Trait::Failing));
         }
         let found = left::find(picture, &exited);
         let confirmed = self.leaving.elapsed(case.now, found.is_some()) >= Some(CONFIRMATION);

@@ -46,6 +46,8 @@ pub struct Picture {
 pub enum Trait {
     /// Its script is over, but its exit status is not settled.
     Exiting,
+    /// And that status is likely to be a failure.
+    Failing,
     Ended,
     /// Its heartbeat is late, though not yet for long enough to be a fault.
     Stopped,

@@ -64,6 +64,8 @@ pub enum FromWorker {
     Reformed,
     /// The script is over, and Python is shutting down.
     Exiting,
+    /// The script has asked for a non-zero exit status, which it may yet take back.
+    Failing,
 }
 
 /// What a `Fault` is made from.

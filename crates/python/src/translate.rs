@@ -20,16 +20,16 @@ thread_local! {
 pub fn attach() {
     rankwatch_tap::rebind_in_cpp_modules(&[
         hook!("PyErr_SetString", |real, class: *mut PyObject, text: *const c_char| -> () {
-            // SAFETY: the caller passes a C string.
             if !replace(class, |_| {
+                // SAFETY: the caller passes a C string.
                 Some(unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
             }) {
                 real(class, text);
             }
         }),
         hook!("PyErr_SetObject", |real, class: *mut PyObject, value: *mut PyObject| -> () {
-            // SAFETY: the caller passes an object or null.
             let text = |py| {
+                // SAFETY: the caller passes an object or null.
                 Some(unsafe { Bound::from_borrowed_ptr_or_opt(py, value) }?.str().ok()?.to_string())
             };
             if !replace(class, text) {

@@ -99,7 +99,10 @@ pub fn tell_callbacks_done() {
 }
 
 #[pyfunction]
-pub fn tell_exiting() {
+pub fn tell_exiting(failing: bool) {
+    if failing {
+        keeper::tell(&FromWorker::Failing);
+    }
     keeper::tell(&FromWorker::Exiting);
 }
 

@@ -1,13 +1,13 @@
 """Follows process groups from their creation to their destruction."""
 
+import contextlib
 import functools
 import inspect
 import os
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Callable
-from datetime import timedelta
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -70,7 +70,9 @@ def _begin_world(c10d: Any, call: inspect.BoundArguments) -> None:
     _begun[faults] += 1
 
 
-def _form(group: _native.Group, is_default: bool, create: Callable[[], Any]) -> Any:
+def _form(group: _native.Group | None, is_default: bool, create: Callable[[], Any]) -> Any:
+    if group is None:
+        return create()
     # With a fault open, nobody else is left to time out an attempt to start again.
     if not group.begin_forming(is_default, not _native.fault_is_open()):
         _delivery.raise_fault()
@@ -83,31 +85,46 @@ def _form(group: _native.Group, is_default: bool, create: Callable[[], Any]) -> 
         group.end_forming(formed)
 
 
-def _serve_store(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Where rank 0 serves the store, it waits here for all ranks, and so it joins first."""
+@contextlib.contextmanager
+def _or_stock() -> Iterator[None]:
+    """Turns a surprise in torch's private names into a warning."""
+    try:
+        yield
+    except Exception as error:
+        if _delivery.is_fault(error):
+            raise
+        warn_once(f"this torch is not as expected, so a group is not watched: {error!r}")
+
+
+def _join_early(c10d: Any, given: dict[str, Any]) -> tuple[_native.Group, Any] | None:
     from . import mesh, world
 
-    given = inspect.signature(real).bind(*args, **kwargs).arguments
     size, timeout = given["world_size"], given["timeout"]
     serves = given["rank"] == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
-    first = _native.is_watched() and mesh.place is None and "init_process_group" in callers
-    if not (serves and first and size > 1):
-        return real(*args, **kwargs)
+    if not (serves and size > 1 and mesh.place is None and "init_process_group" in callers):
+        return None
+    # The real store then shares this one's server.
+    shared = {"multi_tenant": True, "use_libuv": given.get("use_libuv", True)}
     try:
-        # The real store then shares this one's server.
-        shared = {"multi_tenant": True, "use_libuv": given.get("use_libuv", True)}
-        address = given["hostname"], given["port"]
-        early = sys.modules["torch.distributed"].TCPStore(
-            *address, size, True, timeout, False, **shared
+        store = sys.modules["torch.distributed"].TCPStore(
+            given["hostname"], given["port"], size, True, timeout, False, **shared
         )
-    except (RuntimeError, TypeError, ValueError):
-        return real(*args, **kwargs)
-    if not (mesh.join(c10d.PrefixStore("default_pg", early), 0, size) and _attach()):
-        return real(*args, **kwargs)
-    forming = world.World("0.0", 0).new_group("0", "", list(range(size)), timeout)
+    except RuntimeError:
+        return None  # The real store fails too, and says why.
+    if not (mesh.join(c10d.PrefixStore("default_pg", store), 0, size) and _attach()):
+        return None
+    return world.World("0.0", 0).new_group("0", "", list(range(size)), timeout), store
+
+
+def _serve_store(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Where rank 0 serves the store, it waits here for all ranks, and so it joins first."""
+    early = None
+    if _native.is_watched():
+        with _or_stock():
+            early = _join_early(c10d, inspect.signature(real).bind(*args, **kwargs).arguments)
     with _delivery.shield():
-        return _form(forming, True, lambda: real(*args, **kwargs))
+        return _form(early[0] if early else None, True, lambda: real(*args, **kwargs))
 
 
 def _is_split(c10d: Any, given: dict[str, Any]) -> bool:
@@ -124,50 +141,52 @@ def _create(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     from . import world
 
     call = inspect.signature(real).bind(*args, **kwargs)
-    given = call.arguments
-    is_default = not c10d.is_initialized()
-    if is_default:
-        _begin_world(c10d, call)
-    after_fault = _native.fault_is_open()
-    here, timeout = world.current, given.get("timeout")
-    ranks = list(given["global_ranks_in_group"] or range(given["group_size"]))
-    needed = ranks
-    if here and not is_default and _is_split(c10d, given):
-        needed = list(range(c10d.get_world_size()))
-    if here is None or here.rank not in needed or not isinstance(timeout, timedelta):
-        return real(*call.args, **call.kwargs)
+    given, is_default, forming = call.arguments, not c10d.is_initialized(), None
+    with _or_stock():
+        if is_default:
+            _begin_world(c10d, call)
+        here, timeout = world.current, given["timeout"]
+        ranks = needed = list(given["global_ranks_in_group"] or range(given["group_size"]))
+        name = "" if is_default else _shown_name(given.get("group_desc"), given["group_name"])
+        if here and not is_default and _is_split(c10d, given):
+            needed = list(range(c10d.get_world_size()))
+        if here and here.rank in needed:
+            forming = here.new_group(given["group_name"], name, needed, timeout)
 
-    name = "" if is_default else _shown_name(given.get("group_desc"), given["group_name"])
-    forming = here.new_group(given["group_name"], name, needed, timeout)
+    after_fault = _native.fault_is_open()
     with _delivery.shield():
         result = _form(forming, is_default, lambda: real(*call.args, **call.kwargs))
-        if isinstance(result[0], c10d.ProcessGroup) and result[0] not in here.watched:
-            here.watch(result[0], name, ranks, timeout)
-        if is_default and after_fault and not here.is_cancelled:
-            _native.reform()
+        if forming and here:
+            with _or_stock():
+                if isinstance(result[0], c10d.ProcessGroup) and result[0] not in here.watched:
+                    here.watch(result[0], name, ranks, timeout)
+            if is_default and after_fault and not here.is_cancelled:
+                _native.reform()
     return result
 
 
 def _split(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     from . import attach, world
 
-    here = world.current if _native.is_watched() else None
-    if here and here.is_cancelled:
-        _delivery.raise_fault()
+    here, forming = world.current, None
+    if here is None or not _native.is_watched():
+        return real(*args, **kwargs)
     given = inspect.signature(real).bind(*args, **kwargs).arguments
     parent = given.get("parent_pg") or c10d.GroupMember.WORLD
-    if here and parent in here.watched:
-        ranks = c10d.get_process_group_ranks(parent)
-        limit = given.get("timeout") or here.watched[parent][0].timeout
-        forming = here.new_group(f"split {parent.group_name}", "split", ranks, limit)
-        with _delivery.shield():
-            group = _form(forming, False, lambda: real(*args, **kwargs))
-    else:
-        group = real(*args, **kwargs)
-    if here and isinstance(group, c10d.ProcessGroup) and group not in here.watched:
-        name = _shown_name(group.group_desc, group.group_name)
-        timeout = attach.backends_of(group)[0].options._timeout
-        here.watch(group, name, c10d.get_process_group_ranks(group), timeout)
+    if parent in here.watched:
+        with _or_stock():
+            ranks = c10d.get_process_group_ranks(parent)
+            limit = given.get("timeout") or here.watched[parent][0].timeout
+            forming = here.new_group(f"split {parent.group_name}", "split", ranks, limit)
+    with _delivery.shield():
+        group = _form(forming, False, lambda: real(*args, **kwargs))
+        if forming and isinstance(group, c10d.ProcessGroup) and group not in here.watched:
+            with _or_stock():
+                name = _shown_name(group.group_desc, group.group_name)
+                timeout = attach.backends_of(group)[0].options._timeout
+                # A child can inherit the timeout that its parent shows, which is not the real one.
+                timeout = limit if timeout == world.NEVER else timeout
+                here.watch(group, name, c10d.get_process_group_ranks(group), timeout)
     return group
 
 
@@ -183,7 +202,7 @@ def _destroy(c10d: Any, real: Any, /, group: Any = None) -> Any:
     # In a `finally` block, this runs before the error that ended the script can be seen.
     error = sys.exc_info()[1]
     if isinstance(error, SystemExit) and error.code not in (0, None) and everything:
-        _native.tell_exiting()
+        _native.tell_exiting(True)
     else:
         own = isinstance(error, Exception | KeyboardInterrupt) and not _delivery.is_fault(error)
         for watched in doomed:

@@ -10,7 +10,7 @@ from .. import _native
 from .._warn import warn_once
 from . import attach
 
-_NEVER = timedelta(days=3650)
+NEVER = timedelta(days=3650)
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Watched:
         self.group.set_timeout(self.timeout)
         if self.on_gpu:
             ours = _native.policy() != "observe" and not _native.is_blind()
-            self.backend.options._timeout = _NEVER if ours else self.timeout
+            self.backend.options._timeout = NEVER if ours else self.timeout
 
 
 class World:

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::Time;
-use crate::call::GroupId;
+use crate::call::{Call, GroupId};
 use crate::cause::{Cause, Claim, Exit};
 use crate::duration::spent;
 use crate::incident::Incident;
@@ -128,9 +128,9 @@ impl Node {
         if abandoned {
             self.tell(ToWorker::Abandon);
         }
-        let snapshot = self.snapshot();
+        let (snapshot, groups) = (self.snapshot(), self.journal.group_ids());
         if let Some(fault) = &mut self.fault {
-            (fault.told, fault.snapshot) = (true, snapshot);
+            (fault.told, fault.snapshot, fault.groups) = (true, snapshot, groups);
         }
     }
 
@@ -188,6 +188,14 @@ impl Node {
             fault.sighting = Some(sighting);
             self.ask();
         }
+    }
+
+    /// Whether a call's group has been cancelled, so that its failure is no news.
+    pub(super) fn is_cancelled(&self, call: &Call) -> bool {
+        let lane = call.spot.lane;
+        let in_fault =
+            self.fault.as_ref().is_some_and(|it| it.armed && it.groups.contains(&lane.group));
+        in_fault || self.journal.group(lane).is_none()
     }
 
     pub(super) fn is_armed(&self, fault: &Fault) -> bool {

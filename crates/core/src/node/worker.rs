@@ -42,6 +42,7 @@ pub(super) struct Worker {
     stopped: bool,
     pub frozen: bool,
     pub exiting: bool,
+    failing: bool,
     pub exit: Option<Exit>,
     pub reaped_at: Option<Time>,
     pub told_to_stop_at: Option<Time>,
@@ -59,13 +60,16 @@ pub(super) struct Worker {
 
 impl Node {
     pub(super) fn hear_worker(&mut self, message: FromWorker) {
+        if matches!(&message, FromWorker::BackendError { call, .. } if self.is_cancelled(call)) {
+            return;
+        }
         let worker = &mut self.worker;
         match message {
             // The keeper deals with these, as they need I/O.
             FromWorker::Join { .. } | FromWorker::Cards(_) | FromWorker::Sighted(_) => {}
             FromWorker::Group(group) => {
                 // A script can catch its own `SystemExit` and go on.
-                worker.exiting = false;
+                (worker.exiting, worker.failing) = (false, false);
                 self.journal.add_group(group);
             }
             FromWorker::Destroyed(id, raised) => self.journal.destroy_group(id, raised),
@@ -89,6 +93,7 @@ impl Node {
                 self.journal.note_failure(call);
                 self.ask();
             }
+            FromWorker::Failing => worker.failing = true,
             FromWorker::Exiting => {
                 worker.exiting = true;
                 if self.fault.is_some() {
@@ -182,6 +187,7 @@ impl Node {
         let traits = [
             (Trait::Ended, ended),
             (Trait::Exiting, worker.exiting && !ended),
+            (Trait::Failing, worker.failing),
             (Trait::Stopped, alive && worker.stopped),
             (Trait::Frozen, worker.frozen),
             (Trait::Stopping, self.is_stopping()),
