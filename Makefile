@@ -8,6 +8,9 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 PIP = $(VENV)/bin/python -m pip install --quiet --no-compile
 PYTEST = -m pytest --numprocesses=$(JOBS)
 
+# pip compiles nothing here, and each of the tests' many processes imports torch.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo install lint test test-core test-full test-gpu bench
 
 demo: install
