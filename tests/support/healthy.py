@@ -19,6 +19,7 @@ from kit import (
     timedelta,
     torch,
 )
+from rankwatch._native import is_watched
 
 
 def dawdle(who=1):
@@ -96,7 +97,8 @@ def a_timeout_raised_in_mid_run():
     group, x = dist.new_group(timeout=timedelta(seconds=3)), ones()
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=60), group)
     dist.barrier(group)
-    time.sleep(4 if rank == 1 else 0)
+    # Stock torch 2.8 keeps a Gloo group's first timeout, so only the watched job is late.
+    time.sleep(4 if rank == 1 and is_watched() else 0)
     dist.all_reduce(x, group=group)
     return x
 
