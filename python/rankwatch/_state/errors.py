@@ -1,0 +1,14 @@
+"""Why a commit cannot be saved or resumed from."""
+
+
+class StateError(RuntimeError):
+    """Its text is one line that says what to do."""
+
+
+class Misfit(Exception):
+    """What was kept does not fit the script's objects. The catcher says where it was kept."""
+
+
+def one_line(error: BaseException, limit: int = 400) -> str:
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= limit else f"{text[:limit]}..."

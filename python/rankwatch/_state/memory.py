@@ -1,0 +1,94 @@
+"""Grows the slots without calling down the OOM killer."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+_CHUNK = 16 << 20
+#: Left for the script, beyond the chunks that other ranks may be taking at this moment.
+_MARGIN = 64 << 20
+#: For each kind of cgroup mount: the limit, the use, and the prefix of totals in memory.stat.
+_FILES = {
+    "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    "cgroup2": ("memory.max", "memory.current", ""),
+}
+
+
+def grow(descriptors: list[int], size: int) -> None:
+    """Gives each slot at least `size` bytes of real memory, or leaves them all as they were."""
+    before = {it: os.fstat(it).st_size for it in descriptors}
+    needed = missing = sum(max(size - it, 0) for it in before.values())
+    margin = _MARGIN + min(_CHUNK, needed) * int(os.environ.get("LOCAL_WORLD_SIZE", 8))
+    cgroups = list(_cgroups(Path("/proc/self")))
+    try:
+        for descriptor, start in before.items():
+            for offset in range(start, size, _CHUNK):
+                # Other ranks are taking from the same memory.
+                room, limit = min(_rooms(cgroups), default=(missing + margin, ""))
+                if room < missing + margin:
+                    free = max(room + needed - missing - margin, 0)
+                    raise MemoryError(f"{limit} leaves {_words(free)} for it")
+                length = min(_CHUNK, size - offset)
+                os.posix_fallocate(descriptor, offset, length)
+                missing -= length
+    except (MemoryError, OSError) as error:
+        for descriptor, start in before.items():
+            with contextlib.suppress(OSError):
+                os.ftruncate(descriptor, start)
+        raise MemoryError(
+            f"State.commit() needs {_words(needed)} more host memory on this rank, to keep "
+            f"{len(descriptors)} snapshots of {_words(size)}, but {error}. Give the job more "
+            "memory, run fewer ranks on each host, or put less in State."
+        ) from None
+
+
+def _rooms(cgroups: list[tuple[Path, str]]) -> Iterator[tuple[int, str]]:
+    """The bytes that each limit still allows, with its name."""
+    with contextlib.suppress(OSError, KeyError):
+        yield _numbers(Path("/proc/meminfo"))["MemAvailable:"] * 1024, "the host's free memory"
+    for folder, kind in cgroups:
+        limit_file, use_file, prefix = _FILES[kind]
+        try:
+            limit, use = (int((folder / it).read_text()) for it in (limit_file, use_file))
+        except (OSError, ValueError):  # No controller here, or "max".
+            continue
+        cache = 0
+        with contextlib.suppress(OSError):
+            counts = _numbers(folder / "memory.stat")
+            cache = sum(counts.get(f"{prefix}{it}_file", 0) for it in ("active", "inactive"))
+        yield limit - use + cache, f"the container's limit of {_words(limit)} ({folder})"
+
+
+def _cgroups(process: Path) -> Iterator[tuple[Path, str]]:
+    """The process's memory cgroups and all that can be seen above them, each with its kind."""
+    try:
+        memberships = [it.split(":", 2) for it in (process / "cgroup").read_text().splitlines()]
+        mounts = (process / "mountinfo").read_text(errors="replace").splitlines()
+    except OSError:
+        return
+    paths = {"cgroup2": path for _, names, path in memberships if not names}
+    paths |= {"cgroup": path for _, names, path in memberships if "memory" in names.split(",")}
+    for mount in mounts:
+        fields = mount.split(" ")
+        kind = fields[fields.index("-") + 1]
+        if kind not in paths or (kind == "cgroup" and "memory" not in fields[-1].split(",")):
+            continue
+        root, top = (Path(_unescape(it)) for it in fields[3:5])
+        path = Path(paths[kind])
+        inner = path.relative_to(root) if path.is_relative_to(root) else Path()
+        yield from ((top / it, kind) for it in (inner, *inner.parents))
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda it: chr(int(it[1], 8)), field)
+
+
+def _numbers(file: Path) -> dict[str, int]:
+    rows = (line.split() for line in file.read_text().splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1}
+
+
+def _words(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"

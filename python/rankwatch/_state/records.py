@@ -1,0 +1,63 @@
+"""Reads a save's files, and checks each byte before it is used."""
+
+import io
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import catalog, saves
+
+
+class Reader:
+    def __init__(self, save: Path) -> None:
+        self.save = save
+        self.manifest = saves.read_manifest(save)
+        self.world_size: int = self.manifest["world_size"]
+        self._parts: dict[int, catalog.Part] = {}
+        self._checked: set[tuple[int, str]] = set()
+
+    def part(self, rank: int) -> catalog.Part:
+        if rank not in self._parts:
+            self._parts[rank] = json.loads(self._file(saves.part_file(rank)))
+        return self._parts[rank]
+
+    def record(self, rank: int, digest: str) -> bytes:
+        rank = catalog.holder(self.part(rank), rank, digest)
+        data = self._read(saves.data_file(rank), *self.part(rank)["records"][digest])
+        self._checked.add((rank, digest))
+        return data
+
+    def tensor(self, rank: int, digest: str) -> Any:
+        data = io.BytesIO(self.record(rank, digest))
+        return torch.load(data, map_location="cpu", weights_only=True)
+
+    def check_rest(self, rank: int, world_size: int) -> None:
+        """This rank's share of what only other tools read, so that no damage goes unnoticed."""
+        if rank == 0:
+            self._file(saves.METADATA)
+        for writer in range(rank, self.world_size, world_size):
+            records, name = self.part(writer)["records"], saves.data_file(writer)
+            for digest in records:
+                if (writer, digest) not in self._checked:
+                    self.record(writer, digest)
+            self._read(name, sum(it[1] for it in records.values()), -1, zlib.crc32(b""))
+
+    def _file(self, name: str) -> bytes:
+        return self._read(name, 0, -1, self.manifest["files"][name])
+
+    def _read(self, name: str, offset: int, length: int, crc32: int) -> bytes:
+        try:
+            with (self.save / name).open("rb") as file:
+                file.seek(offset, os.SEEK_SET)
+                data = file.read(length)
+        except FileNotFoundError:
+            raise saves.damaged(self.save, f"{name} is missing") from None
+        if len(data) < length:
+            raise saves.damaged(self.save, f"{name} is cut short")
+        if zlib.crc32(data) != crc32:
+            raise saves.damaged(self.save, f"{name} fails its checksum")
+        return data
