@@ -7,6 +7,7 @@ brought to the same grouping before its first real step.
 
 import gc
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from .._warn import warn_once
-from . import objects
+from . import objects, shards
 
 #: For each DDP, by the place of its first parameter in the State: its parameters' order.
 Orders = dict[int, list[int]]
@@ -49,18 +50,21 @@ def replay(orders: Orders, values: dict[str, Any]) -> None:
             )
         elif not _regroup(ddp):
             parameters = list(ddp.parameters())
-            reduced = {id(it) for it in ddp._build_parameters_for_reducer()[0]}
-            if sorted(order) == [n for n, it in enumerate(parameters) if id(it) in reduced]:
+            if sorted(order) == _reduced(ddp):
                 _backward(ddp, [parameters[number] for number in order])
+
+
+def _reduced(ddp: Any) -> list[int]:
+    named = enumerate(ddp.module.named_parameters())
+    return [
+        n for n, (name, it) in named if it.requires_grad and name not in ddp.parameters_to_ignore
+    ]
 
 
 def _backward(ddp: Any, parameters: list[Any]) -> None:
     gradients = [it.grad for it in parameters]
-    sparse = {
-        id(it)
-        for it, is_sparse in zip(*ddp._build_parameters_for_reducer(), strict=True)
-        if is_sparse
-    }
+    tables = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+    sparse = {id(it.weight) for it in ddp.modules() if isinstance(it, tables) and it.sparse}
     ddp.reducer.prepare_for_forward()
     ddp.reducer.prepare_for_backward([])
     for parameter in parameters:
@@ -83,26 +87,38 @@ def _find(values: dict[str, Any]) -> dict[int, Any]:
     """By parameters, since State may hold the module inside a DDP, or a wrapper around it."""
     if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() < 3:
         return {}
-    places = {id(it): place for place, (_, it) in enumerate(objects.live_tensors(values))}
-    found = _wrappers(places)
+    tensors = [it for _, it in objects.live_tensors(values)]
+    places = {id(it): place for place, it in enumerate(tensors)}
+    modules = [it for it in values.values() if isinstance(it, torch.nn.Module)]
+    ddps = [
+        it for one in modules for it in one.modules() if isinstance(it, DistributedDataParallel)
+    ]
+    covered = {id(it) for ddp in ddps for it in ddp.parameters()}
+    if all(id(it) in covered or not it.requires_grad or shards.is_dtensor(it) for it in tensors):
+        return dict(_placed(ddps, places))
+    found = _placed({*ddps, *_in_process()}, places)
     if len(dict(found)) < len(found):
         # One is garbage, and ranks would disagree on whether it is still there.
         del found
         gc.collect()
-        found = _wrappers(places)
-    return dict(sorted(found, key=lambda it: it[0]))
+        found = _placed({*ddps, *_in_process()}, places)
+    return dict(found)
 
 
-def _wrappers(places: dict[int, int]) -> list[tuple[int, Any]]:
+def _in_process() -> list[Any]:
+    """Slow, and blind to what `gc.freeze` has put away."""
     kinds = [DistributedDataParallel]
     for kind in kinds:
         kinds.extend(kind.__subclasses__())
+    return [it for it in gc.get_referrers(*kinds) if type(it) in kinds and "reducer" in vars(it)]
+
+
+def _placed(ddps: Iterable[Any], places: dict[int, int]) -> list[tuple[int, Any]]:
+    """Those whose grouping matters, in the same order on all ranks."""
     found = []
-    for ddp in gc.get_referrers(*kinds):
-        if type(ddp) not in kinds or "reducer" not in vars(ddp):
-            continue
+    for ddp in ddps:
         regroups = not (ddp.static_graph or ddp.find_unused_parameters)
         known = [places[id(it)] for it in ddp.parameters() if id(it) in places]
         if known and regroups and ddp.process_group.size() >= 3:
             found.append((min(known), ddp))
-    return found
+    return sorted(found, key=lambda it: it[0])

@@ -69,41 +69,43 @@ class Copier:
         if descriptor in self._slots:
             self._slots[descriptor].written.synchronize()
 
-    def copy(self, tensors: list[Any], layout: Layout, descriptor: int, seal: int) -> None:
-        with torch.cuda.device(self.device):
-            stream = torch.cuda.current_stream()
-            stream.wait_event(self._drained)
-            if layout is not self._layout:
-                self._arrange(layout)
-            slot = self._pinned(descriptor, layout)
-            if self._staging is None:
-                for number in layout.on_gpu:
-                    view = layout.places[number].within(slot.memory)
-                    view.copy_(tensors[number], non_blocking=True)
-                self._finish(slot, seal, stream)
-                return
-            for views, numbers in self._fused:
-                torch._foreach_copy_(views, [tensors[it] for it in numbers])
-            for view, number in self._single:
-                view.copy_(tensors[number])
-            self._staged.record(stream)
-            self._side.wait_event(self._staged)
+    def copy(self, tensors: list[Any], layout: Layout, descriptor: int) -> None:
+        stream = torch.cuda.current_stream(self.device)
+        stream.wait_event(self._drained)
+        # The first commit may come before any step has shown how much memory training needs.
+        if layout is not self._layout and self._slots:
+            self._arrange(layout)
+        slot = self._pinned(descriptor, layout)
+        if self._staging is None:
+            for number in layout.on_gpu:
+                view = layout.places[number].within(slot.memory)
+                view.copy_(tensors[number], non_blocking=True)
+        for views, numbers in self._fused:
+            torch._foreach_copy_(views, [tensors[it] for it in numbers])
+        for view, number in self._single:
+            view.copy_(tensors[number])
+        self._staged.record(stream)
+        self._side.wait_event(self._staged)
+        if self._staging is not None:
             with torch.cuda.stream(self._side):
                 staged = self._staging[: layout.gpu_end - GPU_START]
                 slot.memory[GPU_START : layout.gpu_end].copy_(staged, non_blocking=True)
-                self._finish(slot, seal, self._side)
 
-    def _finish(self, slot: _Pinned, seal: int, stream: Any) -> None:
-        self._seal.fill_(seal - (1 << 64) if seal >> 63 else seal)
-        slot.seal.copy_(self._seal, non_blocking=True)
-        slot.written.record(stream)
+    def seal(self, descriptor: int, seal: int) -> None:
+        """It lands once the copy has."""
+        slot = self._slots[descriptor]
+        with torch.cuda.stream(self._side):
+            self._seal.fill_(seal - (1 << 64) if seal >> 63 else seal)
+            slot.seal.copy_(self._seal, non_blocking=True)
+        slot.written.record(self._side)
         self._drained = slot.written
 
     def _pinned(self, descriptor: int, layout: Layout) -> _Pinned:
         if descriptor not in self._slots or len(self._slots[descriptor].memory) < layout.gpu_end:
             self._slots.pop(descriptor, None)
             size = round_up(layout.gpu_end, GROWTH)
-            self._slots[descriptor] = _Pinned(descriptor, size, self._side)
+            with torch.cuda.device(self.device):
+                self._slots[descriptor] = _Pinned(descriptor, size, self._side)
         return self._slots[descriptor]
 
     def _arrange(self, layout: Layout) -> None:
@@ -129,7 +131,7 @@ class Copier:
 
     def _allocate(self, size: int) -> Any:
         # What torch has cached does not count as free: the next step needs it again.
-        if torch.cuda.mem_get_info()[0] >= size + _SPARE:
+        if torch.cuda.mem_get_info(self.device)[0] >= size + _SPARE:
             try:
                 staging = torch.empty(size, dtype=torch.uint8, device=self.device)
             except torch.OutOfMemoryError:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+_PROC = Path("/proc")
 _CHUNK = 16 << 20
 #: Left for the script, beyond the chunks that other ranks may be taking at this moment.
 _MARGIN = 64 << 20
@@ -21,7 +22,7 @@ def grow(descriptors: list[int], size: int) -> None:
     before = {it: os.fstat(it).st_size for it in descriptors}
     needed = missing = sum(max(size - it, 0) for it in before.values())
     margin = _MARGIN + min(_CHUNK, needed) * int(os.environ.get("LOCAL_WORLD_SIZE", 8))
-    cgroups = list(_cgroups(Path("/proc/self")))
+    cgroups = list(_cgroups(_PROC / "self"))
     try:
         for descriptor, start in before.items():
             for offset in range(start, size, _CHUNK):
@@ -47,7 +48,7 @@ def grow(descriptors: list[int], size: int) -> None:
 def _rooms(cgroups: list[tuple[Path, str]]) -> Iterator[tuple[int, str]]:
     """The bytes that each limit still allows, with its name."""
     with contextlib.suppress(OSError, KeyError):
-        yield _numbers(Path("/proc/meminfo"))["MemAvailable:"] * 1024, "the host's free memory"
+        yield _numbers(_PROC / "meminfo")["MemAvailable:"] * 1024, "the host's free memory"
     for folder, kind in cgroups:
         limit_file, use_file, prefix = _FILES[kind]
         try:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from . import loaders
+from . import loaders, shards
 from .skeleton import Saved
 
 #: The keys and positions that lead to a value, as torch.distributed.checkpoint spells them.
@@ -45,7 +45,7 @@ def describe(value: Any, above: tuple[int, ...] = ()) -> Any:
     if type(value) in ATOMS or type(value) is torch.Tensor or id(value) in above:
         return value
     if is_stateful(value):
-        state = loaders.take(value) if loaders.is_loader(value) else (value.state_dict(),)
+        state = loaders.take(value) if loaders.is_loader(value) else (_state_dict(value),)
         return Saved(type(value).__name__, *state)
     inner = children(value)
     described = [describe(it, (*above, id(value))) for it in inner.values()]
@@ -54,6 +54,18 @@ def describe(value: Any, above: tuple[int, ...] = ()) -> Any:
     if isinstance(value, dict):
         return dict(zip(inner, described, strict=True))
     return described if isinstance(value, list) else tuple(described)
+
+
+def _state_dict(value: Any) -> Any:
+    """Detaching a DTensor takes 20 microseconds, and a commit only reads its local tensor."""
+    is_stock = getattr(value.state_dict, "__func__", None) is torch.nn.Module.state_dict
+    if not is_stock or not shards.is_dtensor(next(value.parameters(), None)):
+        return value.state_dict()
+    state, dtensor = value.state_dict(keep_vars=True), shards.dtensor_class()
+    for key, item in state.items():
+        if type(item) is not dtensor and isinstance(item, torch.Tensor):
+            state[key] = item.detach()
+    return state
 
 
 def live_tensors(

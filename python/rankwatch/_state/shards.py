@@ -4,7 +4,11 @@ import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import torch
+
 from .errors import Misfit
+
+_MOST_SPECS = 20_000
 
 
 class Placing(NamedTuple):
@@ -27,22 +31,32 @@ class Placings:
     """Remembers placings, since working one out takes far longer than a commit may."""
 
     def __init__(self) -> None:
-        self._known: dict[Any, tuple[Any, ...]] = {}
+        self._by_value: dict[Any, tuple[Any, ...]] = {}
+        #: Even comparing two specs is slow. Each is held here, so that its id stays its own.
+        self._by_id: dict[int, tuple[Any, tuple[Any, ...]]] = {}
 
     def of(self, dtensor: Any) -> tuple[Any, ...]:
         spec = dtensor._spec
-        known = self._known.get(spec)
-        if known is None:
+        if known := self._by_id.get(id(spec)):
+            return known[1]
+        if (placing := self._by_value.get(spec)) is None:
             shape, mesh, placements = tuple(dtensor.shape), spec.mesh, spec.placements
             offsets = local_box(shape, mesh, placements)[1]
-            known = (shape, dtensor.stride(), offsets, _encode(placements), *_describe(mesh))
-            self._known[spec] = known
-        return known
+            placing = (shape, dtensor.stride(), offsets, _encode(placements), *_describe(mesh))
+            self._by_value[spec] = placing
+        if len(self._by_id) >= _MOST_SPECS:
+            self._by_id.clear()
+        self._by_id[id(spec)] = (spec, placing)
+        return placing
+
+
+def dtensor_class() -> Any:
+    """None unless the script has imported it, which is slow."""
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
 
 
 def is_dtensor(value: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
+    return isinstance(value, dtensor_class() or ())
 
 
 def local_box(
@@ -58,7 +72,7 @@ def local_box(
 def join(local: Any, placing: Placing, mesh: Any, placements: Any) -> Any:
     from torch.distributed.tensor import DTensor
 
-    whole = {"shape": sys.modules["torch"].Size(placing.shape), "stride": placing.stride}
+    whole = {"shape": torch.Size(placing.shape), "stride": placing.stride}
     return DTensor.from_local(local, mesh, placements, run_check=False, **whole)
 
 

@@ -6,7 +6,6 @@ module are part of the format.
 
 import io
 import pickle
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -18,6 +17,7 @@ from . import shards
 #: A tensor's dtype, shape, strides and device.
 Form = tuple[Any, Any, tuple[int, ...], Any]
 
+_TENSOR = torch.Tensor
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
 
@@ -65,40 +65,45 @@ class Packer(pickle.Pickler):
         self.forms: list[Form] = []
         self._numbers: dict[int, int] = {}
         self._placings = placings
-        self._dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+        self._dtensor = shards.dtensor_class()
 
     def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if kind in _PLAIN:
-            if value.requires_grad or kind is not torch.Tensor:
-                return variable, (value.detach(), kind is not torch.Tensor, value.requires_grad)
-            number = self._add(value)
-            return NotImplemented if number is None else (tensor, (number,))
+        """Runs for each tensor in each commit, while the GPU may be idle, so it makes few calls."""
+        kind, local = type(value), value
         if kind is self._dtensor:
             local = value._local_tensor
-            number = self._add(local) if type(local) in _PLAIN else None
-            return shard, (local if number is None else number, self._placings.of(value))
-        return NotImplemented
+            if type(local) not in _PLAIN:
+                return shard, (local, self._placings.of(value))
+        elif kind not in _PLAIN:
+            return NotImplemented
+        elif kind is not _TENSOR or value.requires_grad:
+            return variable, (value.detach(), kind is not _TENSOR, value.requires_grad)
 
-    def _add(self, value: Any) -> int | None:
-        """None for a tensor that is more than strided memory. This runs often in each commit."""
+        # A tensor that is more than strided memory pickles itself.
         try:
-            address = value.data_ptr()
-            form = (value.dtype, value.shape, value.stride(), value.device)
+            address = local.data_ptr()
+            form = (local.dtype, local.size(), local.stride(), local.device)
         except RuntimeError:
-            if value.layout is torch.strided and not value.is_nested:
+            if local.layout is torch.strided and not local.is_nested:
                 raise
-            return None
-        if form[0] in _QUANTIZED or (not address and value.is_meta):
-            return None
+            return NotImplemented
+        if form[0] in _QUANTIZED or (not address and local.is_meta):
+            return NotImplemented
         count = len(self.tensors)
         number = self._numbers.setdefault(address, count)
-        # A conjugate view shares its base's address and form.
-        if number != count and address and self.forms[number] == form and not form[0].is_complex:
-            return number
-        self.tensors.append(value)
-        self.forms.append(form)
-        return count
+        if number == count or not self._is_tied(local, form, number):
+            number = count
+            self.tensors.append(local)
+            self.forms.append(form)
+        if local is value:
+            return tensor, (number,)
+        return shard, (number, self._placings.of(value))
+
+    def _is_tied(self, value: Any, form: Form, number: int) -> bool:
+        """`value` has the address of tensor `number`, as a conjugate or negated view also has."""
+        other = self.tensors[number]
+        is_alike = (value.is_conj(), value.is_neg()) == (other.is_conj(), other.is_neg())
+        return is_alike and form == self.forms[number] and value.numel() > 0
 
 
 class Unpacker(pickle.Unpickler):

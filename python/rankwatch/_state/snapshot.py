@@ -1,6 +1,7 @@
 """Writes commits into the keeper's memory, and resumes from them."""
 
 import mmap
+import operator
 import pickle
 import threading
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from .layout import HEADER, SEAL_SIZE, Contents, Layout, round_up
 from .skeleton import Packer, Unpacker
 
 _UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError)
+_DEVICE = operator.itemgetter(3)
 _FENCE = threading.Lock()
 
 
@@ -59,7 +61,7 @@ class Writer:
             "keywords": list(given),
             "rebound": [it for it in values if it not in given or given[it] is not values[it]],
             "buckets": orders,
-            "generators": generators.take({it[3] for it in packer.forms}),
+            "generators": generators.take(set(map(_DEVICE, packer.forms))),
         }
         packer.dump(context)
         if packer.forms != self._layout.forms:
@@ -89,15 +91,20 @@ class Writer:
         with torch.inference_mode():
             if slot not in self._slots:
                 self._slots[slot] = _Slot(descriptor, self._capacity)
-            self._slots[slot].fill(captured)
+            host = self._slots[slot]
+            host.seal(0)
             if layout.gpu is None:
-                self._slots[slot].seal(seal)
+                host.fill(captured)
+                host.seal(seal)
                 return
             if self._copier is None or self._copier.device != layout.gpu:
                 if self._copier is not None:
                     torch.cuda.synchronize(self._copier.device)
                 self._copier = gpu.Copier(layout.gpu)
-            self._copier.copy(tensors, layout, descriptor, seal)
+            # The GPU starts first, so that an idle one does not wait for the host's part.
+            self._copier.copy(tensors, layout, descriptor)
+            host.fill(captured)
+            self._copier.seal(descriptor, seal)
 
     def _reserve(self, size: int) -> None:
         """All slots at once, so that too little memory shows at the first commit."""
@@ -127,7 +134,6 @@ class _Slot:
 
     def fill(self, captured: Captured) -> None:
         layout, tensors, pickles = captured
-        self._seal[0] = 0
         start = layout.end + len(layout.table)
         if layout is not self._layout:
             self._layout = None

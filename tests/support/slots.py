@@ -1,0 +1,125 @@
+"""Commits, resumes and saves with no keeper: memory of the test's own, and forked ranks."""
+
+import contextlib
+import multiprocessing
+import os
+import tempfile
+import traceback
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from rankwatch._state import saver, snapshot
+
+from .jobs import PATIENCE
+
+
+class Slots:
+    """One rank's snapshot memory."""
+
+    def __init__(self, given=None, origin=""):
+        self.descriptors = [os.memfd_create("slot") for _ in range(2)]
+        self.writer = snapshot.Writer(self.descriptors, origin, given and dict(given))
+        self.count = 0
+
+    @property
+    def latest(self):
+        return self.descriptors[self.count % 2]
+
+    @property
+    def seal(self):
+        return int.from_bytes(os.pread(self.latest, 8, 0), "little")
+
+    def commit(self, values):
+        captured = self.writer.capture(values)
+        self.count += 1
+        self.writer.write(captured, self.count % 2, self.count)
+        return self
+
+    def restore(self, values):
+        if self.writer.is_overlapped:
+            torch.cuda.synchronize()
+        assert self.seal == self.count
+        snapshot.restore(self.latest, values)
+        return values
+
+    def save(self, folder, job="job", name=None, place=None):
+        """In a group, it returns on all ranks once the save is there."""
+        in_group = dist.is_initialized()
+        rank, size = place or ((dist.get_rank(), dist.get_world_size()) if in_group else (0, 1))
+        if self.writer.is_overlapped:
+            torch.cuda.synchronize()
+        saver.save(self.latest, folder, rank, size, job, name or str(self.count))
+        if in_group:
+            dist.barrier()
+
+
+class Forked:
+    """A function that runs in a process of its own."""
+
+    def __init__(self, function, *arguments):
+        def main():
+            torch.set_num_threads(1)
+            try:
+                sender.send((function(*arguments), None))
+            except BaseException:
+                sender.send((None, traceback.format_exc()))
+
+        context = multiprocessing.get_context("fork")
+        self._receiver, sender = context.Pipe(duplex=False)
+        self.process = context.Process(target=main)
+        self.process.start()
+        sender.close()
+
+    def outcome(self):
+        """Its result and its traceback. Both are None if it was killed."""
+        try:
+            assert self._receiver.poll(PATIENCE), "the process hangs"
+            with contextlib.suppress(EOFError):
+                return self._receiver.recv()
+            return None, None
+        finally:
+            self.process.join(5)
+            self.kill()
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+
+def on_ranks(size, function, backend="gloo"):
+    """Runs `function(rank)` on each rank of a new group, and returns the results."""
+
+    def main(rank):
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK=str(rank))
+        store = dist.FileStore(f"{folder}/store", size)
+        patience = timedelta(seconds=PATIENCE / 2)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
+        result = function(rank)
+        dist.barrier()
+        return result
+
+    with tempfile.TemporaryDirectory() as folder:
+        outcomes = [it.outcome() for it in [Forked(main, rank) for rank in range(size)]]
+    errors = [f"rank {rank}: {error}" for rank, (_, error) in enumerate(outcomes) if error]
+    if errors:
+        raise AssertionError("\n".join(errors))
+    return [result for result, _ in outcomes]
+
+
+def assert_same(found, expected):
+    """Bit for bit, through dicts and lists."""
+    if isinstance(expected, torch.Tensor):
+        assert type(found) is type(expected)
+        found, expected = (getattr(it, "_local_tensor", it) for it in (found, expected))
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+    elif isinstance(expected, dict):
+        assert list(found) == list(expected)
+        for key in expected:
+            assert_same(found[key], expected[key])
+    elif isinstance(expected, list | tuple):
+        assert (type(found), len(found)) == (type(expected), len(expected))
+        for pair in zip(found, expected, strict=True):
+            assert_same(*pair)
+    else:
+        assert found == expected

@@ -1,0 +1,154 @@
+"""Saves on disk: stock torch reads them, and a job of any size resumes from them."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from rankwatch._state import disk
+from rankwatch._state.errors import StateError
+from support.slots import Slots, assert_same, on_ranks
+from support.training import Net, fingerprint, make, train
+from test_snapshot import Pair, Progress, Stage
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+pytestmark = pytest.mark.core
+
+SAMPLE = Path(__file__).parent / "samples" / "save-format-1"
+
+
+def whole(values):
+    """The parameters and the optimizer's state, gathered from all ranks."""
+    model, optimizer = values["model"], values["optimizer"]
+    parts = [[it.detach() for it in model.parameters()], optimizer.state_dict()["state"]]
+    return tree_map_only(DTensor, DTensor.full_tensor, parts)
+
+
+def as_bytes(tensors):
+    return tree_map_only(torch.Tensor, lambda it: it.numpy().tobytes(), tensors)
+
+
+def stock_read(folder, tmp_path):
+    (save,) = folder.iterdir()
+    dcp_to_torch_save(save, tmp_path / "whole.pt")
+    return torch.load(tmp_path / "whole.pt", weights_only=False)
+
+
+def test_no_save_means_a_fresh_start(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    for folder in (tmp_path, tmp_path / "not" / "made"):
+        assert disk.restore(folder, values := {"step": 0}, 0, 1) == ""
+        assert values == {"step": 0}
+        assert 0 < disk.seconds_to_save(folder, 1 << 20) < 100
+    assert [it.name for it in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_plain_values_reach_both_readers(tmp_path):
+    values = {
+        "step": 3,
+        "progress": Progress(0.5, [torch.ones(2)]),
+        "stage": Stage.DECAY,
+        "pair": Pair(torch.ones(2), {"a"}),
+        "tensors": [torch.ones(2, 3).T, torch.ones(0), torch.ones((), dtype=torch.bfloat16)],
+        "nested": {"inner": {"rate": 0.1, "steps": [1, 2]}},
+    }
+    Slots().commit(values).save(tmp_path / "state")
+    assert disk.restore(tmp_path / "state", found := dict.fromkeys(values), 0, 1)
+    for read in (found, stock_read(tmp_path / "state", tmp_path)):
+        assert_same(vars(read["progress"]), vars(values["progress"]))
+        for name in values.keys() - {"progress"}:
+            assert_same(read[name], values[name])
+
+
+@pytest.mark.parametrize("how", ["ddp", "fsdp"])
+def test_a_save_resumes_exactly_or_resharded(how, tmp_path, capfd):
+    folder = tmp_path / "state"
+
+    def build(rank):
+        loader = StatefulDataLoader(range(9), shuffle=True)
+        return make(how) | {"loader": loader, "own": 10 * rank, "metrics": {"best": 0, "mine": 0}}
+
+    def first(rank):
+        values = train(build(rank), 2)
+        values["own"] += 1
+        values["metrics"].update(best=7, mine=rank + 1)
+        Slots().commit(values).save(folder)
+        saved, expected = as_bytes(whole(values)), fingerprint(train(values, 2)["model"])
+
+        values = build(rank)
+        assert disk.restore(folder, values, rank, 3) == "job/1"
+        assert (values["own"], values["metrics"]["mine"]) == (10 * rank + 1, rank + 1)
+        assert fingerprint(train(values, 2)["model"]) == expected
+        return saved
+
+    def resized(rank):
+        values = build(rank)
+        assert disk.restore(folder, values, rank, size) == "job/1"
+        assert (values["step"], values["scheduler"].last_epoch) == (2, 2)
+        assert (values["own"], values["metrics"]) == (10 * rank, {"best": 7, "mine": 0})
+        assert as_bytes(whole(values)) == saved
+        train(values, 1)
+
+        values = train(build(rank), 1)
+        stock = {name: values[name].state_dict() for name in ("model", "optimizer")} | {"step": 0}
+        dcp.load(stock, checkpoint_id=folder / "save-00000001")
+        assert (as_bytes(whole(values)), stock["step"]) == (saved, 2)
+
+    saved = on_ranks(3, first)[0]
+    assert "rankwatch" not in capfd.readouterr().err
+    for size in (2, 4):
+        on_ranks(size, resized)
+        (warning,) = [it for it in capfd.readouterr().err.splitlines() if "rankwatch" in it]
+        assert f"is from 3 ranks, and this job has {size}" in warning
+        assert warning.endswith("afresh: loader, own, metrics.mine, the random generators.")
+
+    read = stock_read(folder, tmp_path)
+    assert (read["own"], read["_rank2"]["own"]) == (1, 21)
+    assert (
+        read["model"][f"{'module.' * (how == 'ddp')}last.weight"].numpy().tobytes() == saved[0][0]
+    )
+    # What the ranks have in common is written once.
+    sizes = [(folder / f"save-00000001/__{it}_0.distcp").stat().st_size for it in range(3)]
+    assert how != "ddp" or sizes[1] < sizes[0] / 3
+
+
+def test_shards_move_between_meshes_and_into_a_plain_model(tmp_path):
+    def main(rank):
+        Slots().commit(values := train(make("hsdp"), 1)).save(tmp_path)
+        disk.restore(tmp_path, flat := make("fsdp"), rank, 4)
+        assert as_bytes(whole(flat)) == as_bytes(whole(values))
+        return as_bytes(whole(values))
+
+    saved = on_ranks(4, main)[0]
+    disk.restore(tmp_path, plain := make(), 0, 1)
+    assert as_bytes(whole(plain)) == saved
+
+
+def test_weights_that_differ_by_rank_are_not_resharded(tmp_path):
+    def main(rank):
+        torch.manual_seed(rank)
+        Slots().commit({"stage": Net()}).save(tmp_path)
+
+    on_ranks(2, main)
+    with pytest.raises(StateError, match=r"stage\.first\.bias differed between its ranks"):
+        disk.restore(tmp_path, {"stage": Net()}, 0, 1)
+
+
+def sample_values(rank):
+    layer = torch.distributed.fsdp.fully_shard(torch.nn.Linear(2, 3, bias=False))
+    return {"layer": layer, "step": 0, "own": None, "scale": torch.nn.Parameter(torch.zeros(()))}
+
+
+def test_format_1_is_still_read(tmp_path):
+    def main(rank):
+        assert disk.restore(tmp_path / "state", values := sample_values(rank), rank, 2)
+        assert values["layer"].weight.full_tensor().tolist() == [[0, 1], [2, 3], [4, 5]]
+        assert (values["step"], values["own"], values["scale"].item()) == (7, f"rank {rank}", 0.5)
+        assert torch.initial_seed() == 100 + rank
+
+    shutil.copytree(SAMPLE, tmp_path / "state")
+    on_ranks(2, main)
