@@ -39,11 +39,12 @@ pub enum Op {
     InitProcessGroup,
     NewGroup,
     GraphReplay,
+    Commit,
 }
 
 impl Op {
     /// In the order of their numbers.
-    pub const ALL: [(Self, &str); 14] = [
+    pub const ALL: [(Self, &str); 15] = [
         (Self::AllReduce, "all_reduce"),
         (Self::AllGather, "all_gather"),
         (Self::ReduceScatter, "reduce_scatter"),
@@ -58,6 +59,7 @@ impl Op {
         (Self::InitProcessGroup, "init_process_group"),
         (Self::NewGroup, "new_group"),
         (Self::GraphReplay, "a CUDA graph replay"),
+        (Self::Commit, "commit"),
     ];
 
     pub fn name(self) -> &'static str {
@@ -188,6 +190,9 @@ pub struct Lane {
     pub group: GroupId,
     pub route: Route,
 }
+
+/// Commits wait for all ranks as collectives do, so they are diagnosed as calls in this lane.
+pub const COMMITS: Lane = Lane { group: 0, route: Route::All };
 
 /// The place of a call that has none in its lane, such as a receive from any source.
 pub const UNNUMBERED: u64 = 0;

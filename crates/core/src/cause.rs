@@ -28,6 +28,8 @@ pub enum Exit {
 
 impl Exit {
     pub const SUCCESS: Self = Self::Status(0);
+    /// As a shell shows a death by SIGTERM.
+    pub const PREEMPTED: Self = Self::Status(143);
     /// Gloo aborts a process that receives more than it expects.
     pub const ABORT: Self = Self::Signal(SIGABRT);
 
@@ -155,6 +157,15 @@ impl Cause {
             (Self::Died { exit: a, .. }, Self::Died { exit: b, .. }) => a == b,
             (Self::Unresponsive(_), Self::Unresponsive(_)) => true,
             _ => self == other,
+        }
+    }
+
+    /// Whether this shows that the worker was told to stop.
+    pub fn is_a_stop(&self) -> bool {
+        match self {
+            Self::Died { exit: Exit::Signal(signal), .. } => is_stop_signal(*signal),
+            Self::Exception(raised) => raised.class == "KeyboardInterrupt",
+            _ => false,
         }
     }
 

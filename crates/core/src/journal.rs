@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use crate::Time;
 use crate::call::{
-    Call, GpuWait, Group, GroupId, Lane, NO_DIGEST, Op, Progress, Spot, Status, UNNUMBERED,
+    COMMITS, Call, FIRST_DIGEST, GpuWait, Group, GroupId, Lane, NO_DIGEST, Op, Progress, Signature,
+    Spot, Status, UNNUMBERED,
 };
 use crate::cause::Raised;
 use crate::duration::{Limit, spent};
@@ -19,6 +20,10 @@ const HISTORY: usize = 8192;
 /// How many destroyed groups are remembered, for the ranks that may still need them.
 const DESTROYED: usize = 256;
 const RECENT_LANES: usize = 16;
+/// The wait for a commit is no call of the worker's, and sorts after all that are.
+const COMMIT_TICKET: u64 = u64::MAX - 1;
+/// For a job that has made no call to take a timeout from.
+const COMMIT_LIMIT: Duration = Duration::from_secs(1800);
 
 /// A call that has not ended, or that a fault or an error cut short.
 #[derive(Clone, Copy, Debug)]
@@ -58,6 +63,8 @@ pub struct Journal {
     cancelled: BTreeMap<u64, Open>,
     /// The call whose backend error the worker is holding back.
     failed: Option<Call>,
+    /// The first call that failed or was cancelled.
+    spoiled: Option<u64>,
     pub gpu_wait: Option<GpuWait>,
     /// When the judge last excused this rank's waits.
     pub excused_at: Time,
@@ -92,6 +99,9 @@ impl Journal {
             _ => open.since,
         });
         let open = Open { call, status, since };
+        if status.cancelled || status.progress == Progress::Failed {
+            self.spoiled = least(self.spoiled, Some(call.ticket));
+        }
         if status.progress == Progress::Void {
             if let Some(index) = self.index_of(call.ticket) {
                 self.history.remove(index);
@@ -134,6 +144,61 @@ impl Journal {
 
     pub fn note_failure(&mut self, call: Call) {
         self.failed = Some(call);
+    }
+
+    pub fn note_commit(&mut self, count: u64, world_size: u32) {
+        let (id, members) = (COMMITS.group, || RankSet::all(world_size));
+        let group = || Group { id, name: String::new(), members: members(), on_gpu: false };
+        self.groups.entry(id).or_insert_with(group);
+        self.lanes.entry(COMMITS).or_default().issued = count;
+    }
+
+    pub fn begin_commit_wait(&mut self, now: Time, count: u64) {
+        let call = Call {
+            ticket: COMMIT_TICKET,
+            spot: Spot { lane: COMMITS, seq: count },
+            signature: Signature::bare(Op::Commit),
+            digest: FIRST_DIGEST,
+            site: 0,
+            limit: self.history.back().map_or(Some(COMMIT_LIMIT), |call| call.limit),
+        };
+        self.open.insert(call.ticket, Open { call, status: Progress::Calling.into(), since: now });
+    }
+
+    pub fn end_commit_wait(&mut self) {
+        self.open.remove(&COMMIT_TICKET);
+    }
+
+    /// Whether a call up to this ticket has failed or was cancelled.
+    pub fn is_spoiled_at(&self, ticket: u64) -> bool {
+        self.spoiled.is_some_and(|first| first <= ticket)
+    }
+
+    /// The script has recovered, and what it commits from now on is its own affair.
+    pub fn forgive(&mut self) {
+        self.spoiled = None;
+    }
+
+    /// How far each comparable lane had come at this ticket, with the digest.
+    pub fn places_at(&self, ticket: u64) -> Vec<(Spot, u64)> {
+        let places = self.latest().filter_map(|(spot, digest)| {
+            let mut later = self.recent().take_while(|call| call.ticket > ticket);
+            if !later.any(|call| call.spot.lane == spot.lane) {
+                return Some((spot, digest));
+            }
+            let call = self.recent().find(|it| it.ticket <= ticket && it.spot.lane == spot.lane)?;
+            Some((call.spot, call.digest))
+        });
+        places.collect()
+    }
+
+    pub fn calls_made(&self) -> u64 {
+        let made = |lane: &Lane| *lane != COMMITS && self.groups.contains_key(&lane.group);
+        self.lanes.iter().filter(|(lane, _)| made(lane)).map(|(_, log)| log.issued).sum()
+    }
+
+    pub fn uses_a_gpu(&self) -> bool {
+        self.groups.values().any(|group| group.on_gpu)
     }
 
     /// Drops what belongs to the groups of a fault that is closed.

@@ -9,7 +9,7 @@ use crate::cause::{Cause, Claim};
 use crate::diagnose::deadlock::{self, Cycle};
 use crate::diagnose::{chain, left, liveness, mismatch, taint};
 use crate::duration::spent;
-use crate::mesh_message::{Alarm, Fate, FaultRuling, Question, Ruling};
+use crate::mesh_message::{Alarm, Fate, FaultRuling, Question, Ruling, Warning};
 use crate::picture::{Lost, Picture, Trait};
 use crate::ranks::RankSet;
 use crate::terms::{Policy, Terms};
@@ -58,6 +58,8 @@ pub struct OpenCase<'a> {
 pub struct Decision {
     pub claim: Option<Claim>,
     pub ruling: Ruling,
+    /// There is no fault, and every suspicion of a mismatch is cleared.
+    pub agreed: bool,
     /// A further survey, after a pause.
     pub again: Option<(Duration, Question)>,
 }
@@ -99,20 +101,30 @@ enum Finding {
     Inquire(Duration, Question),
 }
 
-const LOOK: Question = Question { look: true, history: None };
+const LOOK: Question = Question { look: true, history: None, status: false };
 
 impl Judge {
     pub fn decide(&mut self, case: &Case) -> Decision {
         let mut decision = Decision::default();
         let mut finding = Finding::Nothing;
-        if let Some(claim) = liveness::find(case.picture, case.terms.unreachable) {
-            finding = Finding::Fault(claim);
+        match liveness::find(case.picture, case.terms.unreachable) {
+            // A worker can outlive its sidecar, and does for as long as no call fails.
+            Some(Claim { cause: Cause::KeeperDied, culprits })
+                if case.terms.sidecar && case.picture.backend_error.is_none() =>
+            {
+                let text = format!(
+                    "the sidecar of {culprits} has gone, so faults there are only noticed as on stock PyTorch"
+                );
+                decision.ruling.warning = Some(Warning { key: text.clone(), text });
+            }
+            Some(claim) => finding = Finding::Fault(claim),
+            None => {}
         }
         let first_cause_open = case.fault.as_ref().is_none_or(|fault| !fault.announced);
         let mut disagreement = None;
         if first_cause_open {
             match self.mismatch(case) {
-                Finding::Nothing => {}
+                Finding::Nothing => decision.agreed = case.fault.is_none(),
                 Finding::Fault(claim) => disagreement = Some(claim),
                 Finding::Inquire(pause, question) => {
                     return Decision { again: Some((pause, question)), ..decision };
@@ -163,10 +175,13 @@ impl Judge {
             }
             self.cleared.insert(asked);
         }
-        match mismatch::suspects(case.picture).into_iter().find(|spot| !self.cleared.contains(spot))
-        {
+        let mut suspects = mismatch::suspects(case.picture);
+        suspects.extend(case.picture.commits.uneven());
+        self.cleared.retain(|spot| suspects.contains(spot));
+        match suspects.into_iter().find(|spot| !self.cleared.contains(spot)) {
             Some(spot) => {
-                Finding::Inquire(Duration::ZERO, Question { look: false, history: Some(spot) })
+                let question = Question { history: Some(spot), ..Question::default() };
+                Finding::Inquire(Duration::ZERO, question)
             }
             None => Finding::Nothing,
         }
@@ -257,7 +272,7 @@ impl Judge {
                     late: chain.late.clone(),
                 };
                 return Finding::Fault(Claim { culprits: chain.late - &foreign, cause });
-            } else if slow && ruling.warning.is_none() {
+            } else if slow && (ruling.warning.is_none() || case.terms.sidecar) {
                 self.warned.insert(wait.spot);
                 ruling.warning = Some(verdict::warning(picture, wait, waiters, &chain));
             }

@@ -8,6 +8,7 @@
 
 pub mod call;
 pub mod cause;
+pub mod commit;
 pub mod diagnose;
 pub mod duration;
 pub mod incident;
@@ -19,6 +20,7 @@ pub mod node;
 pub mod picture;
 pub mod ranks;
 pub mod stack;
+pub mod status;
 pub mod survey;
 pub mod tally;
 pub mod terms;

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::call::Spot;
 use crate::cause::Claim;
+use crate::commit::{Ballot, Count, Decree};
 use crate::incident::{self, Incident};
 use crate::picture::Picture;
 use crate::ranks::{Rank, RankSet};
@@ -44,6 +45,37 @@ pub enum Message {
     },
     /// The sender is leaving on purpose.
     Goodbye,
+    /// Up the tree of commits.
+    Ballot(Ballot),
+    /// And down it.
+    Count(Count),
+    /// The sender has restarted, from this commit, and what it says next is about the new round.
+    Restart {
+        round: u32,
+        good: Option<Count>,
+    },
+    /// Flooded from rank 0.
+    Save(SaveOrder),
+    /// Flooded.
+    Saved {
+        number: u32,
+        error: Option<String>,
+    },
+    /// Flooded: the job is to stop at a commit.
+    Preempt,
+}
+
+impl Message {
+    pub fn outlasts_a_restart(&self) -> bool {
+        use Message::{Goodbye, Heartbeat, Preempt, Restart, Save, Saved};
+        matches!(self, Heartbeat | Goodbye | Restart { .. } | Save(_) | Saved { .. } | Preempt)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct SaveOrder {
+    pub number: u32,
+    pub count: Count,
 }
 
 /// Names one survey. Later surveys have higher numbers.
@@ -60,6 +92,8 @@ pub struct Question {
     pub look: bool,
     /// The calls that led up to this one.
     pub history: Option<Spot>,
+    /// It is for `rankwatch status`, and leads to no ruling.
+    pub status: bool,
 }
 
 /// The first news of a fault.
@@ -88,6 +122,9 @@ pub struct Ruling {
     pub excused: RankSet,
     pub warning: Option<Warning>,
     pub fault: Option<FaultRuling>,
+    pub commits: Option<Decree>,
+    /// Why the job ends although it might have restarted.
+    pub remark: Option<String>,
     /// Every worker has ended, and the last check is done.
     pub over: bool,
 }

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::call::{Group, GroupId, Lane, Op, Signature, Spot};
+use crate::call::{COMMITS, Group, GroupId, Lane, Op, Signature, Spot};
 use crate::cause::{Claim, Origin, Raised};
+use crate::commit::Poll;
 use crate::incident::ShownCall;
 use crate::ranks::{Cohorts, Rank, RankSet};
 use crate::stack::Stack;
@@ -39,6 +40,11 @@ pub struct Picture {
     /// Only in a fault, or when the survey asks for a look.
     pub scenes: BTreeMap<Scene, Extras>,
     pub hosts: Cohorts<String>,
+    pub commits: Poll,
+    /// Only for a status: the percentage of time that ranks spend waiting.
+    pub habits: Cohorts<u8>,
+    /// Only for ranks that have failed: how many calls they have made.
+    pub calls_made: Cohorts<u64>,
 }
 
 /// Something that is true of a rank.
@@ -161,6 +167,7 @@ pub struct Extras {
     pub ranks: RankSet,
     pub calls: Vec<ShownCall>,
     pub loaders: Vec<Stack>,
+    pub phase: Option<String>,
     /// For a dead CUDA context.
     pub origin: Option<Origin>,
     pub details: Vec<String>,
@@ -218,6 +225,20 @@ impl Picture {
             a.ranks = ranks;
         });
         self.hosts.merge(other.hosts);
+        self.commits.merge(other.commits);
+        self.habits.merge(other.habits);
+        self.calls_made.merge(other.calls_made);
+    }
+
+    pub fn awaits_a_commit(&self) -> bool {
+        self.waits.keys().any(|wait| wait.spot.lane == COMMITS && wait.stalled)
+    }
+
+    pub fn collectives_of(&self, rank: Rank) -> u64 {
+        self.calls_made
+            .iter()
+            .find(|(_, ranks)| ranks.contains(rank))
+            .map_or(0, |(calls, _)| *calls)
     }
 
     /// The ranks that have this trait.

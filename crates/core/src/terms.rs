@@ -75,6 +75,21 @@ pub struct Terms {
     pub unresponsive: Limit,
     pub unreachable: Limit,
     pub grace: Limit,
+    pub restarts: u32,
+    /// There is a state folder.
+    pub saves: bool,
+    pub save_every: Limit,
+    /// How long the launcher lets a job live after SIGTERM, if that is known.
+    pub notice: Limit,
+    /// Keepers run beside their workers, which can outlive them.
+    pub sidecar: bool,
+}
+
+impl Terms {
+    /// A preempted job has this long to reach a commit, and as long again to save it.
+    pub fn time_to_save(&self) -> Limit {
+        self.grace.into_iter().chain(self.notice).min().map(|time| time / 2)
+    }
 }
 
 impl Default for Terms {
@@ -88,6 +103,11 @@ impl Default for Terms {
             unresponsive: Some(Duration::from_secs(30)),
             unreachable: Some(Duration::from_secs(10)),
             grace: Some(Duration::from_secs(30)),
+            restarts: 0,
+            saves: false,
+            save_every: Some(Duration::from_secs(600)),
+            notice: None,
+            sidecar: false,
         }
     }
 }

@@ -4,13 +4,17 @@ use serde::{Deserialize, Serialize};
 
 use crate::call::{Call, Group, GroupId, SiteId};
 use crate::cause::{Cause, Raised};
+use crate::commit::{Mark, Slot, Verdict};
 use crate::duration::Limit;
 use crate::ranks::{Rank, RankSet};
 use crate::stack::{Sighting, Stack};
 use crate::terms::Policy;
 
-/// The variable that hands a worker the descriptors of its socket, ring and crash dump.
-pub const DESCRIPTORS: &str = "_RANKWATCH_DESCRIPTORS";
+/// The variable that names a worker's socket. The first byte on it brings the descriptors of the
+/// ring, the crash dump, the list of imports and the slots.
+pub const SOCKET: &str = "_RANKWATCH_SOCKET";
+/// The variable that names a standby's socket.
+pub const STANDBY: &str = "_RANKWATCH_STANDBY";
 
 /// The real-time signal that makes a worker's main thread raise `Fault`.
 pub const INTERRUPT_SIGNAL: i32 = 59;
@@ -66,6 +70,48 @@ pub enum FromWorker {
     Exiting,
     /// The script has asked for a non-zero exit status, which it may yet take back.
     Failing,
+    StateMade,
+    Commit(Commit),
+    /// Whether a thread waits for its last commit to count.
+    AwaitsCommit(bool),
+    /// SIGTERM has come, and is rankwatch's to handle.
+    Preempted,
+    /// The standby's imports do not fit this worker, for this reason. It waits to be replaced.
+    Misfit(String),
+}
+
+/// A call of `commit()`, sent once its copy is done or under way.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Commit {
+    pub mark: Mark,
+    /// The worker's last call before it.
+    pub ticket: u64,
+    /// Names the save that the worker began from.
+    pub origin: u64,
+    /// The worker waits for the count, and can stop here.
+    pub last: bool,
+    /// False if it was skipped.
+    pub written: bool,
+}
+
+/// What a worker knows from its start.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Commission {
+    pub report_dir: Vec<u8>,
+    pub policy: Policy,
+    pub sidecar: bool,
+    /// A standby follows this worker's imports.
+    pub followed: bool,
+    /// How many warm restarts there have been.
+    pub round: u32,
+    /// After a warm restart: a name for this attempt that all ranks share.
+    pub epoch: Option<String>,
+    pub state_dir: Option<Vec<u8>>,
+    pub time_to_save: Limit,
+    /// The slot with the last good commit.
+    pub resume: Option<Slot>,
+    /// The slot for the first commit.
+    pub next: Slot,
 }
 
 /// What a `Fault` is made from.
@@ -79,15 +125,14 @@ pub struct Notice {
     pub report: String,
     /// The job was told to stop, so this is no news and callbacks do not run.
     pub expected: bool,
+    /// A restart waits for this worker to end.
+    pub hurry: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToWorker {
     /// The first message.
-    Welcome {
-        report_dir: Vec<u8>,
-        policy: Policy,
-    },
+    Welcome(Commission),
     /// Rank 0's policy.
     Policy(Policy),
     /// What to put in the store, if the keeper can listen, and whose cards to look for.
@@ -105,4 +150,13 @@ pub enum ToWorker {
     Abandon,
     /// Asks for a [`FromWorker::Sighted`].
     Look,
+    /// What has come of the last commit, and the slot for the next.
+    Counted {
+        verdict: Verdict,
+        next: Slot,
+    },
+    /// Commits are skipped until the last one has been counted.
+    CommitsPaused,
+    /// The job is to stop at a commit.
+    Preempt,
 }

@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use crate::Time;
 use crate::call::{Call, GroupId};
-use crate::cause::{Cause, Claim, Exit};
-use crate::duration::spent;
+use crate::cause::{Cause, Claim};
 use crate::incident::Incident;
 use crate::judge::Case;
 use crate::mesh_message::{Alarm, Fate, FaultRuling, Message};
@@ -17,21 +16,17 @@ use crate::verdict;
 use crate::worker_message::{FaultNumber, FromWorker, Notice, ToWorker};
 
 use super::scene::Snapshot;
-use super::{Action, Node, Outcome};
+use super::{Action, Node};
 
-const SIGTERM: i32 = 15;
 /// How long a call that the culprit has finished gets to finish here.
 const FINISHING: Duration = Duration::from_millis(40);
-/// The time between SIGTERM and SIGKILL, unless the grace is shorter.
-const LAST_CHANCE: Duration = Duration::from_secs(5);
-/// How long a keeper that may not hold the launcher back waits for a verdict.
-const HASTE: Duration = Duration::from_secs(2);
 
 pub(super) struct Fault {
     pub alarm: Alarm,
     pub heard_at: Time,
     /// This rank as it was when it heard.
     snapshot: Snapshot,
+    calls_made: u64,
     sighting: Option<Sighting>,
     /// The groups that the fault has made useless.
     groups: Vec<GroupId>,
@@ -43,14 +38,14 @@ pub(super) struct Fault {
     pub told: bool,
     armed: bool,
     pub delivered: bool,
-    callbacks_done: bool,
+    pub callbacks_done: bool,
     pub reformed: bool,
     settled: bool,
     pub fate: Fate,
     pub complete: bool,
     pub announced: bool,
     /// `None` before the first ruling, and where the job was told to stop.
-    incident: Option<Box<Incident>>,
+    pub incident: Option<Box<Incident>>,
     /// The ranks that `incident` has evidence from.
     covered: RankSet,
     /// The incident as this keeper last wrote it.
@@ -73,13 +68,15 @@ impl Node {
         self.close_fault();
         self.fault_number = alarm.number;
         self.flood(from, &Message::Alarm(alarm.clone()));
-        if matches!(self.terms.policy, Policy::Teardown | Policy::Kill) {
+        if matches!(self.terms.policy, Policy::Teardown | Policy::Kill) || self.has_restarts_left()
+        {
             self.ending_since.get_or_insert(self.now);
         }
         self.fault = Some(Fault {
             alarm,
             heard_at: self.now,
             snapshot: self.snapshot(),
+            calls_made: self.journal.calls_made(),
             sighting: None,
             groups: self.journal.group_ids(),
             own: None,
@@ -122,6 +119,7 @@ impl Node {
             headline: claim.headline(),
             report: fault.alarm.file_name(),
             expected: self.is_stopping() && claim.cause.follows_from_a_stop(),
+            hurry: self.has_restarts_left(),
         };
         self.tell(ToWorker::Fault(notice));
         self.actions.push(Action::Look);
@@ -140,7 +138,12 @@ impl Node {
         let incident = fault.incident.clone().or_else(unruled);
         if let Some(incident) = incident.filter(|_| !fault.announced && self.speaks()) {
             let name = fault.alarm.file_name();
-            self.actions.push(Action::Report { name, incident, announce: true });
+            self.actions.push(Action::Report {
+                name,
+                incident,
+                announce: true,
+                page: self.leads(),
+            });
         }
         self.fault_number += 1;
         self.journal.drop_groups(&fault.groups);
@@ -176,6 +179,7 @@ impl Node {
             FromWorker::CallbacksDone => fault.callbacks_done = true,
             _ => {
                 fault.reformed = true;
+                self.journal.forgive();
                 self.ask();
             }
         }
@@ -207,6 +211,9 @@ impl Node {
         let (scene, extras) = self.scene(&fault.snapshot, fault.sighting.as_ref(), Some(fault));
         picture.scenes.insert(scene, extras);
         picture.hosts.add(self.me.host.clone(), &me);
+        if fault.own.is_some() {
+            picture.calls_made.add(fault.calls_made, &me);
+        }
         picture.claims.extend(fault.own.clone().map(|cause| Claim { culprits: me, cause }));
         let awaits_nvml = matches!(fault.own, Some(Cause::CudaError(_)))
             && self.worker.gpu_findings.is_none()
@@ -219,7 +226,7 @@ impl Node {
         traits.extend(holds.into_iter().filter_map(|(it, holds)| holds.then_some(it)));
     }
 
-    pub(super) fn follow_fault_ruling(&mut self, ruling: FaultRuling) {
+    pub(super) fn follow_fault_ruling(&mut self, ruling: FaultRuling, is_own: bool) {
         self.sound(None, ruling.alarm.clone());
         let (number, speaks) = (ruling.alarm.number, self.speaks());
         let Some(fault) = self.fault.as_mut().filter(|fault| fault.alarm.number == number) else {
@@ -248,7 +255,12 @@ impl Node {
             if speaks && (announce || fault.written != fault.incident) {
                 fault.written = fault.incident.clone();
                 let name = fault.alarm.file_name();
-                self.actions.push(Action::Report { name, incident, announce });
+                self.actions.push(Action::Report {
+                    name,
+                    incident,
+                    announce,
+                    page: announce && is_own,
+                });
             }
         }
         let was = std::mem::replace(&mut fault.fate, ruling.fate);
@@ -263,69 +275,5 @@ impl Node {
             }
             _ => {}
         }
-    }
-
-    pub(super) fn lose_launcher(&mut self) {
-        self.worker.told_to_stop_at = Some(self.now);
-        self.worker.orphaned_at = Some(self.now);
-    }
-
-    pub(super) fn end_worker_if_due(&mut self) {
-        let worker = &self.worker;
-        if worker.reaped_at.is_some() || worker.killed {
-            return;
-        }
-        let policy = self.terms.policy;
-        let (evidence_taken, callbacks_done) = match &self.fault {
-            Some(fault) => (fault.complete && policy.intervenes(), fault.callbacks_done),
-            None => (false, false),
-        };
-        let ending = self.ending_since.filter(|_| policy.intervenes());
-        let grace_over = ending.is_some_and(|since| spent(self.terms.grace, self.since(since)));
-        let last_chance = self.terms.grace.map_or(LAST_CHANCE, |grace| grace.min(LAST_CHANCE));
-        let kill = (evidence_taken && worker.frozen)
-            || (evidence_taken && policy == Policy::Kill && (callbacks_done || grace_over))
-            || worker.terminated_at.is_some_and(|at| self.since(at) >= last_chance);
-        if kill {
-            self.worker.killed = true;
-            self.actions.push(Action::Kill);
-        } else if worker.terminated_at.is_none()
-            && ((grace_over && evidence_taken) || worker.orphaned_at.is_some())
-        {
-            self.worker.terminated_at = Some(self.now);
-            self.actions.push(Action::Terminate);
-        }
-    }
-
-    pub(super) fn finish_if_due(&mut self) {
-        let (Some(exit), Some(reaped_at)) = (self.worker.exit, self.worker.reaped_at) else {
-            return;
-        };
-        let reported =
-            self.worker.held.is_none() && self.fault.as_ref().is_none_or(|it| it.complete);
-        // A keeper that is told to stop once its worker has gone is not wanted any more.
-        let dismissed = self.worker.told_to_stop_at.is_some_and(|at| at > reaped_at)
-            || self.worker.orphaned_at.is_some();
-        let hasty = dismissed || !self.terms.policy.intervenes();
-        if !(self.over || (hasty && (reported || self.since(reaped_at) >= HASTE))) {
-            return;
-        }
-        self.warn_of_missing_links();
-        self.flood(None, &Message::Goodbye);
-        let failure =
-            self.fault.as_ref().filter(|_| self.terms.policy.intervenes() || exit != Exit::SUCCESS);
-        let incident = failure.and_then(|it| Some((it.alarm.file_name(), it.incident.clone()?)));
-        let ours = self.worker.killed
-            || (self.worker.terminated_at.is_some() && exit == Exit::Signal(SIGTERM));
-        self.finished = true;
-        self.actions.push(Action::Finish(Outcome {
-            exit: if incident.is_some() && (exit == Exit::SUCCESS || ours) {
-                Exit::Status(1)
-            } else {
-                exit
-            },
-            sweep: failure.is_some() || exit != Exit::SUCCESS || self.is_stopping(),
-            incident,
-        }));
     }
 }

@@ -32,6 +32,10 @@ impl Node {
         if self.terms_agreed {
             self.send(rank, Message::Terms(self.terms.clone()));
         }
+        self.doubt_round_of(rank);
+        for news in self.news_of_restart().into_iter().chain(self.news_of_saves()) {
+            self.send(rank, news);
+        }
         if let Some(fault) = &self.fault {
             self.send(rank, Message::Alarm(fault.alarm.clone()));
             self.ask();
@@ -49,6 +53,7 @@ impl Node {
     pub(super) fn hear(&mut self, from: Rank, message: Message) {
         self.links.hear(self.now, from);
         match message {
+            _ if self.is_from_an_earlier_round(from, &message) => {}
             Message::Heartbeat => {}
             Message::Terms(_) if self.terms_agreed => {}
             Message::Terms(terms) => {
@@ -70,6 +75,12 @@ impl Node {
             Message::Ruling(ruling) => self.follow(Some(from), ruling),
             Message::Tally { to, tally } => self.route(to, tally),
             Message::Goodbye => self.unlink(from, Lost::Goodbye),
+            Message::Ballot(ballot) => self.hear_ballot(from, ballot),
+            Message::Count(count) => self.accept(count),
+            Message::Restart { round, good } => self.hear_restart(from, round, good),
+            Message::Save(order) => self.begin_save(Some(from), order),
+            Message::Saved { number, error } => self.end_save(Some(from), number, error),
+            Message::Preempt => self.preempt(Some(from)),
         }
     }
 
@@ -170,8 +181,15 @@ impl Node {
         {
             self.actions.push(Action::Warn(warning.text));
         }
+        ruling.commits.into_iter().for_each(|decree| self.follow_decree(decree));
         if let Some(fault) = ruling.fault {
-            self.follow_fault_ruling(fault);
+            self.follow_fault_ruling(fault, from.is_none());
+        }
+        if let Some(remark) = ruling.remark
+            && self.warned.insert(remark.clone())
+            && self.speaks()
+        {
+            self.actions.push(Action::Say(remark));
         }
         self.over |= ruling.over && self.worker.reaped_at.is_some();
     }

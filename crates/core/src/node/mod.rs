@@ -3,8 +3,12 @@
 //! Call [`Node::advance`] with the time, then [`Node::handle`] for each event, then
 //! [`Node::poll`], and carry out the actions that it returns.
 
+mod commits;
+mod ending;
 mod fault;
 mod gossip;
+mod restart;
+mod saves;
 mod scene;
 mod surveys;
 mod worker;
@@ -14,6 +18,7 @@ use std::time::Duration;
 
 use crate::Time;
 use crate::cause::{Exit, is_stop_signal};
+use crate::commit::Slot;
 use crate::incident::Incident;
 use crate::journal::Journal;
 use crate::judge::Judge;
@@ -22,6 +27,7 @@ use crate::mesh_message::{Message, Question, Wave};
 use crate::picture::Lost;
 use crate::ranks::Rank;
 use crate::stack::Sighting;
+use crate::status::{Habit, Status};
 use crate::survey::Survey;
 use crate::tally::Tallies;
 use crate::terms::Terms;
@@ -34,7 +40,7 @@ use worker::Worker;
 const TICK: Duration = Duration::from_millis(50);
 /// And while a survey is under way.
 const BUSY_TICK: Duration = Duration::from_millis(10);
-/// And while the worker is still to be told of a fault.
+/// And while the worker is still to be told of a fault, or is copying a commit.
 const URGENT_TICK: Duration = Duration::from_millis(1);
 
 #[derive(Debug)]
@@ -68,6 +74,12 @@ pub enum Event {
     /// The keeper received this signal.
     Signalled(i32),
     LauncherDied,
+    /// The seal of [`Node::awaited_seal`] is in its slot.
+    Sealed,
+    /// The answer to [`Action::Save`], with the error if it failed.
+    SaverEnded(Option<String>),
+    /// Asks for an [`Action::Status`].
+    StatusWanted,
 }
 
 #[derive(Debug)]
@@ -81,12 +93,23 @@ pub enum Action {
     /// SIGKILL to the worker and its descendants.
     Kill,
     Warn(String),
-    /// Write the incident, and print its verdict if `announce`.
+    Say(String),
+    /// Write the incident, print its verdict if `announce`, and run the user's command if `page`.
     Report {
         name: String,
         incident: Box<Incident>,
         announce: bool,
+        page: bool,
     },
+    /// Start a new worker, and give it [`Node::welcome`].
+    Restart,
+    /// Start a saver, in place of one that is still running.
+    Save {
+        slot: Slot,
+        number: u32,
+    },
+    StopSaving,
+    Status(Status),
     Finish(Outcome),
 }
 
@@ -134,6 +157,11 @@ pub struct Node {
     ending_since: Option<Time>,
     over: bool,
     finished: bool,
+
+    commits: commits::Commits,
+    saves: saves::Saves,
+    restarts: restart::Restarts,
+    habit: Habit,
 }
 
 impl Node {
@@ -165,7 +193,36 @@ impl Node {
             ending_since: None,
             over: false,
             finished: false,
+            commits: Default::default(),
+            saves: Default::default(),
+            restarts: Default::default(),
+            habit: Habit::default(),
         }
+    }
+
+    /// Keeps only what outlasts a restart.
+    fn forget_worker(&mut self) {
+        let fresh = Self::new(self.me.clone(), self.world_size, self.terms.clone());
+        let old = std::mem::replace(self, fresh);
+        (self.terms_agreed, self.joined) = (old.terms_agreed, old.joined);
+        (self.now, self.unix_time, self.actions) = (old.now, old.unix_time, old.actions);
+        (self.links, self.pace, self.warned) = (old.links, old.pace, old.warned);
+        (self.waves, self.rulings) = (old.waves, old.rulings);
+        (self.commits, self.saves, self.restarts) = (old.commits, old.saves, old.restarts);
+        self.worker.told_to_stop_at = old.worker.told_to_stop_at;
+        self.worker.orphaned_at = old.worker.orphaned_at;
+        // The order to stop has crossed the order to restart.
+        if self.is_stopping() {
+            self.worker.orphaned_at = Some(self.now);
+        }
+    }
+
+    pub fn terms(&self) -> &Terms {
+        &self.terms
+    }
+
+    pub fn world_size(&self) -> u32 {
+        self.world_size
     }
 
     pub fn me(&self) -> &Peer {
@@ -184,7 +241,7 @@ impl Node {
         match event {
             Event::Joined { rank, world_size } => {
                 (self.me.rank, self.world_size, self.joined) = (rank, world_size, true);
-                self.terms_agreed = rank == 0;
+                self.terms_agreed |= rank == 0;
             }
             Event::Linked(peer) => self.link(peer),
             Event::Unlinked(rank) => self.unlink(rank, Lost::Closed),
@@ -203,6 +260,9 @@ impl Node {
             }
             Event::Signalled(_) => {}
             Event::LauncherDied => self.lose_launcher(),
+            Event::Sealed => self.seal(),
+            Event::SaverEnded(error) => self.saver_ends(error),
+            Event::StatusWanted => self.survey_for_status(),
         }
     }
 
@@ -217,6 +277,8 @@ impl Node {
             self.raise_held_claim();
             self.ask_if_worried();
             self.run_surveys();
+            self.save_if_due();
+            self.sample_habit();
             self.end_worker_if_due();
             self.finish_if_due();
         }
@@ -228,6 +290,7 @@ impl Node {
         let busy = !self.surveys.is_empty() || self.planned.is_some() || self.worker.held.is_some();
         match &self.fault {
             Some(fault) if !fault.told => URGENT_TICK,
+            _ if self.commits.is_copying() && self.worker.exit.is_none() => URGENT_TICK,
             _ if busy => BUSY_TICK,
             _ => TICK,
         }

@@ -187,6 +187,7 @@ impl Node {
             aftermath,
         ];
         remarks.into_iter().flatten().for_each(|remark| doing = format!("{doing}, {remark}"));
+        extras.phase = self.worker.phases.last().map(|phase| phase.name.clone());
         extras.loaders = sighting.map(|it| it.children.clone()).unwrap_or_default();
         extras.calls = (calls.iter())
             .map(|(call, state)| ShownCall {

@@ -8,6 +8,7 @@ use crate::judge::{Case, OpenCase};
 use crate::mesh_message::{Message, Question, Ruling, Wave};
 use crate::picture::{Picture, Trait};
 use crate::ranks::{Rank, RankSet};
+use crate::status;
 use crate::survey::{BUDGET, Survey};
 
 use super::{Action, Node};
@@ -36,7 +37,7 @@ impl Node {
         self.waves.values().copied().max().unwrap_or_default()
     }
 
-    fn leads(&self) -> bool {
+    pub(super) fn leads(&self) -> bool {
         !self.links.lively(self.now).any(|peer| peer.rank < self.me.rank)
     }
 
@@ -71,6 +72,7 @@ impl Node {
         });
         let worried = !stalled.is_empty()
             || self.asking.unanswered
+            || self.commits.paused
             || self.journal.failed().is_some()
             || self.links.misses_someone(self.now, self.terms.unreachable)
             || self.worker.reaped_at.is_some()
@@ -100,8 +102,10 @@ impl Node {
             return;
         }
         *latest = wave.number;
-        self.asking.unanswered = false;
-        self.asking.quiet_since = self.now;
+        if !question.status {
+            self.asking.unanswered = false;
+            self.asking.quiet_since = self.now;
+        }
         let others = self.links.lively(self.now).map(|peer| peer.rank);
         let awaited = others.filter(|rank| Some(*rank) != parent).collect();
         let survey = Survey::new(self.now, parent, question, budget, awaited);
@@ -109,6 +113,19 @@ impl Node {
         self.surveys.insert(wave, survey);
         if question.look && self.fault.is_none() && self.worker.exit.is_none() {
             self.actions.push(Action::Look);
+        }
+    }
+
+    /// Any node can lead this one.
+    pub(super) fn survey_for_status(&mut self) {
+        if !self.surveys.values().any(|it| it.parent.is_none() && it.question.status) {
+            let wave = Wave { number: self.latest_wave() + 1, leader: self.me.rank };
+            let question = Question { look: true, history: None, status: true };
+            self.join_survey(None, wave, question, BUDGET);
+            // A request that this survey has overtaken is still to be met.
+            if self.asking.wanted >= wave.number {
+                self.ask();
+            }
         }
     }
 
@@ -161,6 +178,11 @@ impl Node {
         picture.merge(survey.picture);
         match survey.parent {
             Some(parent) => self.send(parent, Message::Reply { wave, picture: Box::new(picture) }),
+            None if survey.question.status => {
+                let fault = self.fault.as_ref().map(|fault| fault.alarm.claim.headline());
+                let status = status::of(&picture, &self.terms, self.world_size, fault);
+                self.actions.push(Action::Status(status));
+            }
             // A mesh that is still forming can have two leaders, and the lower one rules.
             None if picture.covered.first() < Some(self.me.rank) => {}
             None => self.rule(wave, survey.question, &picture),
@@ -173,8 +195,12 @@ impl Node {
             covered: me.clone(),
             disputed: self.tallies.disputed,
             backend_error: self.worker.backend_error.clone(),
+            commits: self.draw_commits(),
             ..Picture::default()
         };
+        if let Some(percent) = self.habit.percent().filter(|_| survey.question.status) {
+            picture.habits.add(percent, &me);
+        }
         self.links.draw(self.now, self.terms.unreachable, &mut picture);
         self.journal.draw(self.now, &me, self.terms.timeout, &mut picture);
         let observed_fault = self.fault.is_some() && !self.terms.policy.raises();
@@ -198,10 +224,11 @@ impl Node {
         if let Some(fault) = &self.fault {
             self.draw_fault(fault, &mut traits, &mut picture);
         } else if survey.question.look {
-            let (scene, extras) = self.scene(&self.snapshot(), fresh, None);
+            let snapshot = self.snapshot();
+            let (scene, extras) = self.scene(&snapshot, fresh, None);
             picture.scenes.insert(scene, extras);
             traits.extend(fresh.filter(|it| it.alone).map(|_| Trait::Alone));
-            traits.extend(self.foreign_library(&self.snapshot(), fresh).map(|_| Trait::Foreign));
+            traits.extend(self.foreign_library(&snapshot, fresh).map(|_| Trait::Foreign));
         }
         traits.into_iter().for_each(|found| picture.traits.add(found, &me));
         picture
@@ -224,8 +251,14 @@ impl Node {
         };
         let decision = self.judge.decide(&case);
         self.planned = decision.again.map(|(pause, question)| (self.now + pause, question));
-        if decision.ruling != Ruling::default() {
-            self.follow(None, Box::new(Ruling { wave, ..decision.ruling }));
+        let mut ruling = decision.ruling;
+        ruling.commits = self.decree(picture, decision.agreed);
+        let restarts = ruling.over && self.rule_on_sequel(picture, &mut ruling);
+        if ruling != Ruling::default() {
+            self.follow(None, Box::new(Ruling { wave, ..ruling }));
+        }
+        if restarts {
+            self.restart();
         }
         if let Some(claim) = decision.claim {
             self.raise(self.fault_number, claim);

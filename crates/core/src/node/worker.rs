@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::Time;
-use crate::call::SiteId;
+use crate::call::{Lane, Progress, Route, SiteId};
 use crate::cause::{Cause, Claim, Exit};
 use crate::duration::{Limit, spent};
 use crate::picture::Trait;
@@ -43,6 +43,8 @@ pub(super) struct Worker {
     pub frozen: bool,
     pub exiting: bool,
     failing: bool,
+    /// It has destroyed its default group.
+    retired: bool,
     pub exit: Option<Exit>,
     pub reaped_at: Option<Time>,
     pub told_to_stop_at: Option<Time>,
@@ -66,13 +68,20 @@ impl Node {
         let worker = &mut self.worker;
         match message {
             // The keeper deals with these, as they need I/O.
-            FromWorker::Join { .. } | FromWorker::Cards(_) | FromWorker::Sighted(_) => {}
+            FromWorker::Join { .. }
+            | FromWorker::Cards(_)
+            | FromWorker::Misfit(_)
+            | FromWorker::Sighted(_) => {}
             FromWorker::Group(group) => {
                 // A script can catch its own `SystemExit` and go on.
-                (worker.exiting, worker.failing) = (false, false);
+                (worker.exiting, worker.failing, worker.retired) = (false, false, false);
                 self.journal.add_group(group);
             }
-            FromWorker::Destroyed(id, raised) => self.journal.destroy_group(id, raised),
+            FromWorker::Destroyed(group, raised) => {
+                let destroyed = self.journal.group(Lane { group, route: Route::All });
+                worker.retired |= destroyed.is_some_and(|it| it.name.is_empty());
+                self.journal.destroy_group(group, raised);
+            }
             FromWorker::Site(id, stack) => drop(worker.sites.insert(id, stack)),
             FromWorker::PhaseEntered { id, name, timeout } => {
                 worker.phases.push(Phase { id, name, entered_at: self.now, timeout });
@@ -93,6 +102,10 @@ impl Node {
                 self.journal.note_failure(call);
                 self.ask();
             }
+            FromWorker::StateMade => self.commits.in_use = true,
+            FromWorker::Commit(commit) => self.hear_commit(commit),
+            FromWorker::AwaitsCommit(waits) => self.hear_commit_wait(waits),
+            FromWorker::Preempted => self.preempt(None),
             FromWorker::Failing => worker.failing = true,
             FromWorker::Exiting => {
                 worker.exiting = true;
@@ -122,7 +135,10 @@ impl Node {
         let (None, Some(exit)) = (self.worker.exit, exit) else { return };
         self.worker.exit = Some(exit);
         let ours = self.worker.killed || self.worker.terminated_at.is_some();
-        if exit != Exit::SUCCESS && (!ours || self.fault.is_none()) {
+        let preempted = self.saves.preempted_at.is_some() && (ours || exit == Exit::PREEMPTED);
+        // Ray ends the processes that have done their work by force.
+        let dismissed = self.terms.sidecar && self.worker.retired;
+        if exit != Exit::SUCCESS && (!ours || self.fault.is_none()) && !preempted && !dismissed {
             self.worker_fails(self.worker_fault_number(), Cause::Died { exit, out_of_memory });
         }
         self.ask();
@@ -134,10 +150,15 @@ impl Node {
     }
 
     pub(super) fn is_stopping(&self) -> bool {
-        self.worker.told_to_stop_at.is_some_and(|at| self.since(at) < STOPPING)
+        self.saves.preempted_at.is_some()
+            || self.worker.told_to_stop_at.is_some_and(|at| self.since(at) < STOPPING)
     }
 
     fn worker_fails(&mut self, number: FaultNumber, cause: Cause) {
+        // A sidecar gets none of the job's signals, and only sees what they do.
+        if self.terms.sidecar && self.fault.is_none() && cause.is_a_stop() {
+            self.worker.told_to_stop_at = Some(self.now);
+        }
         let pause = match cause {
             _ if self.fault.is_some() => Duration::ZERO,
             _ if self.is_stopping() && cause.follows_from_a_stop() => SIGNAL_SPREAD,
@@ -171,6 +192,15 @@ impl Node {
             _ => {}
         }
         self.ask();
+    }
+
+    pub(super) fn sample_habit(&mut self) {
+        if let Some(call) = self.journal.recent().next().filter(|_| self.habit.is_due(self.now)) {
+            let mut open = self.journal.unfinished();
+            let waiting =
+                open.any(|it| it.status.blocked || it.status.progress == Progress::Running);
+            self.habit.sample(self.now, call.ticket, waiting);
+        }
     }
 
     /// Whether the innermost phase with a timeout has time left.

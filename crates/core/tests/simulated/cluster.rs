@@ -259,6 +259,7 @@ impl<'a> Cluster<'a> {
                 keeper.outcome = Some(outcome);
                 self.close_links(rank);
             }
+            _ => {}
         }
     }
 }

@@ -1,0 +1,206 @@
+//! This rank's commits, from the worker's copy until they count.
+
+use std::collections::BTreeMap;
+
+use crate::call::Spot;
+use crate::commit::{self, Ballot, Count, Decree, Mark, Poll, Slot, Verdict};
+use crate::mesh_message::Message;
+use crate::picture::Picture;
+use crate::ranks::Rank;
+use crate::worker_message::{Commit, ToWorker};
+
+use super::{Action, Node};
+
+struct Pending {
+    slot: Slot,
+    ballot: Ballot,
+    /// The worker's last call before it.
+    ticket: u64,
+    places: Vec<(Spot, u64)>,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Stage {
+    Spoiled,
+    Copying,
+    Whole,
+    Cast,
+}
+
+#[derive(Default)]
+pub(super) struct Commits {
+    /// The script has made a `State`.
+    pub in_use: bool,
+    /// The latest commit that counts, and its slot.
+    pub good: Option<(Count, Slot)>,
+    /// How many commits have counted, in all rounds.
+    pub counted: u64,
+    latest: Option<Count>,
+    pending: Option<Pending>,
+    /// The slot that the worker was told to use next.
+    next: Slot,
+    from_children: BTreeMap<Rank, Ballot>,
+    pub paused: bool,
+    /// The commit that the last survey found whole everywhere, with a sum other than zero.
+    uneven: Option<Mark>,
+}
+
+impl Commits {
+    pub fn is_copying(&self) -> bool {
+        self.pending.as_ref().is_some_and(|it| it.stage == Stage::Copying)
+    }
+}
+
+impl Node {
+    pub(super) fn hear_commit(&mut self, commit: Commit) {
+        let Commit { mark, ticket, origin, last, written } = commit;
+        self.journal.note_commit(mark.count, self.world_size);
+        if !written {
+            return;
+        }
+        let places = self.journal.places_at(ticket);
+        let shares = places.iter().filter_map(|&(spot, digest)| {
+            Some(commit::share(self.me.rank, self.journal.group(spot.lane)?, spot, digest))
+        });
+        let sum = shares.fold(0, u64::wrapping_add);
+        let ballot = Ballot { mark, ranks: 1, sum, origin: Some(origin), last };
+        let slot = self.commits.next;
+        self.commits.pending =
+            Some(Pending { slot, ballot, ticket, places, stage: Stage::Copying });
+    }
+
+    pub(super) fn hear_commit_wait(&mut self, waits: bool) {
+        match self.commits.pending.as_ref().filter(|_| waits) {
+            Some(pending) => self.journal.begin_commit_wait(self.now, pending.ballot.mark.count),
+            None => self.journal.end_commit_wait(),
+        }
+    }
+
+    /// The slot that is being written, and the seal that will show it to be whole.
+    pub fn awaited_seal(&self) -> Option<(Slot, u64)> {
+        let pending = self.commits.pending.as_ref().filter(|it| it.stage == Stage::Copying)?;
+        Some((pending.slot, pending.ballot.mark.seal()))
+    }
+
+    /// The journal must have been brought up to date since the seal was seen.
+    pub(super) fn seal(&mut self) {
+        // A GPU goes on copying after a cancel, and not every kernel that it cancels is on record.
+        let after_cancel = self.fault.as_ref().is_some_and(|it| it.told && !it.reformed)
+            && self.journal.uses_a_gpu();
+        let Some(pending) = &mut self.commits.pending else { return };
+        let spoiled = after_cancel || self.journal.is_spoiled_at(pending.ticket);
+        pending.stage = if spoiled { Stage::Spoiled } else { Stage::Whole };
+        if spoiled { self.ask() } else { self.cast_if_due() }
+    }
+
+    pub(super) fn hear_ballot(&mut self, from: Rank, ballot: Ballot) {
+        self.commits.from_children.insert(from, ballot);
+        self.cast_if_due();
+    }
+
+    fn cast_if_due(&mut self) {
+        let Commits { pending, from_children, .. } = &mut self.commits;
+        let Some(pending) = pending.as_mut().filter(|it| it.stage == Stage::Whole) else { return };
+        let mut ballot = pending.ballot;
+        for child in commit::children(self.me.rank, self.world_size) {
+            match from_children.get(&child).filter(|it| it.mark == ballot.mark) {
+                Some(theirs) => ballot.add(theirs),
+                None => return,
+            }
+        }
+        pending.stage = Stage::Cast;
+        match commit::parent(self.me.rank) {
+            Some(parent) => self.send(parent, Message::Ballot(ballot)),
+            None if ballot.sum == 0 => self.accept(ballot.count()),
+            None => self.ask(),
+        }
+    }
+
+    /// Takes rank 0's word on a commit, and passes it down the tree.
+    pub(super) fn accept(&mut self, count: Count) {
+        let Some(pending) = self.commits.pending.take_if(|it| it.ballot.mark == count.mark) else {
+            return;
+        };
+        self.commits.latest = Some(count);
+        if matches!(count.verdict, Verdict::Good | Verdict::Last) {
+            self.commits.good = Some((count, pending.slot));
+            self.commits.counted += 1;
+        }
+        self.release_worker(count.verdict);
+        for child in commit::children(self.me.rank, self.world_size) {
+            self.send(child, Message::Count(count));
+        }
+        if count.verdict == Verdict::Last {
+            self.stop_at_commit();
+        }
+    }
+
+    fn release_worker(&mut self, verdict: Verdict) {
+        self.commits.paused = false;
+        self.journal.end_commit_wait();
+        let next = self.claim_free_slot();
+        self.tell(ToWorker::Counted { verdict, next });
+    }
+
+    pub(super) fn claim_free_slot(&mut self) -> Slot {
+        let taken = [self.commits.good.map(|(_, slot)| slot), self.saves.slot()];
+        self.commits.next = (0..).find(|slot| !taken.contains(&Some(*slot))).unwrap_or_default();
+        self.commits.next
+    }
+
+    pub(super) fn drop_pending_commit(&mut self) {
+        if self.commits.pending.take().is_some() {
+            self.release_worker(Verdict::Void);
+        }
+    }
+
+    pub(super) fn draw_commits(&self) -> Poll {
+        let Some(pending) = &self.commits.pending else { return Poll::default() };
+        // A spoiled commit is as good as passed over.
+        let mark = pending.ballot.mark;
+        let count = mark.count + u64::from(pending.stage == Stage::Spoiled);
+        let mut poll = Poll { latest: Some(Mark { count, ..mark }), ..Poll::default() };
+        if pending.stage >= Stage::Whole {
+            poll.ballots.insert(pending.ballot.mark, pending.ballot);
+            poll.places.extend(&pending.places);
+        }
+        poll
+    }
+
+    /// `agreed` says that there is no fault, and that no uneven place hides a mismatch.
+    pub(super) fn decree(&mut self, picture: &Picture, agreed: bool) -> Option<Decree> {
+        let latest = picture.commits.latest?;
+        if !self.covers_all(picture) {
+            let paused =
+                picture.awaits_a_commit() && (self.fault.is_none() || !self.terms.policy.raises());
+            return Some(Decree { latest: self.commits.latest, void_before: None, paused });
+        }
+        let whole = picture.commits.ballots.get(&latest).filter(|it| it.ranks == self.world_size);
+        // A cancel that has spoiled an uneven commit is known by the survey after the first.
+        let seen = std::mem::replace(&mut self.commits.uneven, whole.map(|it| it.mark));
+        match whole {
+            Some(ballot) if ballot.sum == 0 || (agreed && seen == Some(ballot.mark)) => {
+                self.accept(ballot.count());
+            }
+            Some(ballot) if self.fault.is_none() && seen != Some(ballot.mark) => self.ask(),
+            _ => {}
+        }
+        Some(Decree { latest: self.commits.latest, void_before: Some(latest), paused: false })
+    }
+
+    pub(super) fn follow_decree(&mut self, decree: Decree) {
+        decree.latest.into_iter().for_each(|count| self.accept(count));
+        let Some(pending) = &self.commits.pending else { return };
+        if Some(pending.ballot.mark) < decree.void_before {
+            self.drop_pending_commit();
+        } else if decree.paused && !std::mem::replace(&mut self.commits.paused, true) {
+            self.tell(ToWorker::CommitsPaused);
+            if self.warned.insert("commits are paused".to_owned()) && self.speaks() {
+                let text = "some keepers do not answer, so training goes on and commits are \
+                            skipped until they do";
+                self.actions.push(Action::Warn(text.to_owned()));
+            }
+        }
+    }
+}
