@@ -6,9 +6,15 @@ use std::time::Duration;
 
 use blake2::{Blake2s256, Digest};
 use rankwatch_core::incident;
+use rankwatch_core::terms::Terms;
 
 /// An incident file that is older than this cannot be from a rank that started with this one.
 const EARLIER_RUN: Duration = Duration::from_secs(5);
+
+/// What torchrun leaves between SIGTERM and SIGKILL, unless it is told otherwise.
+const TORCHRUN_NOTICE: u32 = 30;
+const RESTART_COUNT: &str = "TORCHELASTIC_RESTART_COUNT";
+const MAX_RESTARTS: &str = "TORCHELASTIC_MAX_RESTARTS";
 
 pub fn number(variable: &str) -> Option<u32> {
     env::var(variable).ok()?.trim().parse().ok()
@@ -22,6 +28,23 @@ pub fn under_torchrun() -> bool {
     env::var_os("TORCHELASTIC_RUN_ID").is_some()
 }
 
+/// Fills in what the launcher's variables say.
+pub fn complete(terms: &mut Terms, report_dir: &Path) {
+    // Each of torchrun's attempts has room for its warm restarts, so that the count only rises.
+    terms.attempt = number(RESTART_COUNT).unwrap_or(0).saturating_mul(terms.restarts + 1);
+    terms.job = name(report_dir, terms.attempt);
+    let notice = number("TORCH_ELASTIC_SHUTDOWN_TIMEOUT").unwrap_or(TORCHRUN_NOTICE);
+    terms.notice = under_torchrun().then(|| Duration::from_secs(notice.into()));
+}
+
+/// What tells a worker about warm restarts.
+pub fn variables(terms: &Terms) -> impl Iterator<Item = (&'static str, String)> {
+    let launches = u64::from(number(MAX_RESTARTS).unwrap_or(0)) + 1;
+    let most = launches * (u64::from(terms.restarts) + 1) - 1;
+    let variables = [(RESTART_COUNT, terms.attempt.to_string()), (MAX_RESTARTS, most.to_string())];
+    (terms.restarts > 0).then_some(variables).into_iter().flatten()
+}
+
 /// Where torchrun looks for the reason why this rank failed.
 pub fn error_file() -> Option<PathBuf> {
     env::var_os("TORCHELASTIC_ERROR_FILE").filter(|path| !path.is_empty()).map(PathBuf::from)
@@ -29,7 +52,7 @@ pub fn error_file() -> Option<PathBuf> {
 
 /// Names the job. The ranks of one torchrun get the same name, so they share an incident even if
 /// they fail before they have met.
-pub fn name(report_dir: &Path, attempt: u32) -> String {
+fn name(report_dir: &Path, attempt: u32) -> String {
     // The error file is <folder of this launch>/attempt_<n>/<local rank>/error.json.
     let launch = error_file().and_then(|file| {
         let attempt = file.ancestors().nth(2)?;

@@ -1,38 +1,57 @@
 //! The keeper: the process that the launcher sees. It starts the worker, outlives it, and does
 //! the I/O for a [`rankwatch_core::node::Node`].
 
+mod children;
 mod clock;
+mod counter;
 mod job;
 mod keeper;
+mod memory;
 mod mesh;
 mod oom;
 mod outbox;
+mod pager;
 mod procfs;
 mod reporter;
+mod saver;
 mod signals;
 mod stacks;
+mod standby;
 mod witness;
 mod worker;
 
 use std::ffi::OsString;
 use std::io;
 use std::ops::RangeInclusive;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::process::Command;
 
 use rankwatch_core::terms::Terms;
 
-pub use reporter::{check_report_dir, say};
+pub use counter::{Counter, Greeting};
+pub use reporter::{check_folder, say};
+
+pub enum Charge {
+    /// The worker's command line, and what to add to its environment.
+    Start(Command),
+    /// A worker that is already running, and a Python that can serve as its standby.
+    Adopt { pid: i32, socket: UnixStream, python: Command },
+}
 
 pub struct Settings {
-    /// `job` and `attempt` are filled in from the launcher's variables.
+    /// What the launcher's variables say is filled in.
     pub terms: Terms,
     /// An absolute path.
     pub report_dir: PathBuf,
     pub ports: Option<RangeInclusive<u16>>,
     /// A secret that peers must know, besides the one in the store.
     pub token: Option<OsString>,
-    /// The worker's command line, and what to add to its environment.
-    pub command: std::process::Command,
+    /// An absolute path.
+    pub state_dir: Option<PathBuf>,
+    /// The program and arguments of `--on-incident`.
+    pub on_incident: Vec<OsString>,
+    pub charge: Charge,
 }
 
 /// Runs the worker until the job has ended, and exits as the worker did.

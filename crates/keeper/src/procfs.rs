@@ -40,8 +40,24 @@ pub fn is_held(pid: Pid) -> bool {
     })
 }
 
-/// The living descendants of a process, parents first.
-pub fn descendants(root: Pid) -> Vec<Pid> {
+pub fn command_line(pid: Pid) -> String {
+    let bytes = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    String::from_utf8_lossy(&bytes).replace('\0', " ").trim_end().to_owned()
+}
+
+pub fn has_ended(pid: Pid) -> bool {
+    stat(pid).is_none_or(|fields| fields.first().is_some_and(|state| state == "Z"))
+}
+
+/// As the standby does, and whatever it has just forked.
+pub fn blocks_sigterm(pid: Pid) -> bool {
+    const BLOCKED: usize = 32 - 3;
+    let blocked = stat(pid).and_then(|fields| fields.get(BLOCKED)?.parse::<u64>().ok());
+    blocked.is_some_and(|mask| mask >> (libc::SIGTERM - 1) & 1 == 1)
+}
+
+/// The living descendants of a process, parents first, without those spared and theirs.
+pub fn descendants(root: Pid, spared: impl Fn(Pid) -> bool) -> Vec<Pid> {
     let mut children: BTreeMap<i32, Vec<(Pid, bool)>> = BTreeMap::new();
     for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
         let pid = entry.file_name().to_str().and_then(|name| name.parse().ok()).map(Pid::from_raw);
@@ -55,16 +71,16 @@ pub fn descendants(root: Pid) -> Vec<Pid> {
     let mut found = vec![(root, false)];
     let mut index = 0;
     while let Some((pid, _)) = found.get(index) {
-        found.extend(children.remove(&pid.as_raw()).unwrap_or_default());
+        let own = children.remove(&pid.as_raw()).unwrap_or_default();
+        found.extend(own.into_iter().filter(|(pid, _)| !spared(*pid)));
         index += 1;
     }
     found.into_iter().filter_map(|(pid, living)| living.then_some(pid)).collect()
 }
 
-/// Kills the descendants of a process, but for one, and says whether there were any.
-pub fn kill_descendants(root: Pid, spared: Option<Pid>) -> bool {
-    let mut doomed = descendants(root);
-    doomed.retain(|pid| Some(*pid) != spared);
+/// Says whether there were any.
+pub fn kill_descendants(root: Pid, spared: impl Fn(Pid) -> bool) -> bool {
+    let doomed = descendants(root, spared);
     for pid in &doomed {
         let _ = kill(*pid, Signal::SIGKILL);
     }

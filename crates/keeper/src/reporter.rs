@@ -6,16 +6,19 @@ use std::io::{self, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Sender};
 use std::time::Duration;
 
 use nix::fcntl::{Flock, FlockArg};
+use parking_lot::Mutex;
 use rankwatch_core::incident::Incident;
 use rankwatch_core::ranks::Rank;
 use rankwatch_core::stack::Frame;
 use rankwatch_core::text::{clip, printable};
 
 use crate::job;
+use crate::pager::Pager;
 
 /// Names the socket through which `rankwatch run` prints for its ranks.
 const RELAY: &str = "_RANKWATCH_RELAY";
@@ -24,11 +27,15 @@ const LARGEST_SOURCE: u64 = 4 << 20;
 
 pub enum Task {
     Warn(String),
+    Say(String),
+    /// Is dropped once all that came before it is done.
+    Flush(Sender<()>),
     /// `alone` says that other ranks of this host may be writing the same file, unknown to this one.
     Report {
         name: String,
         incident: Box<Incident>,
         announce: bool,
+        page: bool,
         alone: bool,
     },
     /// Tells torchrun why this rank failed.
@@ -41,33 +48,31 @@ pub enum Task {
 
 pub struct Reporter {
     tasks: Sender<Task>,
-    done: Receiver<()>,
 }
 
 impl Reporter {
-    pub fn start(folder: PathBuf) -> io::Result<Self> {
+    pub fn start(folder: PathBuf, pager: Arc<Mutex<Pager>>) -> io::Result<Self> {
         let (tasks, queue) = mpsc::channel();
-        let (finished, done) = mpsc::channel();
-        let mut desk = Desk { folder, started: None };
-        std::thread::Builder::new().name("reporter".into()).spawn(move || {
-            queue.into_iter().for_each(|task| desk.work_on(task));
-            drop(finished);
-        })?;
-        Ok(Self { tasks, done })
+        let mut desk = Desk { folder, pager, started: None };
+        let work = move || queue.into_iter().for_each(|task| desk.work_on(task));
+        std::thread::Builder::new().name("reporter".into()).spawn(work)?;
+        Ok(Self { tasks })
     }
 
     pub fn submit(&self, task: Task) {
         let _ = self.tasks.send(task);
     }
 
-    pub fn finish(self) {
-        drop(self.tasks);
-        let _ = self.done.recv_timeout(LAST_WRITES);
+    pub fn flush(&self) {
+        let (flushed, done) = mpsc::channel();
+        self.submit(Task::Flush(flushed));
+        let _ = done.recv_timeout(LAST_WRITES);
     }
 }
 
 struct Desk {
     folder: PathBuf,
+    pager: Arc<Mutex<Pager>>,
     /// Whether this keeper was the first to write the file that it shares with unknown others.
     started: Option<bool>,
 }
@@ -76,7 +81,9 @@ impl Desk {
     fn work_on(&mut self, task: Task) {
         match task {
             Task::Warn(text) => say(&[format!("warning: {}", printable(&text))]),
-            Task::Report { name, mut incident, announce, alone } => {
+            Task::Say(text) => say(&[printable(&text)]),
+            Task::Flush(flushed) => drop(flushed),
+            Task::Report { name, mut incident, announce, page, alone } => {
                 add_sources(&mut incident);
                 let path = self.folder.join(name);
                 let written = fs::create_dir_all(&self.folder).and_then(|()| match alone {
@@ -91,6 +98,9 @@ impl Desk {
                             format!("  cannot write the report {}: {error}", path.display())
                         }
                     });
+                    if page && let Err(error) = self.pager.lock().page(&path) {
+                        lines.push(format!("warning: the --on-incident command failed: {error}"));
+                    }
                     say(&lines);
                 }
             }
@@ -166,8 +176,8 @@ pub fn say(lines: &[String]) {
     }
 }
 
-/// Finds out whether a report could be written, and leaves nothing behind.
-pub fn check_report_dir(folder: &Path) -> io::Result<()> {
+/// Finds out whether a file could be written there, and leaves nothing behind.
+pub fn check_folder(folder: &Path) -> io::Result<()> {
     let nearest = folder.ancestors().find(|it| it.symlink_metadata().is_ok()).unwrap_or(folder);
     let probe = nearest.join(format!(".rankwatch-{}-{}.probe", job::host(), std::process::id()));
     File::create(&probe)?;

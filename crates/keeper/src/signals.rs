@@ -9,9 +9,10 @@ use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 use rankwatch_core::Time;
-use rankwatch_core::cause::Exit;
+use rankwatch_core::cause::{Exit, is_stop_signal};
 
 use crate::witness::Witness;
+use crate::worker::Worker;
 
 /// How long a sender that signals processes one by one gets to reach the witness.
 const SPREAD: Duration = Duration::from_millis(30);
@@ -55,17 +56,24 @@ impl Signals {
         arrived
     }
 
+    /// A sidecar is not where signals for the worker go.
+    pub fn discard(&mut self) {
+        self.waiting.clear();
+    }
+
     pub fn patience(&self) -> Option<Duration> {
         (!self.waiting.is_empty()).then_some(SPREAD / 3)
     }
 
-    pub fn forward(&mut self, now: Time, witness: &mut Witness, worker: Option<Pid>) {
+    pub fn forward(&mut self, now: Time, witness: &mut Witness, worker: &mut Worker) {
         self.waiting.retain(|&signal, &mut (since, count)| {
             if now < since + SPREAD {
                 return true;
             }
-            if let Some(worker) = worker.filter(|_| !witness.also_got(signal)) {
-                (0..count).for_each(|_| send(worker, signal));
+            let missed = !witness.also_got(signal) || !worker.was_born_by(since);
+            // Any other signal would kill a worker that has yet to set its handlers.
+            if missed && (worker.was_born_by(since) || is_stop_signal(signal)) {
+                (0..count).for_each(|_| worker.signal(signal));
             }
             if let Ok(stop @ (Signal::SIGTSTP | Signal::SIGTTIN | Signal::SIGTTOU)) =
                 signal.try_into()

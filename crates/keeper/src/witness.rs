@@ -86,7 +86,7 @@ fn serve(mut socket: UnixStream) {
         let worker = Pid::from_raw(worker);
         // Stopped, it starts no more children, and its children keep it as their parent.
         let _ = kill(worker, Signal::SIGSTOP);
-        procfs::kill_descendants(worker, None);
+        procfs::kill_descendants(worker, |_| false);
         let _ = kill(worker, Signal::SIGKILL);
     }
 }

@@ -1,34 +1,34 @@
-//! Starts the worker, talks to it, and notices when it stops or dies.
+//! Talks to one worker, and notices when it stops or dies.
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
-use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use mio::net::UnixStream;
-use nix::fcntl::{FcntlArg, FdFlag, fcntl};
-use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::signal::SigSet;
+use mio::{Interest, Registry, Token};
 use nix::unistd::Pid;
 use rankwatch_core::Time;
 use rankwatch_core::cause::Exit;
 use rankwatch_core::journal::Journal;
 use rankwatch_core::node::Event;
 use rankwatch_core::wire::{self, Decoder};
-use rankwatch_core::worker_message::{DESCRIPTORS, FromWorker, ToWorker};
+use rankwatch_core::worker_message::{FromWorker, ToWorker};
 use rankwatch_ring::{Change, Reader, Ring};
 
+use crate::memory::{self, Memory};
 use crate::oom::OomWatch;
 use crate::outbox::{self, Outbox};
-use crate::procfs;
+use crate::{children, procfs, signals};
 
 /// The heartbeat is this late before `/proc` is asked why.
 const LATE: Duration = Duration::from_millis(300);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Life {
+    /// The standby has yet to fork it.
+    Unborn,
     Alive,
     /// Its life lock is free.
     Dying,
@@ -38,60 +38,96 @@ pub enum Life {
 pub struct Worker {
     pub pid: Pid,
     pub life: Life,
-    pub socket: UnixStream,
-    pub ring: &'static Ring,
+    pub ring: Arc<Ring>,
     /// Where Python's `faulthandler` writes the worker's stacks.
     pub dump: File,
+    /// A thread waits for its life lock.
+    pub awaited: bool,
+    socket: UnixStream,
+    ring_file: File,
     decoder: Decoder,
     outbox: Outbox,
     reader: Reader,
+    /// What is to reach it once it is born.
+    owed: (Vec<ToWorker>, Vec<i32>),
+    /// The last moment at which it was not born yet.
+    unborn_at: Option<Time>,
     /// The last heartbeat, and when it was first seen.
     beat: (u64, Time),
+    failure: Option<Exit>,
     oom: OomWatch,
 }
 
 impl Worker {
-    pub fn start(mut command: Command, mask: SigSet) -> io::Result<Self> {
+    pub fn new(
+        socket: std::os::unix::net::UnixStream,
+        (registry, token): (&Registry, Token),
+    ) -> io::Result<Self> {
         let (ring, ring_file) = Ring::create()?;
-        let dump = File::from(memfd_create(c"rankwatch-dump", MFdFlags::MFD_CLOEXEC)?);
-        let (socket, theirs) = std::os::unix::net::UnixStream::pair()?;
         socket.set_nonblocking(true)?;
-        let passed = [theirs.as_raw_fd(), ring_file.as_raw_fd(), dump.as_raw_fd()];
-        command.env(DESCRIPTORS, passed.map(|it| it.to_string()).join(","));
-        let prepare = move || {
-            for descriptor in passed {
-                // SAFETY: the three stay open until `spawn` has returned.
-                let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
-                fcntl(descriptor, FcntlArg::F_SETFD(FdFlag::empty()))?;
-            }
-            Ok(mask.thread_set_mask()?)
-        };
-        // SAFETY: `prepare` makes only system calls that are safe after a fork.
-        let child = unsafe { command.pre_exec(prepare) }.spawn().map_err(|error| {
-            let program = command.get_program().display();
-            io::Error::new(error.kind(), format!("cannot start {program}: {error}"))
-        })?;
+        let mut socket = UnixStream::from_std(socket);
+        registry.register(&mut socket, token, Interest::READABLE)?;
         Ok(Self {
-            pid: Pid::from_raw(child.id() as i32),
-            life: Life::Alive,
-            socket: UnixStream::from_std(socket),
-            ring: Box::leak(Box::new(ring)),
-            dump,
+            pid: Pid::from_raw(0),
+            life: Life::Unborn,
+            ring: Arc::new(ring),
+            dump: memory::file("rankwatch-dump")?,
+            awaited: false,
+            socket,
+            ring_file,
             decoder: Decoder::default(),
             outbox: Outbox::default(),
             reader: Reader::default(),
+            owed: Default::default(),
+            unborn_at: None,
             beat: (0, Time::ZERO),
+            failure: None,
             oom: OomWatch::default(),
         })
     }
 
-    /// `None` once the number could be another process's.
+    /// A worker that was never born leaves what it was owed.
+    pub fn take_over_from(&mut self, other: &mut Self) {
+        (self.owed, self.unborn_at) = (std::mem::take(&mut other.owed), other.unborn_at);
+    }
+
+    /// Lets the process at the other end of the socket begin.
+    pub fn release(&mut self, pid: Pid, memory: &Memory, welcome: &ToWorker) {
+        (self.pid, self.life) = (pid, Life::Alive);
+        let files = [&self.ring_file, &self.dump, &memory.imports].into_iter().chain(&memory.slots);
+        let descriptors: Vec<_> = files.map(AsRawFd::as_raw_fd).collect();
+        // This fails only if it has died already, which is noticed by itself.
+        let _ = children::hand_over(&self.socket, b"!", &descriptors);
+        let (messages, signals) = std::mem::take(&mut self.owed);
+        [welcome].into_iter().chain(&messages).for_each(|message| self.tell(message));
+        signals.into_iter().for_each(|signal| self.signal(signal));
+    }
+
+    pub fn is_unborn(&self) -> bool {
+        self.life == Life::Unborn
+    }
+
+    pub fn was_born_by(&self, time: Time) -> bool {
+        !self.is_unborn() && self.unborn_at < Some(time)
+    }
+
+    /// `None` while there is no number, and once it could be another process's.
     pub fn unreaped(&self) -> Option<Pid> {
-        (self.life != Life::Reaped).then_some(self.pid)
+        matches!(self.life, Life::Alive | Life::Dying).then_some(self.pid)
+    }
+
+    pub fn signal(&mut self, signal: i32) {
+        match self.unreaped() {
+            Some(pid) => signals::send(pid, signal),
+            None if self.is_unborn() => self.owed.1.push(signal),
+            None => {}
+        }
     }
 
     pub fn tell(&mut self, message: &ToWorker) {
-        if let (Life::Alive, Ok(frame)) = (self.life, wire::encode(message)) {
+        if self.is_unborn() {
+            self.owed.0.push(message.clone());
+        } else if let (Life::Alive, Ok(frame)) = (self.life, wire::encode(message)) {
             self.outbox.push(&frame);
             self.outbox.flush(&mut self.socket);
         }
@@ -108,7 +144,7 @@ impl Worker {
 
     pub fn read_calls(&mut self, now: Time, journal: &mut Journal) {
         journal.gpu_wait = self.ring.gpu_wait();
-        self.reader.poll(self.ring, |change| match change {
+        self.reader.poll(&self.ring, |change| match change {
             Change::Seen(call, status) => journal.record(now, call, status),
             Change::Overwritten(ticket) => journal.forget(ticket),
         });
@@ -116,6 +152,9 @@ impl Worker {
 
     /// `None` before the worker's watchdog has started, and after it has gone.
     pub fn pulse(&mut self, now: Time) -> Option<Event> {
+        if self.is_unborn() {
+            self.unborn_at = Some(now);
+        }
         let heartbeat = self.ring.heartbeat();
         if heartbeat == 0 || self.life != Life::Alive {
             return None;
@@ -139,25 +178,19 @@ impl Worker {
     /// The life lock is free. With no failure to show, the worker exits with 0 or runs `exec`.
     pub fn dies(&mut self) -> Option<Event> {
         (self.life == Life::Alive).then(|| self.life = Life::Dying)?;
-        let exit = procfs::early_failure(self.pid);
-        Some(Event::Dying { exit, out_of_memory: self.out_of_memory(exit) })
+        self.failure = procfs::early_failure(self.pid);
+        Some(Event::Dying { exit: self.failure, out_of_memory: self.out_of_memory(self.failure) })
     }
 
-    /// Reaps every child that has ended, adopted orphans too.
-    pub fn reap(&mut self) -> Option<Event> {
-        let mut event = None;
-        loop {
-            let mut status = 0;
-            // SAFETY: `status` is a valid place to write to.
-            let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
-            if pid <= 0 {
-                return event;
-            }
-            if Some(Pid::from_raw(pid)) == self.unreaped() {
-                self.life = Life::Reaped;
-                let exit = procfs::decode_exit(status);
-                event = Some(Event::Reaped { exit, out_of_memory: self.out_of_memory(Some(exit)) });
-            }
-        }
+    pub fn ends(&mut self, exit: Exit) -> Event {
+        self.life = Life::Reaped;
+        Event::Reaped { exit, out_of_memory: self.out_of_memory(Some(exit)) }
+    }
+
+    /// How a worker has ended that is not the keeper's child, if it has.
+    pub fn exit_seen_from_outside(&self) -> Option<Exit> {
+        let pid = self.unreaped().filter(|_| self.life == Life::Dying || !self.awaited)?;
+        let failure = || self.failure.or_else(|| procfs::early_failure(pid));
+        procfs::has_ended(pid).then(|| failure().unwrap_or(Exit::SUCCESS))
     }
 }

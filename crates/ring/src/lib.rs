@@ -51,7 +51,7 @@ impl Shared {
         ticket
     }
 
-    fn head(&self) -> u64 {
+    pub fn head(&self) -> u64 {
         self.head.load(Acquire)
     }
 

@@ -76,8 +76,11 @@ impl Ring {
     }
 
     /// Blocks until the worker is dying or has replaced itself by another program.
-    pub fn await_death(&'static self) -> bool {
-        self.lock() == libc::EOWNERDEAD
+    pub fn await_death(&self) -> bool {
+        let dead = self.lock() == libc::EOWNERDEAD;
+        // SAFETY: takes the mutex off this thread's robust list, before its memory is unmapped.
+        unsafe { libc::pthread_mutex_unlock(self.layout().life.get()) };
+        dead
     }
 }
 

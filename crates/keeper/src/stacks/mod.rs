@@ -40,7 +40,9 @@ pub fn waits_for_a_loader(stack: &Stack) -> bool {
 /// Adds the stacks of the data-loader workers that are busy, if the rank waits for one.
 pub fn with_loaders(pid: Pid, mut sighting: Sighting) -> Sighting {
     if waits_for_a_loader(&sighting.stack) {
-        let stacks = procfs::descendants(pid).into_iter().filter_map(|child| spy::stack(child, 0));
+        let stacks = procfs::descendants(pid, |_| false)
+            .into_iter()
+            .filter_map(|child| spy::stack(child, 0));
         let busy = stacks.filter_map(|stack| {
             // A forked worker's stack begins with the frames of its parent.
             let start = stack.iter().rposition(|frame| frame.function == "_worker_loop")?;

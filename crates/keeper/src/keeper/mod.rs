@@ -1,40 +1,55 @@
 //! The keeper's loop: it turns what happens into events for the node, and its actions into deeds.
 
+mod family;
+
 use std::io;
 use std::ops::RangeInclusive;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStringExt;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
 use nix::unistd::{Pid, getppid};
+use parking_lot::Mutex;
 use rankwatch_core::Time;
 use rankwatch_core::cause::Exit;
 use rankwatch_core::links::{self, Peer};
 use rankwatch_core::node::{Action, Event, Node, Outcome};
 use rankwatch_core::ranks::Rank;
 use rankwatch_core::stack::Sighting;
+use rankwatch_core::status::Status;
 use rankwatch_core::worker_message::{FromWorker, ToWorker};
 
 use crate::clock::{self, Clock};
+use crate::counter::{self, Greeting, Request};
+use crate::memory::Memory;
 use crate::mesh::Mesh;
+use crate::pager::Pager;
 use crate::reporter::{Reporter, Task};
-use crate::signals::{self, Signals};
+use crate::saver::Saver;
+use crate::signals::Signals;
+use crate::standby::Standby;
 use crate::witness::Witness;
 use crate::worker::{Life, Worker};
-use crate::{Settings, job, procfs, stacks};
+use crate::{Charge, Settings, job, procfs, stacks};
 
 /// For everything but the mesh: those sources are read on every turn.
 const LOCAL: Token = Token(0);
-/// How long killed processes get to disappear.
-const SWEEP: Duration = Duration::from_secs(5);
 
 /// What the keeper's other threads report.
 enum News {
+    /// About the worker of this generation.
+    Worker(u32, WorkerNews),
+    Asked(Request),
+}
+
+enum WorkerNews {
     LifeLockFreed,
     Sighted(Sighting),
 }
@@ -47,15 +62,27 @@ pub struct Keeper {
     waker: Arc<Waker>,
     news: (Sender<News>, Receiver<News>),
     signals: Signals,
-    witness: Witness,
+    /// A sidecar has neither a witness nor a command.
+    witness: Option<Witness>,
+    command: Option<Command>,
+    standby_command: Option<Command>,
     worker: Worker,
+    /// Counts the workers.
+    generation: u32,
+    standby: Option<Standby>,
+    /// The standby's imports have not fitted a worker, so restarts are cold.
+    misfits: bool,
+    saver: Option<Saver>,
+    memory: Memory,
+    state_dir: Option<PathBuf>,
     reporter: Reporter,
+    pager: Arc<Mutex<Pager>>,
+    status_wanted: Vec<Sender<Status>>,
     mesh: Option<Mesh>,
     ports: Option<RangeInclusive<u16>>,
     token: Vec<u8>,
     /// torchrun, whose death leaves nobody to end the job. Other parents may come and go.
     launcher: Option<Pid>,
-    awaiting_death: bool,
     /// Since when the worker owes a sighting.
     looking_since: Option<Time>,
     spying: bool,
@@ -63,52 +90,73 @@ pub struct Keeper {
 
 impl Keeper {
     pub fn start(settings: Settings) -> io::Result<Self> {
-        let Settings { mut terms, report_dir, ports, token, command } = settings;
-        let launcher = job::under_torchrun().then(getppid);
+        let Settings { mut terms, report_dir, ports, token, state_dir, on_incident, charge } =
+            settings;
+        let is_parent = matches!(charge, Charge::Start(_));
+        let launcher = (is_parent && job::under_torchrun()).then(getppid);
         let signals = Signals::block()?;
-        let mut witness = Witness::start()?;
+        let witness = is_parent.then(Witness::start).transpose()?;
         // Orphaned descendants of the worker become the keeper's, so none can be left behind.
         let _ = nix::sys::prctl::set_child_subreaper(true);
-        let mut worker = Worker::start(command, signals.inherited)?;
-        witness.guard(Some(worker.pid));
-
         let poll = Poll::new()?;
         let registry = poll.registry();
-        registry.register(
-            &mut SourceFd(&signals.descriptor.as_raw_fd()),
-            LOCAL,
-            Interest::READABLE,
-        )?;
-        registry.register(&mut worker.socket, LOCAL, Interest::READABLE)?;
+        let descriptor = signals.descriptor.as_raw_fd();
+        registry.register(&mut SourceFd(&descriptor), LOCAL, Interest::READABLE)?;
 
-        terms.attempt = job::number("TORCHELASTIC_RESTART_COUNT").unwrap_or(0);
-        terms.job = job::name(&report_dir, terms.attempt);
+        (terms.saves, terms.sidecar) = (state_dir.is_some(), !is_parent);
+        job::complete(&mut terms, &report_dir);
         let me = Peer {
             rank: job::number("RANK").unwrap_or(0),
             host: job::host(),
             report_dir: report_dir.clone().into_os_string().into_vec(),
         };
         let world_size = job::number("WORLD_SIZE").unwrap_or(0).max(me.rank.saturating_add(1));
-        worker.tell(&ToWorker::Welcome { report_dir: me.report_dir.clone(), policy: terms.policy });
-        Ok(Self {
+        let (ours, theirs) = UnixStream::pair()?;
+        let (command, standby_command, socket, adopted) = match charge {
+            Charge::Start(command) => (Some(command), None, ours, None),
+            Charge::Adopt { pid, socket, python } => (None, Some(python), socket, Some(pid)),
+        };
+        let pager = Arc::new(Mutex::new(Pager::new(on_incident)));
+        let mut keeper = Self {
+            memory: Memory::new(terms.saves)?,
             node: Node::new(me, world_size, terms),
             clock: Clock::start(),
             now: Time::ZERO,
             waker: Arc::new(Waker::new(registry, LOCAL)?),
+            worker: Worker::new(socket, (registry, LOCAL))?,
             poll,
             news: mpsc::channel(),
             signals,
             witness,
-            worker,
-            reporter: Reporter::start(report_dir)?,
+            command,
+            standby_command,
+            generation: 0,
+            standby: None,
+            misfits: false,
+            saver: None,
+            state_dir,
+            reporter: Reporter::start(report_dir, pager.clone())?,
+            pager,
+            status_wanted: Vec::new(),
             mesh: None,
             ports,
             token: token.unwrap_or_default().into_vec(),
             launcher,
-            awaiting_death: false,
             looking_since: None,
             spying: false,
-        })
+        };
+        match adopted {
+            Some(pid) => keeper.release_worker(Pid::from_raw(pid)),
+            None => keeper.start_cold(theirs)?,
+        }
+        if keeper.node.terms().restarts > 0 {
+            // Without one, a restart is cold.
+            let _ = keeper.standby();
+        }
+        let post = keeper.postbox();
+        // Without it, only `rankwatch status` is missed, which says so.
+        let _ = counter::open(move |request| post(News::Asked(request)));
+        Ok(keeper)
     }
 
     pub fn run(mut self) -> Exit {
@@ -131,7 +179,10 @@ impl Keeper {
                     return self.finish(outcome);
                 }
             }
-            self.signals.forward(self.now, &mut self.witness, self.worker.unreaped());
+            match &mut self.witness {
+                Some(witness) => self.signals.forward(self.now, witness, &mut self.worker),
+                None => self.signals.discard(),
+            }
             let patience = self.signals.patience().unwrap_or(self.node.patience());
             // The only error is an interruption, after a stop and a continue.
             let _ = self.poll.poll(&mut ready, Some(patience));
@@ -142,35 +193,26 @@ impl Keeper {
     fn watch_worker(&mut self) {
         let news: Vec<_> = self.news.1.try_iter().collect();
         let signals = self.signals.receive(self.now);
-        let reaped = signals.contains(&libc::SIGCHLD).then(|| self.worker.reap()).flatten();
+        self.hear_standby();
+        let reaped = signals.contains(&libc::SIGCHLD).then(|| self.reap()).flatten();
+        let adopted = self.command.is_none();
+        let reaped = reaped.or_else(|| adopted.then(|| self.worker.exit_seen_from_outside())?);
         let messages = self.worker.messages();
         self.worker.read_calls(self.now, &mut self.node.journal);
 
         signals.into_iter().for_each(|signal| self.node.handle(Event::Signalled(signal)));
         messages.into_iter().for_each(|message| self.hear_worker(message));
-        for item in news {
-            let event = match item {
-                News::LifeLockFreed => self.worker.dies(),
-                News::Sighted(sighting) => {
-                    self.spying = false;
-                    Some(Event::Sighted(sighting))
-                }
-            };
-            event.into_iter().for_each(|event| self.node.handle(event));
+        if self.node.awaited_seal().is_some_and(|(slot, seal)| self.memory.is_sealed(slot, seal)) {
+            self.worker.read_calls(self.now, &mut self.node.journal);
+            self.node.handle(Event::Sealed);
         }
-        if let Some(event) = reaped {
-            self.witness.guard(None);
-            if matches!(event, Event::Reaped { exit, .. } if exit != Exit::SUCCESS) {
-                // Forked children hold the dead worker's sockets open.
-                procfs::kill_descendants(Pid::this(), Some(self.witness.pid));
-            }
-            self.node.handle(event);
-        }
+        news.into_iter().for_each(|item| self.hear_thread(item));
+        reaped.into_iter().for_each(|exit| self.worker_ends(exit));
         if let Some(pulse) = self.worker.pulse(self.now) {
             self.node.handle(pulse);
-            if !std::mem::replace(&mut self.awaiting_death, true) {
-                let ring = self.worker.ring;
-                self.in_background(move || ring.await_death().then_some(News::LifeLockFreed));
+            if !std::mem::replace(&mut self.worker.awaited, true) {
+                let ring = self.worker.ring.clone();
+                self.in_background(move || ring.await_death().then_some(WorkerNews::LifeLockFreed));
             }
         }
         if self.launcher.take_if(|launcher| *launcher != getppid()).is_some() {
@@ -179,13 +221,39 @@ impl Keeper {
         self.look_from_outside_if_due();
     }
 
-    fn in_background(&self, work: impl FnOnce() -> Option<News> + Send + 'static) {
+    fn postbox(&self) -> impl Fn(News) + Send + 'static {
         let (sender, waker) = (self.news.0.clone(), self.waker.clone());
-        let _ = std::thread::Builder::new().spawn(move || {
-            if let Some(news) = work() {
-                let _ = (sender.send(news), waker.wake());
+        move |news| drop((sender.send(news), waker.wake()))
+    }
+
+    fn in_background(&self, work: impl FnOnce() -> Option<WorkerNews> + Send + 'static) {
+        let (post, generation) = (self.postbox(), self.generation);
+        let report = move || work().map(|news| post(News::Worker(generation, news)));
+        let _ = std::thread::Builder::new().spawn(report);
+    }
+
+    fn hear_thread(&mut self, news: News) {
+        match news {
+            News::Worker(generation, _) if generation != self.generation => {}
+            News::Worker(_, WorkerNews::LifeLockFreed) => {
+                self.worker.dies().into_iter().for_each(|event| self.node.handle(event));
             }
-        });
+            News::Worker(_, WorkerNews::Sighted(sighting)) => {
+                self.spying = false;
+                self.node.handle(Event::Sighted(sighting));
+            }
+            News::Asked(Request::Greeting(reply)) => drop(reply.send(Greeting {
+                job: self.node.terms().job.clone(),
+                rank: self.node.me().rank,
+                world_size: self.node.world_size(),
+                joined: self.node.has_joined(),
+                command: self.worker.unreaped().map(procfs::command_line).unwrap_or_default(),
+            })),
+            News::Asked(Request::Status(reply)) => {
+                self.status_wanted.push(reply);
+                self.node.handle(Event::StatusWanted);
+            }
+        }
     }
 
     fn hear_worker(&mut self, message: FromWorker) {
@@ -198,22 +266,35 @@ impl Keeper {
                     cards.iter().for_each(|card| mesh.dial(self.now, card));
                 }
             }
+            FromWorker::Misfit(why) => self.replace_misfit(&why),
             FromWorker::Sighted(sighting) => {
                 self.looking_since = None;
                 if stacks::waits_for_a_loader(&sighting.stack) && self.may_spy() {
                     let pid = self.worker.pid;
                     self.in_background(move || {
-                        Some(News::Sighted(stacks::with_loaders(pid, sighting)))
+                        Some(WorkerNews::Sighted(stacks::with_loaders(pid, sighting)))
                     });
                 } else if !self.spying {
                     self.node.handle(Event::Sighted(sighting));
                 }
             }
-            message => self.node.handle(Event::Worker(message)),
+            message => {
+                if message == FromWorker::StateMade && self.state_dir.is_some() {
+                    // It imports what a saver needs, so that a save can begin at once.
+                    let _ = self.standby();
+                }
+                self.node.handle(Event::Worker(message));
+            }
         }
     }
 
     fn join(&mut self, rank: Rank, world_size: u32, store_host: Option<&str>) {
+        if self.node.has_joined() {
+            // The mesh outlasts a restart.
+            let same = (rank, world_size) == (self.node.me().rank, self.node.world_size());
+            let card = self.mesh.as_ref().filter(|_| same).and_then(Mesh::card);
+            return self.worker.tell(&ToWorker::Card { card, neighbours: Vec::new() });
+        }
         self.node.handle(Event::Joined { rank, world_size });
         let (me, token) = (self.node.me().clone(), self.token.clone());
         if world_size > 1 {
@@ -252,7 +333,7 @@ impl Keeper {
         {
             self.looking_since = None;
             self.in_background(move || {
-                Some(News::Sighted(stacks::from_outside(pid, thread, &dump)))
+                Some(WorkerNews::Sighted(stacks::from_outside(pid, thread, &dump)))
             });
         }
     }
@@ -266,13 +347,19 @@ impl Keeper {
                 self.worker.tell(&ToWorker::Look);
                 self.look_from_outside_if_due();
             }
-            Action::Terminate => signals::send(self.worker.unreaped()?, libc::SIGTERM),
-            // Its descendants follow when it is reaped.
-            Action::Kill => signals::send(self.worker.unreaped()?, libc::SIGKILL),
+            Action::Terminate => self.worker.signal(libc::SIGTERM),
+            Action::Kill => self.kill_worker(),
             Action::Warn(text) => self.reporter.submit(Task::Warn(text)),
-            Action::Report { name, incident, announce } => {
+            Action::Say(text) => self.reporter.submit(Task::Say(text)),
+            Action::Report { name, incident, announce, page } => {
                 let alone = !self.node.has_joined();
-                self.reporter.submit(Task::Report { name, incident, announce, alone });
+                self.reporter.submit(Task::Report { name, incident, announce, page, alone });
+            }
+            Action::Restart => self.restart(),
+            Action::Save { slot, number } => self.start_saver(slot, number),
+            Action::StopSaving => self.saver = None,
+            Action::Status(status) => {
+                self.status_wanted.drain(..).for_each(|reply| drop(reply.send(status.clone())));
             }
             Action::Finish(outcome) => return Some(outcome),
         }
@@ -283,18 +370,8 @@ impl Keeper {
         if let Some((name, incident)) = outcome.incident {
             self.reporter.submit(Task::ErrorFile { name, incident, rank: self.node.me().rank });
         }
-        signals::send(self.witness.pid, libc::SIGKILL);
-        let _ = nix::sys::wait::waitpid(self.witness.pid, None);
-        let deadline = Instant::now() + SWEEP;
-        while outcome.sweep
-            && procfs::kill_descendants(Pid::this(), None)
-            && Instant::now() < deadline
-        {
-            std::thread::sleep(Duration::from_millis(5));
-        }
-        self.worker.reap();
-        self.reporter.finish();
-        self.mesh.into_iter().for_each(Mesh::leave);
+        self.mesh.take().into_iter().for_each(Mesh::leave);
+        self.disband(outcome.sweep);
         outcome.exit
     }
 }

@@ -1,0 +1,69 @@
+//! Starts the keeper's children, hands them descriptors, and reaps them.
+
+use std::io::{self, IoSlice};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::sys::signal::SigSet;
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use nix::unistd::Pid;
+use rankwatch_core::cause::Exit;
+
+use crate::procfs;
+
+pub fn copy(command: &Command) -> Command {
+    let mut copy = Command::new(command.get_program());
+    copy.args(command.get_args());
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => copy.env(name, value),
+            None => copy.env_remove(name),
+        };
+    }
+    copy
+}
+
+/// The child blocks the signals in `mask`, and finds the descriptor's number in the variable.
+pub fn spawn(
+    mut command: Command,
+    mask: SigSet,
+    passed: Option<(&str, BorrowedFd)>,
+) -> io::Result<Pid> {
+    let descriptor = passed.map(|(variable, descriptor)| {
+        command.env(variable, descriptor.as_raw_fd().to_string());
+        descriptor.as_raw_fd()
+    });
+    let prepare = move || {
+        if let Some(descriptor) = descriptor {
+            // SAFETY: it stays open until `spawn` has returned.
+            let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
+            fcntl(descriptor, FcntlArg::F_SETFD(FdFlag::empty()))?;
+        }
+        Ok(mask.thread_set_mask()?)
+    };
+    // SAFETY: `prepare` makes only system calls that are safe after a fork.
+    let child = unsafe { command.pre_exec(prepare) }.spawn().map_err(|error| {
+        let program = command.get_program().display();
+        io::Error::new(error.kind(), format!("cannot start {program}: {error}"))
+    })?;
+    Ok(Pid::from_raw(child.id() as i32))
+}
+
+pub fn hand_over(socket: &impl AsRawFd, bytes: &[u8], descriptors: &[RawFd]) -> io::Result<()> {
+    let (bytes, rights) = ([IoSlice::new(bytes)], [ControlMessage::ScmRights(descriptors)]);
+    sendmsg::<()>(socket.as_raw_fd(), &bytes, &rights, MsgFlags::MSG_NOSIGNAL, None)?;
+    Ok(())
+}
+
+/// Every child that has ended, adopted orphans too.
+pub fn reap() -> Vec<(Pid, Exit)> {
+    let next = || {
+        let mut status = 0;
+        // SAFETY: `status` is a valid place to write to.
+        let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
+        (pid > 0).then(|| (Pid::from_raw(pid), procfs::decode_exit(status)))
+    };
+    std::iter::from_fn(next).collect()
+}

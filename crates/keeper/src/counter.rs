@@ -1,0 +1,117 @@
+//! The local socket at which `rankwatch status` asks. Both ends check that the other is the user's.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::sync::mpsc::{self, Sender};
+use std::time::Duration;
+
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use nix::unistd::geteuid;
+use rankwatch_core::status::Status;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// What a keeper says first.
+#[derive(Serialize, Deserialize)]
+pub struct Greeting {
+    pub job: String,
+    pub rank: u32,
+    pub world_size: u32,
+    pub joined: bool,
+    pub command: String,
+}
+
+pub enum Request {
+    Greeting(Sender<Greeting>),
+    Status(Sender<Status>),
+}
+
+fn prefix() -> String {
+    format!("rankwatch-status-{}-", geteuid())
+}
+
+fn check(socket: UnixStream) -> io::Result<UnixStream> {
+    if getsockopt(&socket, PeerCredentials)?.uid() != geteuid().as_raw() {
+        return Err(io::ErrorKind::PermissionDenied.into());
+    }
+    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_write_timeout(Some(PATIENCE))?;
+    Ok(socket)
+}
+
+/// Serves on a thread of its own, and passes each request on to `ask`.
+pub fn open(ask: impl Fn(Request) + Send + 'static) -> io::Result<()> {
+    let number = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
+    let address = SocketAddr::from_abstract_name(format!("{}{number:x}", prefix()))?;
+    let listener = UnixListener::bind_addr(&address)?;
+    let serve = move |mut socket: UnixStream| -> io::Result<()> {
+        answer(&mut socket, |reply| ask(Request::Greeting(reply)))?;
+        socket.read_exact(&mut [0])?;
+        answer(&mut socket, |reply| ask(Request::Status(reply)))
+    };
+    let work = move || {
+        for socket in listener.incoming() {
+            match socket {
+                Ok(socket) => drop(check(socket).and_then(&serve)),
+                Err(_) => std::thread::sleep(PATIENCE),
+            }
+        }
+    };
+    std::thread::Builder::new().name("counter".into()).spawn(work).map(drop)
+}
+
+fn answer<T: Serialize>(socket: &mut UnixStream, ask: impl FnOnce(Sender<T>)) -> io::Result<()> {
+    let (reply, replies) = mpsc::channel();
+    ask(reply);
+    let mut line = serde_json::to_vec(&replies.recv_timeout(PATIENCE).map_err(io::Error::other)?)?;
+    line.push(b'\n');
+    socket.write_all(&line)
+}
+
+/// One of this user's keepers on this host.
+pub struct Counter {
+    name: String,
+    pub greeting: Greeting,
+}
+
+impl Counter {
+    /// The keepers that answer, and how many do not.
+    pub fn all() -> io::Result<(Vec<Self>, usize)> {
+        let (table, prefix) = (std::fs::read("/proc/net/unix")?, prefix());
+        let table = String::from_utf8_lossy(&table);
+        let names = table.lines().filter_map(|line| Some(line.rsplit_once(" @")?.1));
+        let names: std::collections::BTreeSet<_> =
+            names.filter(|name| name.starts_with(&prefix)).collect();
+        let greet = |name: &str| {
+            let greeting = read(&mut connect(name)?)?;
+            Ok::<_, io::Error>(Self { name: name.to_owned(), greeting })
+        };
+        // A stopped keeper takes all the patience, so they are asked side by side.
+        let counters: Vec<_> = std::thread::scope(|scope| {
+            let asked: Vec<_> = names.iter().map(|name| scope.spawn(|| greet(name))).collect();
+            asked.into_iter().filter_map(|thread| thread.join().ok()?.ok()).collect()
+        });
+        let silent = names.len() - counters.len();
+        Ok((counters, silent))
+    }
+
+    pub fn status(&self) -> io::Result<Status> {
+        let mut socket = connect(&self.name)?;
+        read::<Greeting>(&mut socket)?;
+        socket.get_mut().write_all(b"?")?;
+        read(&mut socket)
+    }
+}
+
+fn connect(name: &str) -> io::Result<BufReader<UnixStream>> {
+    check(UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?).map(BufReader::new)
+}
+
+fn read<T: DeserializeOwned>(socket: &mut BufReader<UnixStream>) -> io::Result<T> {
+    let mut line = String::new();
+    socket.read_line(&mut line)?;
+    Ok(serde_json::from_str(&line)?)
+}

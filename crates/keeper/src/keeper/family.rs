@@ -1,0 +1,227 @@
+//! The keeper's processes: how each worker and saver comes to be, and what is left when they end.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use nix::unistd::Pid;
+use rankwatch_core::cause::Exit;
+use rankwatch_core::commit::Slot;
+use rankwatch_core::node::Event;
+use rankwatch_core::worker_message::SOCKET;
+use serde_json::json;
+
+use super::{Keeper, LOCAL};
+use crate::reporter::Task;
+use crate::saver::Saver;
+use crate::standby::{Role, Standby};
+use crate::worker::Worker;
+use crate::{children, job, procfs, signals};
+
+/// How long killed processes get to disappear.
+const SWEEP: Duration = Duration::from_secs(5);
+/// How long the keeper's exit waits for the command of `--on-incident`, which a container or a
+/// scheduler would end with the job.
+const PAGING: Duration = Duration::from_secs(2);
+
+impl Keeper {
+    pub(super) fn start_cold(&mut self, socket: UnixStream) -> io::Result<()> {
+        let Some(command) = &self.command else { return Ok(()) };
+        let mut command = children::copy(command);
+        command.envs(job::variables(self.node.terms()));
+        let pid = children::spawn(command, self.signals.inherited, Some((SOCKET, socket.as_fd())))?;
+        self.release_worker(pid);
+        Ok(())
+    }
+
+    pub(super) fn release_worker(&mut self, pid: Pid) {
+        self.witness.iter_mut().for_each(|witness| witness.guard(Some(pid)));
+        let state_dir = self.state_dir.as_ref().map(|it| it.as_os_str().as_bytes().to_vec());
+        self.worker.release(pid, &self.memory, &self.node.welcome(state_dir));
+    }
+
+    pub(super) fn standby(&mut self) -> io::Result<&mut Standby> {
+        let command = self.command.as_ref().or(self.standby_command.as_ref());
+        let command = command.ok_or(io::ErrorKind::Unsupported)?;
+        let standby = match self.standby.take() {
+            Some(standby) => standby,
+            None => Standby::start(command, &self.memory, (self.poll.registry(), LOCAL))?,
+        };
+        Ok(self.standby.insert(standby))
+    }
+
+    /// The node has already forgotten the old worker.
+    pub(super) fn restart(&mut self) {
+        self.kill_strays();
+        if self.misfits {
+            return self.restart_cold();
+        }
+        let variables: serde_json::Map<_, _> = job::variables(self.node.terms())
+            .map(|(name, it)| (name.to_owned(), it.into()))
+            .collect();
+        let blocked: Vec<_> = self.signals.inherited.iter().map(|signal| signal as i32).collect();
+        let order = json!({"variables": variables, "blocked": blocked});
+        let ordered = self.renew_worker().and_then(|socket| {
+            self.standby().and_then(|standby| standby.order(Role::Worker, &order, &socket))
+        });
+        if ordered.is_err() {
+            self.restart_cold();
+        }
+    }
+
+    fn renew_worker(&mut self) -> io::Result<UnixStream> {
+        (self.looking_since, self.spying) = (None, false);
+        self.generation += 1;
+        let (socket, theirs) = UnixStream::pair()?;
+        let mut worker = Worker::new(socket, (self.poll.registry(), LOCAL))?;
+        worker.take_over_from(&mut self.worker);
+        self.worker = worker;
+        Ok(theirs)
+    }
+
+    pub(super) fn replace_misfit(&mut self, why: &str) {
+        self.misfits = true;
+        let rank = self.node.me().rank;
+        self.reporter.submit(Task::Warn(format!(
+            "rank {rank} starts over, and its restarts are cold from now on: {why}"
+        )));
+        self.kill_strays();
+        self.restart_cold();
+    }
+
+    fn restart_cold(&mut self) {
+        if let Err(error) = self.renew_worker().and_then(|socket| self.start_cold(socket)) {
+            self.reporter.submit(Task::Warn(error.to_string()));
+            self.worker_ends(Exit::Status(127));
+        }
+    }
+
+    pub(super) fn start_saver(&mut self, slot: Slot, number: u32) {
+        self.saver = None;
+        let mut start = || {
+            let (Some(folder), Some(slot)) =
+                (&self.state_dir, self.memory.slots.get(slot as usize))
+            else {
+                return Err(io::Error::other("there is no --state-dir"));
+            };
+            let (saver, socket) = Saver::new(number, slot)?;
+            let job = &self.node.terms().job;
+            let order = json!({"save": {
+                "folder": folder.as_os_str().as_bytes(),
+                "rank": self.node.me().rank,
+                "world_size": self.node.world_size(),
+                "job": job,
+                "name": format!("{job}-{}-{number}", self.node.first_attempt()),
+            }});
+            self.standby()?.order(Role::Saver(number), &order, &socket)?;
+            Ok(saver)
+        };
+        match start() {
+            Ok(saver) => self.saver = Some(saver),
+            Err(error) => self.node.handle(Event::SaverEnded(Some(error.to_string()))),
+        }
+    }
+
+    pub(super) fn hear_standby(&mut self) {
+        let answers = self.standby.as_mut().map(Standby::answers).unwrap_or_default();
+        for (role, pid) in answers {
+            let pid = pid.filter(|pid| !procfs::has_ended(*pid));
+            let saver = self.saver.as_mut().filter(|saver| role == Role::Saver(saver.number));
+            match (role, pid, saver) {
+                (Role::Worker, Some(pid), _) => self.release_worker(pid),
+                (Role::Worker, None, _) => self.restart_cold(),
+                (_, Some(pid), Some(saver)) => saver.release(pid),
+                (_, None, Some(_)) => {
+                    self.saver = None;
+                    self.node.handle(Event::SaverEnded(Some("no saver could start".to_owned())));
+                }
+                // This saver is not wanted any more, and finds its socket closed.
+                (_, _, None) => {}
+            }
+        }
+    }
+
+    /// Returns the worker's exit, if it is among the children that have ended.
+    pub(super) fn reap(&mut self) -> Option<Exit> {
+        let mut worker = None;
+        // The pager's lock keeps a command from being reaped before it is on the list.
+        let pager = self.pager.clone();
+        let mut pager = pager.lock();
+        for (pid, exit) in children::reap() {
+            if Some(pid) == self.worker.unreaped() {
+                worker = Some(exit);
+            } else if let Some(saver) = self.saver.take_if(|saver| saver.pid == Some(pid)) {
+                self.node.handle(Event::SaverEnded(saver.error(exit)));
+            } else if self.standby.as_ref().is_some_and(|standby| standby.pid == pid) {
+                self.hear_standby();
+                self.standby = None;
+            } else if let Some(warning) = pager.reaped(pid, exit) {
+                self.reporter.submit(Task::Warn(warning));
+            }
+        }
+        worker
+    }
+
+    pub(super) fn worker_ends(&mut self, exit: Exit) {
+        self.witness.iter_mut().for_each(|witness| witness.guard(None));
+        let event = self.worker.ends(exit);
+        if exit != Exit::SUCCESS {
+            // Forked children hold the dead worker's sockets open.
+            self.kill_strays();
+        }
+        self.node.handle(event);
+    }
+
+    /// Kills what the worker has left behind, and says whether there was anything.
+    fn kill_strays(&mut self) -> bool {
+        let spared = [
+            self.witness.as_ref().map(|witness| witness.pid),
+            self.standby.as_ref().map(|standby| standby.pid),
+            self.saver.as_ref().and_then(|saver| saver.pid),
+        ];
+        let pager = self.pager.lock();
+        let spared: Vec<_> = spared.into_iter().flatten().chain(pager.pids()).collect();
+        // A saver that the standby has yet to announce would be taken for a stray.
+        let unborn = self.saver.as_ref().is_some_and(|saver| saver.pid.is_none());
+        let is_unborn = |pid| unborn && procfs::blocks_sigterm(pid);
+        procfs::kill_descendants(Pid::this(), |pid| spared.contains(&pid) || is_unborn(pid))
+    }
+
+    pub(super) fn kill_worker(&mut self) {
+        match (self.worker.unreaped(), &self.standby) {
+            // A sidecar does not inherit the worker's orphans.
+            (Some(pid), _) if self.command.is_none() => {
+                procfs::kill_descendants(pid, |_| false);
+            }
+            // A standby that hangs would keep the worker from ever ending.
+            (None, Some(standby)) if self.worker.is_unborn() => {
+                signals::send(standby.pid, libc::SIGKILL);
+            }
+            _ => {}
+        }
+        self.worker.signal(libc::SIGKILL);
+    }
+
+    pub(super) fn disband(&mut self, sweep: bool) {
+        self.saver = None;
+        let own = [self.witness.take().map(|it| it.pid), self.standby.take().map(|it| it.pid)];
+        for pid in own.into_iter().flatten() {
+            signals::send(pid, libc::SIGKILL);
+            let _ = nix::sys::wait::waitpid(pid, None);
+        }
+        let start = Instant::now();
+        while sweep && self.kill_strays() && start.elapsed() < SWEEP {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        self.reporter.flush();
+        let start = Instant::now();
+        self.reap();
+        while self.pager.lock().pids().next().is_some() && start.elapsed() < PAGING {
+            std::thread::sleep(Duration::from_millis(10));
+            self.reap();
+        }
+        self.reporter.flush();
+    }
+}

@@ -1,0 +1,37 @@
+//! The memory that outlives workers: the slots for commits, and the list of imports.
+
+use std::fs::{File, Permissions};
+use std::io;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use rankwatch_core::commit::Slot;
+
+pub fn file(name: &str) -> io::Result<File> {
+    let file = File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC)?);
+    let _ = file.set_permissions(Permissions::from_mode(0o600));
+    Ok(file)
+}
+
+pub struct Memory {
+    /// Workers note their slow imports here, for the standby to follow.
+    pub imports: File,
+    /// One holds the last good commit, one is being written, and a saver may be reading a third.
+    pub slots: Vec<File>,
+}
+
+impl Memory {
+    pub fn new(saves: bool) -> io::Result<Self> {
+        let imports = file("rankwatch-imports")?;
+        fcntl(&imports, FcntlArg::F_SETFL(OFlag::O_APPEND))?;
+        let slots = (0..2 + usize::from(saves)).map(|_| file("rankwatch-slot"));
+        Ok(Self { imports, slots: slots.collect::<io::Result<_>>()? })
+    }
+
+    pub fn is_sealed(&self, slot: Slot, seal: u64) -> bool {
+        let mut found = [0; 8];
+        let read = self.slots.get(usize::from(slot)).map(|it| it.read_exact_at(&mut found, 0));
+        matches!(read, Some(Ok(()))) && found == seal.to_le_bytes()
+    }
+}
