@@ -7,10 +7,11 @@ Launch with ``rankwatch run`` in place of ``torchrun``. When one rank fails, the
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ._api import notify, on_fault, phase
+    from ._api import install, notify, on_fault, phase
     from ._fault import Fault
+    from ._state import State
 
-__all__ = ["Fault", "notify", "on_fault", "phase"]
+__all__ = ["Fault", "State", "install", "notify", "on_fault", "phase"]
 
 
 def __getattr__(name: str) -> object:
@@ -19,7 +20,8 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'rankwatch' has no attribute {name!r}")
     from importlib import import_module
 
-    value = getattr(import_module("._fault" if name == "Fault" else "._api", __name__), name)
+    module = {"Fault": "._fault", "State": "._state"}.get(name, "._api")
+    value = getattr(import_module(module, __name__), name)
     globals()[name] = value
     return value
 

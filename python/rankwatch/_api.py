@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING, TypeVar
 
-from . import _callbacks, _delivery, _native, _stacks
+from . import _callbacks, _delivery, _native, _sidecar, _stacks
 from ._warn import warn_once
 
 if TYPE_CHECKING:
@@ -23,21 +23,26 @@ JOINED = "_RANKWATCH_JOINED"
 _phase_ids = itertools.count()
 
 
-def _is_watched() -> bool:
-    if not _native.is_watched() and JOINED not in os.environ:
+def is_watched() -> bool:
+    if not (_native.is_watched() or _sidecar.is_due or JOINED in os.environ):
         warn_once(
             "nothing watches this process, so rankwatch's calls do nothing: "
-            "launch it with `rankwatch run` or `rankwatch exec`",
+            "launch it with `rankwatch run` or `rankwatch exec`, or call rankwatch.install()",
             on_each_rank=True,
         )
     return _native.is_watched()
+
+
+def install() -> None:
+    """Watches this process, if no rankwatch command launched it. Options come from variables."""
+    _sidecar.expect()
 
 
 def on_fault(callback: Callback) -> Callback:
     """Has ``callback(fault)`` run once for each fault, on a helper thread. Use as a decorator."""
     if not callable(callback):
         raise TypeError(f"on_fault takes a function, not {type(callback).__name__}")
-    if _is_watched():
+    if is_watched() or _sidecar.is_due:
         _callbacks.register(callback)
     return callback
 
@@ -50,7 +55,7 @@ def notify(error: BaseException | str) -> None:
         name, text, frames = "", _stacks.encodable(error), []
     else:
         raise TypeError(f"notify takes an exception or a text, not {type(error).__name__}")
-    if not _is_watched():
+    if not (_sidecar.start_if_due() or is_watched()):
         return
     _native.serve(threading.get_ident())
     if not (_native.fault_is_open() and _delivery.follows_from_a_fault(error)):
@@ -66,7 +71,7 @@ def phase(name: str, timeout: str | float | timedelta | None = None) -> Iterator
         timeout = timeout.total_seconds()
     if timeout == float("inf"):
         timeout = "never"
-    _is_watched()
+    is_watched()
     number = next(_phase_ids)
     try:
         limit = None if timeout is None else str(timeout)

@@ -13,6 +13,8 @@ PACKAGE = os.path.dirname(os.path.abspath(__file__))
 def main() -> None:
     if sys.argv[1:2] == ["report"]:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if "_RANKWATCH_ADOPT" in os.environ and os.fork():
+        os._exit(0)
     command, variables, arguments = _native.main(sys.argv[1:], sys.executable, PACKAGE)
     os.environ.update(variables)
     try:

@@ -10,7 +10,7 @@ from ._patching import wrap
 
 _reported = False
 #: The exit status is only known once Python has shut down, and this is a hint until then.
-_asked_to_fail = False
+_status: int | None = None
 
 
 def install() -> None:
@@ -31,8 +31,8 @@ def install() -> None:
 
     @wrap(sys, "exit")
     def exit(real: Any, status: object = None, /) -> None:
-        global _asked_to_fail
-        _asked_to_fail = not (status is None or (isinstance(status, int) and status == 0))
+        global _status
+        _status = status & 0xFF if isinstance(status, int) else int(status is not None)
         real(status)
 
     # For scripts that replace the hook. This runs before Python waits for other threads.
@@ -68,8 +68,12 @@ def _wind_down() -> None:
         _native.serve(threading.get_ident())
         # The last kernels of a script that never waits for them may have failed.
         _native.context_is_dead(True)
-        _native.tell_exiting(_asked_to_fail)
+        _native.tell_exiting(bool(_status))
         _native.await_echo()
         _native.wind_down()
+        if _native.awaits_restart():
+            from ._hurry import leave
+
+            leave(1 if _reported else _status or 0)
         if world := sys.modules.get("rankwatch._torch.world"):
             world.release_cancelled()

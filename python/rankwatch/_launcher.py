@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import struct
@@ -9,6 +10,7 @@ import sys
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 from torch.distributed import run as torchrun
@@ -20,6 +22,7 @@ from ._patching import wrap
 
 RELAY = "_RANKWATCH_RELAY"
 HOLD = "_RANKWATCH_HOLD"
+PREEMPTED = 143
 
 
 def run(arguments: list[str]) -> None:
@@ -28,19 +31,22 @@ def run(arguments: list[str]) -> None:
     parser.usage = "rankwatch run [OPTIONS] [TORCHRUN'S OPTIONS] SCRIPT [ARGS]..."
     options = parser.parse_args(arguments)
     script = options.training_script
-    if options.no_python:
-        fail("only a Python script or module can be watched: leave out --no-python")
-    if not options.module and not os.path.exists(script):
+    if options.no_python and options.module:
+        fail("--no-python and -m do not go together")
+    if options.no_python and not shutil.which(script):
+        fail(f"cannot start {script}: there is no such program")
+    if not (options.module or options.no_python or os.path.exists(script)):
         fail(f"cannot open the script {script}: No such file or directory")
 
-    keeper = ["-S", os.path.join(PACKAGE, "__main__.py"), "exec", "-u"]
-    program = ["-m", script] if options.module else [script]
+    keeper = ["-S", os.path.join(PACKAGE, "__main__.py"), "exec"]
+    program = ["--", script] if options.no_python else ["-u", *["-m"] * options.module, script]
     options.training_script_args = [*keeper, *program, *options.training_script_args]
     options.training_script = sys.executable
     options.no_python, options.module, options.run_path = True, False, False
 
     _start_relay()
     _outwait_killed_keepers(float(os.environ.pop(HOLD)))
+    was_preempted = _notice_preemption()
     try:
         # A scheduler may have asked torchrun for an error file of its own.
         asked = "TORCHELASTIC_ERROR_FILE" in os.environ
@@ -52,7 +58,34 @@ def run(arguments: list[str]) -> None:
             print(str(error).replace(sys.executable, script, 1), file=sys.stderr)
         sys.exit(1)
     except api.SignalException as error:
-        sys.exit(f"rankwatch: stopped by {error.sigval.name}")
+        sys.exit(PREEMPTED if was_preempted() else f"rankwatch: stopped by {error.sigval.name}")
+
+
+def _notice_preemption() -> Callable[[], bool]:
+    """Keeps torchrun from restarting a job that has saved and stopped."""
+    latest: list[Any] = []
+
+    def preempted() -> list[bool]:
+        """For each keeper. One that passes on a script's own 143 has written an error file."""
+        return [
+            it.proc.poll() == PREEMPTED and not os.path.isfile(context.error_files[rank])
+            for context in latest
+            for rank, it in context.subprocess_handlers.items()
+        ]
+
+    @wrap(api.SubprocessContext, "_poll")
+    def poll(real: Any, context: Any) -> Any:
+        if os.environ.get("RANKWATCH_STATE_DIR"):
+            latest[:] = [context]
+        if not any(preempted()):
+            result = real(context)
+            if not any(preempted()):
+                return result
+        if all(it.proc.poll() is not None for it in context.subprocess_handlers.values()):
+            sys.exit(PREEMPTED)
+        return None
+
+    return lambda: any(preempted())
 
 
 def _outwait_killed_keepers(seconds: float) -> None:

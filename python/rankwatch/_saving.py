@@ -49,7 +49,7 @@ def _guard(name: str, keyword: str) -> Callable[..., Any]:
         if _native.has_open_gpu_calls() and _holds_a_tensor(contents, lambda it: it.is_cuda):
             # The save would wait for these too, but only once it has emptied the old file.
             torch.cuda.current_stream().synchronize()
-        if _is_tainted() and (not is_local or _holds_a_tensor(contents, lambda _: True)):
+        if is_tainted() and (not is_local or _holds_a_tensor(contents, lambda _: True)):
             _delivery.raise_fault(
                 f"{name} refuses to write tensors, because a fault may have left garbage in "
                 "them. To write them anyway, call fault.allow_saving() first."
@@ -62,7 +62,7 @@ def _guard(name: str, keyword: str) -> Callable[..., Any]:
     return guarded
 
 
-def _is_tainted() -> bool:
+def is_tainted() -> bool:
     notice = _native.notice()
     if notice is None or notice[0] in _allowed or _native.policy() == "observe":
         return False

@@ -1,35 +1,102 @@
-"""Sets a worker up, before its script starts."""
+"""Sets a worker up, and connects it to its keeper."""
 
 import faulthandler
+import functools
 import os
 import signal
+import socket
+import sys
+import threading
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import _delivery, _errands, _exits, _native, _saving
 from ._patching import after_import, wrap
 from ._warn import warn_once
 
 
-def start() -> None:
-    socket, ring, dump = map(int, os.environ.pop(_native.DESCRIPTORS).split(","))
-    for descriptor in (socket, dump):
-        os.set_inheritable(descriptor, False)
-    if not faulthandler.is_enabled():
-        faulthandler.enable(dump)
-    signal.signal(_native.INTERRUPT_SIGNAL, _delivery.on_signal)
-    _native.connect(socket, ring, _errands)
-    faulthandler.register(_native.DUMP_SIGNAL, dump)
+class Connection(NamedTuple):
+    commission: _native.Commission
+    #: The descriptors of the list of imports, and of the slots for commits.
+    notebook: int
+    slots: list[int]
 
+
+connection: Connection | None = None
+
+
+def start() -> None:
+    """For a process that a keeper has started, before its script."""
+    prepare()
+    if _native.STANDBY in os.environ:
+        _start_warm(_inherited(_native.STANDBY))
+    else:
+        _start_cold(_inherited(_native.SOCKET))
+
+
+def _inherited(variable: str) -> socket.socket:
+    descriptor = int(os.environ.pop(variable))
+    os.set_inheritable(descriptor, False)
+    return socket.socket(fileno=descriptor)
+
+
+def _start_cold(keeper: socket.socket) -> None:
+    if connect(keeper).commission.followed:
+        sys.meta_path.insert(0, notebook())
+    if not find_spec("torch"):
+        warn_once("torch is not installed, so no collective is watched: install PyTorch 2.8+")
+
+
+def _start_warm(keeper: socket.socket) -> None:
+    try:
+        from ._standby import server, shelf
+
+        keeper, stock = server.serve(keeper)
+        connect(keeper)
+        sys.meta_path[:0] = [shelf.Shelf(stock), notebook()]
+    except BaseException as error:
+        # Neither the standby nor a worker that nothing watches may go on to run the script.
+        warn_once(f"the standby has failed: {error!r}", on_each_rank=True)
+        os._exit(1)
+
+
+@functools.cache
+def notebook() -> Any:
+    from ._standby.notes import Notebook
+
+    assert connection is not None
+    return Notebook(connection.notebook)
+
+
+@functools.cache
+def prepare() -> None:
+    """What is in place before torch is imported. It does nothing until there is a keeper."""
     _delivery.install()
     _exits.install()
     _saving.install()
     after_import("torch.distributed.distributed_c10d", _watch_torch)
     after_import("pdb", _pause_limits_at_the_prompt)
     after_import("pydevd", lambda _: _native.set_debugging(True))
-    if not find_spec("torch"):
-        warn_once("torch is not installed, so no collective is watched: install PyTorch 2.8+")
+
+
+def connect(keeper: socket.socket) -> Connection:
+    global connection
+    descriptors = socket.recv_fds(keeper, 1, 16)[1]
+    if not descriptors:
+        raise ConnectionError("its keeper has ended")
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    ring, dump, imports, *slots = descriptors
+    if not faulthandler.is_enabled():
+        faulthandler.enable(dump)
+    if signalled := threading.current_thread() is threading.main_thread():
+        signal.signal(_native.INTERRUPT_SIGNAL, _delivery.on_signal)
+    commission = _native.connect(keeper.detach(), ring, signalled, _errands)
+    faulthandler.register(_native.DUMP_SIGNAL, dump)
+    _native.set_debugging("pydevd" in sys.modules)
+    connection = Connection(commission, imports, slots)
+    return connection
 
 
 def _watch_torch(c10d: ModuleType) -> None:

@@ -3,8 +3,10 @@
 mod exec;
 mod options;
 mod run;
+mod status;
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::path::PathBuf;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
@@ -46,8 +48,18 @@ enum Command {
     #[command(override_usage = "rankwatch run [OPTIONS] [TORCHRUN'S OPTIONS] SCRIPT [ARGS]...")]
     Run(Options),
     /// Run one rank, in place of python
-    #[command(override_usage = "rankwatch exec [OPTIONS] [-u] (SCRIPT | -m MODULE) [ARGS]...")]
+    #[command(
+        override_usage = "rankwatch exec [OPTIONS] [-u] (SCRIPT | -m MODULE) [ARGS]...\n       rankwatch exec [OPTIONS] -- COMMAND..."
+    )]
     Exec(Options),
+    /// Show what each rank of a running job is doing
+    Status {
+        /// The job's name, or its start, if several run on this host
+        job: Option<String>,
+        /// Print one JSON object, for scripts
+        #[arg(long)]
+        json: bool,
+    },
     /// Show an incident
     Report {
         /// An incident file, or a folder whose newest incident to show
@@ -61,6 +73,8 @@ enum Command {
         /// The kind of fault; `list` shows them all
         name: Option<String>,
     },
+    /// Print a script that completes this command in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Takes the arguments after the program's name.
@@ -89,6 +103,12 @@ fn carry_out(arguments: Vec<OsString>, installation: &Installation) -> Result<Ne
     match cli.command {
         Command::Run(options) => run::run(&options, theirs),
         Command::Exec(options) => exec::exec(&options, theirs, installation),
+        Command::Status { job, json } => status::show(job.as_deref(), json).map(|()| Next::Exit(0)),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "rankwatch", &mut script);
+            Ok(Next::Exit(std::io::stdout().write_all(&script).is_err().into()))
+        }
         Command::Report { path, html } => match rankwatch_report::run(&path, html.as_deref()) {
             Ok(()) => Ok(Next::Exit(0)),
             Err(error) => Err(error.to_string()),

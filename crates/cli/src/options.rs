@@ -3,7 +3,8 @@
 use std::env;
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args};
@@ -44,6 +45,41 @@ fn ports(text: &str) -> Result<Typed<Option<RangeInclusive<u16>>>, &'static str>
     Ok(Typed { text: text.to_owned(), value })
 }
 
+fn count(text: &str) -> Result<u16, &'static str> {
+    text.trim().parse().map_err(|_| "write a whole number from 0 to 65535")
+}
+
+fn words(text: &str) -> Result<Typed<Vec<OsString>>, &'static str> {
+    let words = shlex::split(text).ok_or("a quote is not closed")?;
+    let shell_syntax = ["|", "||", "&", "&&", ";", ">", ">>", "<", "2>", "2>&1"];
+    if words.iter().any(|word| shell_syntax.contains(&word.as_str())) {
+        return Err("no shell runs this command, so put pipes and redirections in a script");
+    }
+    let mut value: Vec<OsString> = words.into_iter().map(Into::into).collect();
+    let program = value.first_mut().ok_or("name a program")?;
+    if let (Some(rest), Some(home)) =
+        (program.to_str().and_then(|it| it.strip_prefix("~/")), env::home_dir())
+    {
+        *program = home.join(rest).into();
+    }
+    Ok(Typed { text: text.to_owned(), value })
+}
+
+fn absolute(path: &Path) -> PathBuf {
+    std::path::absolute(path).unwrap_or_else(|_| path.to_owned())
+}
+
+fn can_run(program: &Path) -> bool {
+    let is_program = |path: PathBuf| {
+        path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
+    };
+    if program.components().count() > 1 {
+        return is_program(program.to_owned());
+    }
+    let folders = env::var_os("PATH").unwrap_or_default();
+    env::split_paths(&folders).any(|folder| is_program(folder.join(program)))
+}
+
 #[derive(Args)]
 #[command(args_override_self = true)]
 #[command(after_help = "Durations read 500ms, 30s, 10m, 2h, bare seconds or never.")]
@@ -74,6 +110,18 @@ pub struct Options {
         default_value = "./rankwatch-reports"
     )]
     report_dir: PathBuf,
+    /// A command to run once for each incident, with the file's path as its last argument
+    #[arg(long, env = "RANKWATCH_ON_INCIDENT", value_name = "COMMAND", value_parser = words)]
+    on_incident: Option<Typed<Vec<OsString>>>,
+    /// How often a failed job is started again, warm [default: 0]
+    #[arg(long, env = "RANKWATCH_RESTARTS", value_name = "N", value_parser = count, allow_negative_numbers = true)]
+    restarts: Option<u16>,
+    /// Where rankwatch.State is saved and resumed from, shared by all hosts
+    #[arg(long, env = "RANKWATCH_STATE_DIR", value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// How often the last commit is saved there [default: 10m]
+    #[arg(long, env = "RANKWATCH_SAVE_EVERY", value_name = "DURATION", value_parser = limit)]
+    save_every: Option<Typed<Limit>>,
     /// The ports on which keepers may listen, as FIRST-LAST [default: any]
     #[arg(long, env = "RANKWATCH_PORTS", value_name = "RANGE", value_parser = ports)]
     ports: Option<Typed<Option<RangeInclusive<u16>>>>,
@@ -199,13 +247,31 @@ impl Options {
             unresponsive: given(&self.unresponsive).unwrap_or(default.unresponsive),
             unreachable: given(&self.unreachable).unwrap_or(default.unreachable),
             grace: given(&self.grace).unwrap_or(default.grace),
+            restarts: self.restarts.unwrap_or(0).into(),
+            save_every: given(&self.save_every).unwrap_or(default.save_every),
             ..default
         }
     }
 
     /// Absolute, since the script may change its working folder.
     pub fn report_dir(&self) -> PathBuf {
-        std::path::absolute(&self.report_dir).unwrap_or_else(|_| self.report_dir.clone())
+        absolute(&self.report_dir)
+    }
+
+    /// An error, since a job that cannot save would find that out when it is too late.
+    pub fn state_dir(&self) -> Result<Option<PathBuf>, String> {
+        let Some(folder) = self.state_dir.as_deref().map(absolute) else { return Ok(None) };
+        match rankwatch_keeper::check_folder(&folder) {
+            Ok(()) => Ok(Some(folder)),
+            Err(error) => Err(format!(
+                "cannot write to the state folder {}: {error}. Choose another with --state-dir.",
+                folder.display()
+            )),
+        }
+    }
+
+    pub fn on_incident(&self) -> Vec<OsString> {
+        self.on_incident.clone().map(|typed| typed.value).unwrap_or_default()
     }
 
     pub fn ports(&self) -> Option<RangeInclusive<u16>> {
@@ -213,24 +279,41 @@ impl Options {
     }
 
     /// Says what the user should know before the job starts.
-    pub fn announce(&self) {
+    pub fn announce(&self, can_restart: bool) {
+        let warn = |text: &str| rankwatch_keeper::say(&[format!("warning: {text}")]);
+        if self.restarts > Some(0) && !self.policy().intervenes() {
+            warn("the policy observe ends no worker, so --restarts has no effect");
+        } else if self.restarts > Some(0) && !can_restart {
+            warn(
+                "--restarts has no effect here: for restarts, the launcher must start each rank with `rankwatch exec SCRIPT`",
+            );
+        }
+        if self.save_every.is_some() && self.state_dir.is_none() {
+            warn("there is no --state-dir, so --save-every has no effect");
+        }
+        if let Some(program) = self.on_incident().first().map(Path::new).filter(|it| !can_run(it)) {
+            warn(&format!(
+                "the --on-incident command {} is not a program that can be run",
+                program.display()
+            ));
+        }
         if let (None, Some((_, sentence))) = (self.policy, policy_from_torch()) {
             rankwatch_keeper::say(&[sentence]);
         }
         let folder = self.report_dir();
-        if let Err(error) = rankwatch_keeper::check_report_dir(&folder) {
-            rankwatch_keeper::say(&[format!(
-                "warning: cannot write to the report folder {}: {error}. The job is watched, but \
+        if let Err(error) = rankwatch_keeper::check_folder(&folder) {
+            warn(&format!(
+                "cannot write to the report folder {}: {error}. The job is watched, but \
                  leaves no incident file; choose another folder with --report-dir.",
                 folder.display()
-            )]);
+            ));
         }
     }
 
     /// The variables that give `rankwatch exec` these options.
     pub fn variables(&self) -> Vec<(String, OsString)> {
         let text = |option: &Option<Typed<Limit>>| option.as_ref().map(|it| it.text.clone().into());
-        let values: [(&str, Option<OsString>); 9] = [
+        let values: [(&str, Option<OsString>); 13] = [
             ("POLICY", Some(self.policy().name().into())),
             ("TIMEOUT", text(&self.timeout)),
             ("WARN_AFTER", text(&self.warn_after)),
@@ -238,6 +321,10 @@ impl Options {
             ("UNREACHABLE", text(&self.unreachable)),
             ("GRACE", text(&self.grace)),
             ("REPORT_DIR", Some(self.report_dir().into())),
+            ("ON_INCIDENT", self.on_incident.as_ref().map(|it| it.text.clone().into())),
+            ("RESTARTS", self.restarts.map(|it| it.to_string().into())),
+            ("STATE_DIR", self.state_dir.as_deref().map(|it| absolute(it).into())),
+            ("SAVE_EVERY", text(&self.save_every)),
             ("PORTS", self.ports.as_ref().map(|it| it.text.clone().into())),
             ("SHARE_GPU", self.share_gpu.then(|| "1".into())),
         ];

@@ -19,7 +19,8 @@ pub fn run(options: &Options, arguments: Vec<OsString>) -> Result<Next, String> 
             "no script is given: try `rankwatch run --nproc-per-node 2 train.py`".to_owned()
         );
     }
-    options.announce();
+    options.state_dir()?;
+    options.announce(!arguments.iter().any(|word| word == "--no-python" || word == "--no_python"));
     let mut variables = options.variables();
     variables.push((ANNOUNCED.to_owned(), "1".into()));
     let terms = options.terms();

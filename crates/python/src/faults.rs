@@ -1,6 +1,8 @@
 //! The open fault, and this worker's own failures.
 
-use std::path::PathBuf;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -30,7 +32,7 @@ pub fn raised((class, text, frames): PyRaised) -> Raised {
 /// The latest fault's number, kind, culprits, message and report.
 #[pyfunction]
 pub fn notice() -> Option<(u32, String, Vec<Rank>, String, PathBuf)> {
-    let folder = &keeper::get()?.report_dir;
+    let folder = Path::new(OsStr::from_bytes(&keeper::get()?.commission.report_dir));
     let it = fault::notice()?;
     Some((it.number, it.kind, it.culprits.iter().collect(), it.headline, folder.join(it.report)))
 }
@@ -38,6 +40,12 @@ pub fn notice() -> Option<(u32, String, Vec<Rank>, String, PathBuf)> {
 #[pyfunction]
 pub fn fault_is_open() -> bool {
     fault::is_open()
+}
+
+/// Whether a restart waits for this worker to end.
+#[pyfunction]
+pub fn awaits_restart() -> bool {
+    fault::is_open() && fault::notice().is_some_and(|notice| notice.hurry)
 }
 
 #[pyfunction]

@@ -1,8 +1,11 @@
 //! Connects to the keeper, and tells it what the script is doing.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::os::fd::{FromRawFd, RawFd};
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 
 use pyo3::exceptions::PyValueError;
@@ -15,13 +18,35 @@ use rankwatch_tap::{cuda, fault, keeper, threads, watchdog};
 use crate::courier::{self, Courier};
 use crate::faults::{PyStack, stack};
 
+/// What Python needs of [`rankwatch_core::worker_message::Commission`].
+#[pyclass(frozen, get_all, module = "rankwatch._native")]
+pub struct Commission {
+    followed: bool,
+    epoch: Option<String>,
+    state_dir: Option<PathBuf>,
+    seconds_to_save: Option<f64>,
+    resume: Option<u8>,
+}
+
 /// Takes the two descriptors over.
 #[pyfunction]
-pub fn connect(socket: RawFd, ring: RawFd, errands: Py<PyAny>) -> PyResult<()> {
+pub fn connect(
+    socket: RawFd,
+    ring: RawFd,
+    signalled: bool,
+    errands: Py<PyAny>,
+) -> PyResult<Commission> {
     // SAFETY: the keeper has passed these to this process for this one purpose.
     let (socket, ring) = unsafe { (UnixStream::from_raw_fd(socket), File::from_raw_fd(ring)) };
     courier::start(errands)?;
-    Ok(watchdog::start(socket, &ring, &Courier)?)
+    let it = watchdog::start(socket, &ring, signalled, &Courier)?.commission.clone();
+    Ok(Commission {
+        followed: it.followed,
+        epoch: it.epoch,
+        state_dir: it.state_dir.map(|bytes| OsString::from_vec(bytes).into()),
+        seconds_to_save: it.time_to_save.map(|time| time.as_secs_f64()),
+        resume: it.resume,
+    })
 }
 
 #[pyfunction]
@@ -104,6 +129,11 @@ pub fn tell_exiting(failing: bool) {
         keeper::tell(&FromWorker::Failing);
     }
     keeper::tell(&FromWorker::Exiting);
+}
+
+#[pyfunction]
+pub fn tell_misfit(why: String) {
+    keeper::tell(&FromWorker::Misfit(why));
 }
 
 /// Stops the helper threads from touching Python or CUDA.

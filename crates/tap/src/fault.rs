@@ -8,7 +8,7 @@ use rankwatch_core::cause::Cause;
 use rankwatch_core::worker_message::{FaultNumber, FromWorker, Notice};
 
 use crate::keeper::{self, Keeper};
-use crate::{Errand, calls, cuda, errors, gloo, groups, nccl, threads};
+use crate::{Errand, calls, commits, cuda, errors, gloo, groups, nccl, preemption, threads};
 
 /// How long a cancel waits for the GIL, to arm a thread other than the main one. The thread may
 /// hold the GIL while it waits for the very call that is to be cancelled.
@@ -73,7 +73,9 @@ pub(crate) fn arm(keeper: &Keeper, notice: Notice) {
     (state.notice, state.reformed, state.abandoned) = (Some(notice), false, false);
     (state.tainted, state.arming, state.unsighted) = (None, true, true);
     drop(state);
+    preemption::IS_FUTILE.store(keeper::policy().intervenes(), Relaxed);
     cancel(keeper, number);
+    commits::wake();
     keeper::tell(&FromWorker::Armed);
     if expected || !HAS_CALLBACKS.load(Relaxed) {
         keeper::tell(&FromWorker::CallbacksDone);
@@ -88,6 +90,7 @@ pub(crate) fn arm(keeper: &Keeper, notice: Notice) {
 pub(crate) fn abandon(keeper: &Keeper) {
     let mut state = STATE.lock();
     (state.abandoned, state.reformed) = (true, false);
+    preemption::IS_FUTILE.store(keeper::policy().intervenes(), Relaxed);
     let number = state.number();
     // Whoever waits in a new group needs a way out, though it has had its exception.
     if calls::oldest_on_gpu().is_some() {
@@ -145,6 +148,11 @@ fn interrupt(keeper: &Keeper, number: FaultNumber, mut threads: Vec<u64>) {
         keeper.python.post(Errand::Deliver);
         CHANGED.wait_while_for(&mut state, |state| state.rounds == round, ARMING);
     }
+}
+
+/// How many faults this worker has recovered from.
+pub(crate) fn number() -> FaultNumber {
+    STATE.lock().number()
 }
 
 pub fn notice() -> Option<Notice> {
@@ -237,6 +245,7 @@ pub fn reform() {
     let mut state = STATE.lock();
     if state.notice.is_some() && !std::mem::replace(&mut state.reformed, true) {
         state.owed.clear();
+        preemption::IS_FUTILE.store(false, Relaxed);
         drop(state);
         keeper::tell(&FromWorker::Reformed);
     }

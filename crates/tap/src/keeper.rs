@@ -1,8 +1,8 @@
 //! This worker's connection to its keeper.
 
-use std::io::Write;
+use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -11,7 +11,7 @@ use parking_lot::{Condvar, Mutex, RwLock};
 use rankwatch_core::ranks::Rank;
 use rankwatch_core::terms::Policy;
 use rankwatch_core::wire;
-use rankwatch_core::worker_message::FromWorker;
+use rankwatch_core::worker_message::{Commission, FromWorker};
 use rankwatch_ring::Ring;
 
 use crate::Interpreter;
@@ -23,7 +23,7 @@ pub type Card = (Option<Vec<u8>>, Vec<Rank>);
 
 pub struct Keeper {
     pub ring: Ring,
-    pub report_dir: PathBuf,
+    pub commission: Commission,
     pub(crate) python: &'static dyn Interpreter,
     pub(crate) socket: Mutex<UnixStream>,
     pub(crate) policy: RwLock<Policy>,
@@ -42,8 +42,23 @@ pub fn get() -> Option<&'static Keeper> {
 pub fn tell(message: &FromWorker) {
     if let (Some(keeper), Ok(frame)) = (get(), wire::encode(message)) {
         // A dead keeper is for the watchdog to notice.
-        let _ = keeper.socket.lock().write_all(&frame);
+        let _ = send_all(&keeper.socket.lock(), &frame);
     }
+}
+
+/// With no SIGPIPE, whose default action a script may have put back.
+fn send_all(socket: &UnixStream, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        let (start, length) = (bytes.as_ptr().cast(), bytes.len());
+        // SAFETY: the bytes are only read.
+        let sent = unsafe { libc::send(socket.as_raw_fd(), start, length, libc::MSG_NOSIGNAL) };
+        match usize::try_from(sent).map_err(|_| io::Error::last_os_error()) {
+            Ok(sent) => bytes = &bytes[sent..],
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
 }
 
 pub fn policy() -> Policy {

@@ -8,6 +8,7 @@
 mod hook;
 
 pub mod calls;
+pub mod commits;
 pub mod cuda;
 mod elf;
 pub mod errors;
@@ -16,6 +17,7 @@ mod gloo;
 pub mod groups;
 pub mod keeper;
 pub mod nccl;
+pub mod preemption;
 pub mod threads;
 mod torch;
 pub mod watchdog;

@@ -19,11 +19,11 @@ pub fn current() -> u64 {
     unsafe { libc::pthread_self() }
 }
 
-pub(crate) fn adopt_main() -> u64 {
+pub(crate) fn adopt_main() {
     MAIN.store(current(), Relaxed);
-    current()
 }
 
+/// Zero unless the main thread has the handler of the interrupt signal.
 pub fn main() -> u64 {
     MAIN.load(Relaxed)
 }

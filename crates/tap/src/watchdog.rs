@@ -1,20 +1,20 @@
 //! The thread that keeps the heartbeat going and takes the keeper's orders.
 
-use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, ErrorKind, Read};
-use std::os::unix::ffi::OsStringExt;
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
+use rankwatch_core::commit::Verdict;
+use rankwatch_core::terms::Policy;
 use rankwatch_core::wire::Decoder;
 use rankwatch_core::worker_message::{DUMP_SIGNAL, ToWorker};
 use rankwatch_ring::Ring;
 
 use crate::keeper::{FORKED, KEEPER, Keeper};
-use crate::{Errand, Interpreter, fault, threads};
+use crate::{Errand, Interpreter, commits, fault, preemption, threads};
 
 const HEARTBEAT: Duration = Duration::from_millis(100);
 /// How often an exception that could not be raised yet is tried again.
@@ -47,22 +47,33 @@ impl Orders {
     }
 }
 
-/// Connects this process to its keeper. Called once, on the main thread.
-pub fn start(socket: UnixStream, ring: &File, python: &'static dyn Interpreter) -> io::Result<()> {
+/// Connects this process to its keeper. Called once.
+///
+/// `signalled` says that this is the main thread, and that it handles the interrupt signal.
+pub fn start(
+    socket: UnixStream,
+    ring: &File,
+    signalled: bool,
+    python: &'static dyn Interpreter,
+) -> io::Result<&'static Keeper> {
     let mut orders = Orders { socket: socket.try_clone()?, decoder: Decoder::default() };
-    let Some(ToWorker::Welcome { report_dir, policy }) = orders.next(None)? else {
+    let Some(ToWorker::Welcome(commission)) = orders.next(None)? else {
         return Err(io::Error::other("the keeper is of another version of rankwatch"));
     };
     let ring = Ring::open(ring)?;
     // `faulthandler` puts this back as Python shuts down, when the keeper may still ask.
     threads::disarm(DUMP_SIGNAL);
-    ring.driver.store(threads::adopt_main(), Relaxed);
+    if signalled {
+        threads::adopt_main();
+    }
+    ring.driver.store(threads::current(), Relaxed);
+    commits::settle(Verdict::Void, commission.next);
     let keeper = KEEPER.get_or_init(|| Keeper {
         ring,
-        report_dir: OsString::from_vec(report_dir).into(),
         python,
         socket: Mutex::new(socket),
-        policy: RwLock::new(policy),
+        policy: RwLock::new(commission.policy),
+        commission,
         card: Default::default(),
     });
     extern "C" fn forked() {
@@ -70,13 +81,15 @@ pub fn start(socket: UnixStream, ring: &File, python: &'static dyn Interpreter) 
     }
     // SAFETY: the handler only sets a flag.
     unsafe { libc::pthread_atfork(None, None, Some(forked)) };
-    threads::spawn("rankwatch", move || watch(keeper, orders))
+    threads::spawn("rankwatch", move || watch(keeper, orders))?;
+    Ok(keeper)
 }
 
 fn watch(keeper: &'static Keeper, mut orders: Orders) {
     let _ = keeper.ring.hold_life();
     loop {
         keeper.ring.beat();
+        preemption::poll();
         let owed = !fault::owed().is_empty();
         match orders.next(Some(if owed { RETRY } else { HEARTBEAT })) {
             Ok(Some(order)) => obey(keeper, order),
@@ -85,14 +98,27 @@ fn watch(keeper: &'static Keeper, mut orders: Orders) {
             Err(_) => break,
         }
     }
+    if keeper.commission.sidecar {
+        return go_on_alone(keeper);
+    }
     std::thread::sleep(ORPHANED);
     // SAFETY: ends this process.
     unsafe { libc::raise(libc::SIGKILL) };
 }
 
+fn go_on_alone(keeper: &Keeper) {
+    obey(keeper, ToWorker::Policy(Policy::Observe));
+    obey(keeper, ToWorker::Card { card: None, neighbours: Vec::new() });
+    preemption::IS_FUTILE.store(true, Relaxed);
+    commits::pause();
+    let warning = "rankwatch: warning: this rank's keeper has died, so the rank runs as on stock \
+                   PyTorch, and makes no more commits\n";
+    let _ = io::stderr().write_all(warning.as_bytes());
+}
+
 fn obey(keeper: &Keeper, order: ToWorker) {
     match order {
-        ToWorker::Welcome { .. } => {}
+        ToWorker::Welcome(_) => {}
         ToWorker::Policy(policy) => {
             if std::mem::replace(&mut *keeper.policy.write(), policy) != policy {
                 keeper.python.post(Errand::Timeouts);
@@ -106,5 +132,8 @@ fn obey(keeper: &Keeper, order: ToWorker) {
         ToWorker::Settled { number, clean } => fault::settle(keeper, number, clean),
         ToWorker::Abandon => fault::abandon(keeper),
         ToWorker::Look => keeper.python.post(Errand::Look),
+        ToWorker::Counted { verdict, next } => commits::settle(verdict, next),
+        ToWorker::CommitsPaused => commits::pause(),
+        ToWorker::Preempt => preemption::request(),
     }
 }

@@ -4,16 +4,20 @@ import contextlib
 import functools
 import inspect
 import os
+import socket
 import sys
+import time
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from .. import _delivery, _native, _stacks
+from .. import _delivery, _native, _sidecar, _stacks, _worker
 from .._patching import wrap
 from .._warn import warn_once
+
+_SERVER_PATIENCE = 2.0
 
 #: How many default groups this process has begun since each fault.
 _begun: Counter[int] = Counter()
@@ -44,6 +48,11 @@ def _shown_name(description: str | None, name: str) -> str:
     return name[:8] if description in (None, "undefined") else str(description)
 
 
+def _epoch() -> str | None:
+    """After a warm restart: a name for this attempt that all ranks share."""
+    return _worker.connection.commission.epoch if _worker.connection else None
+
+
 def _begin_world(c10d: Any, call: inspect.BoundArguments) -> None:
     from . import mesh, world
 
@@ -64,6 +73,7 @@ def _begin_world(c10d: Any, call: inspect.BoundArguments) -> None:
     # Only on one host do all ranks agree on how often torchrun has restarted them.
     one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if one_host else "0"
+    attempt = _epoch() or attempt
     if faults or _begun[faults] or attempt != "0":
         prefix = f"rankwatch/{attempt}.{world.current.label}"
         given["store"] = c10d.PrefixStore(prefix, given["store"])
@@ -96,13 +106,20 @@ def _or_stock() -> Iterator[None]:
         warn_once(f"this torch is not as expected, so a group is not watched: {error!r}")
 
 
+def _agent_serves() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def _is_initializing() -> bool:
+    return any(it.f_code.co_name == "init_process_group" for it, _ in traceback.walk_stack(None))
+
+
 def _join_early(c10d: Any, given: dict[str, Any]) -> tuple[_native.Group, Any] | None:
     from . import mesh, world
 
     size, timeout = given["world_size"], given["timeout"]
-    serves = given["rank"] == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
-    if not (serves and size > 1 and mesh.place is None and "init_process_group" in callers):
+    serves = given["rank"] == 0 and not _agent_serves()
+    if not (serves and size > 1 and mesh.place is None and _is_initializing()):
         return None
     # The real store then shares this one's server.
     shared = {"multi_tenant": True, "use_libuv": given.get("use_libuv", True)}
@@ -112,19 +129,40 @@ def _join_early(c10d: Any, given: dict[str, Any]) -> tuple[_native.Group, Any] |
         )
     except RuntimeError:
         return None  # The real store fails too, and says why.
-    if not (mesh.join(c10d.PrefixStore("default_pg", store), 0, size) and _attach()):
+    if not (mesh.join(c10d.PrefixStore("default_pg", _fresh(c10d, store)), 0, size) and _attach()):
         return None
     return world.World("0.0", 0).new_group("0", "", list(range(size)), timeout), store
 
 
+def _fresh(c10d: Any, store: Any) -> Any:
+    """torchrun's store outlives a warm restart, and so would the old workers' keys."""
+    return c10d.PrefixStore(f"rankwatch/{_epoch()}", store) if _epoch() else store
+
+
+def _await_server(host: str, port: int) -> None:
+    """All ranks restart at the same moment, and torch would sleep long after one refusal."""
+    deadline = time.monotonic() + _SERVER_PATIENCE
+    while time.monotonic() < deadline and not _native.fault_is_open():
+        try:
+            return socket.create_connection((host, port), _SERVER_PATIENCE).close()
+        except ConnectionRefusedError:
+            time.sleep(0.003)
+        except OSError:
+            return None
+
+
 def _serve_store(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Where rank 0 serves the store, it waits here for all ranks, and so it joins first."""
+    if not (_sidecar.start_if_due() if _is_initializing() else _native.is_watched()):
+        return real(*args, **kwargs)
     early = None
-    if _native.is_watched():
-        with _or_stock():
-            early = _join_early(c10d, inspect.signature(real).bind(*args, **kwargs).arguments)
+    with _or_stock():
+        given = inspect.signature(real).bind(*args, **kwargs).arguments
+        early = _join_early(c10d, given)
+        if _epoch() and given["rank"] != 0 and not _agent_serves():
+            _await_server(given["hostname"], given["port"])
     with _delivery.shield():
-        return _form(early[0] if early else None, True, lambda: real(*args, **kwargs))
+        return _fresh(c10d, _form(early[0] if early else None, True, lambda: real(*args, **kwargs)))
 
 
 def _is_split(c10d: Any, given: dict[str, Any]) -> bool:
@@ -136,7 +174,7 @@ def _is_split(c10d: Any, given: dict[str, Any]) -> bool:
 
 
 def _create(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not _native.is_watched():
+    if not _sidecar.start_if_due():
         return real(*args, **kwargs)
     from . import world
 

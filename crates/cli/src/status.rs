@@ -1,0 +1,103 @@
+//! `rankwatch status`: asks a keeper on this host what the whole job is doing.
+
+use std::collections::BTreeMap;
+use std::fmt::Write as _;
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
+use rankwatch_core::duration;
+use rankwatch_core::stack;
+use rankwatch_core::status::{Cohort, Status};
+use rankwatch_core::text::{clip, printable};
+use rankwatch_keeper::Counter;
+
+const REFRESH: Duration = Duration::from_secs(1);
+const CLEAR: &str = "\x1b[H\x1b[2J";
+const MOST_COHORTS: usize = 12;
+const MOST_CALLERS: usize = 3;
+
+pub fn show(job: Option<&str>, json: bool) -> Result<(), String> {
+    let counters = find(job)?;
+    let ask = || counters.iter().find_map(|counter| counter.status().ok());
+    let mut status = ask().ok_or("the job's keepers on this host do not answer")?;
+    let print = |text: String| io::stdout().write_all(text.as_bytes()).is_ok();
+    if json {
+        print(serde_json::to_string(&status).map_err(|error| error.to_string())? + "\n");
+    } else if !io::stdout().is_terminal() || std::env::var_os("TERM").is_some_and(|it| it == "dumb")
+    {
+        print(render(&status));
+    } else {
+        while print(format!("{CLEAR}{}", render(&status))) {
+            std::thread::sleep(REFRESH);
+            let Some(newer) = ask() else {
+                print("\nThe job has ended, or no longer answers.\n".to_owned());
+                break;
+            };
+            status = newer;
+        }
+    }
+    Ok(())
+}
+
+/// The keepers of the one job whose name begins with `wanted`, lowest rank first.
+fn find(wanted: Option<&str>) -> Result<Vec<Counter>, String> {
+    let (counters, silent) =
+        Counter::all().map_err(|error| format!("cannot look for jobs: {error}"))?;
+    let mut jobs: BTreeMap<String, Vec<Counter>> = BTreeMap::new();
+    for counter in counters {
+        jobs.entry(counter.greeting.job.clone()).or_default().push(counter);
+    }
+    let mut listing = String::new();
+    for (job, counters) in &mut jobs {
+        counters.sort_by_key(|it| (!it.greeting.joined, it.greeting.rank));
+        let it = &counters[0].greeting;
+        let size = if it.joined { "world size" } else { "not yet joined, world size" };
+        let command = clip(&printable(&it.command), 100);
+        let _ = write!(listing, "\n  {job}  {size} {}  {command}", it.world_size);
+    }
+    jobs.retain(|job, _| wanted.is_none_or(|wanted| job.starts_with(wanted)));
+    match (jobs.pop_first(), jobs.is_empty()) {
+        (Some((_, counters)), true) => Ok(counters),
+        (Some(_), false) => Err(format!("several jobs run here, so name one:{listing}")),
+        (None, _) if !listing.is_empty() => {
+            Err(format!("no job here is named {}. These run:{listing}", wanted.unwrap_or_default()))
+        }
+        (None, _) if silent > 0 => Err("the keepers on this host do not answer".to_owned()),
+        (None, _) => Err("you have no job on this host: ask where one of its ranks runs, as the \
+                          same user and in the same container"
+            .to_owned()),
+    }
+}
+
+fn render(status: &Status) -> String {
+    let Status { job, attempt, world_size, .. } = status;
+    let mut lines = vec![format!("Job {job}, attempt {attempt}, world size {world_size}")];
+    lines.extend(status.fault.iter().map(|fault| format!("Fault: {fault}")));
+    if !status.late.is_empty() {
+        lines.push(format!("Late step after step: {}", status.late));
+    }
+    for cohort in status.cohorts.iter().take(MOST_COHORTS) {
+        lines.push(String::new());
+        describe(cohort, &mut lines);
+    }
+    if let Some(more @ 1..) = status.cohorts.len().checked_sub(MOST_COHORTS) {
+        lines.extend([String::new(), format!("And {more} more cohorts, which --json shows.")]);
+    }
+    lines.iter().map(|line| printable(line) + "\n").collect()
+}
+
+fn describe(cohort: &Cohort, lines: &mut Vec<String>) {
+    lines.push(format!("{}: {}", cohort.ranks, cohort.doing));
+    let wait = Duration::try_from_secs_f64(cohort.wait).ok().filter(|it| it.as_millis() > 0);
+    let own = cohort.stack.iter().rev().filter(|frame| !stack::is_library(&frame.file));
+    let inside = cohort.stack.last().filter(|frame| stack::is_library(&frame.file));
+    let facts = [
+        ("collective", cohort.collective.clone()),
+        ("phase", cohort.phase.clone()),
+        ("wait", wait.map(duration::show)),
+        ("inside", inside.map(ToString::to_string)),
+    ];
+    let labels = ["at"].into_iter().chain(["from"; MOST_CALLERS]);
+    let facts = facts.into_iter().chain(labels.zip(own.map(|frame| Some(frame.to_string()))));
+    lines.extend(facts.filter_map(|(label, text)| Some(format!("  {label:11}{}", text?))));
+}

@@ -1,0 +1,31 @@
+"""Ends a worker that a restart is waiting for, once its script and its exit handlers have run.
+
+Taking torch apart would cost more time than all the rest of the restart.
+"""
+
+import contextlib
+import ctypes
+import gc
+import io
+import os
+import sys
+from typing import NoReturn
+
+
+def leave(status: int) -> NoReturn:
+    kinds: list[type] = [io.IOBase.__base__ or io.IOBase]
+    for kind in kinds:
+        kinds.extend(kind.__subclasses__())
+    wanted = set(kinds)
+    files = [it for it in gc.get_objects() if type(it) in wanted]
+    # Text goes into files such as gzip's, which add a last block as they close, and then to disk.
+    wrappers = [it for it in files if type(it).__module__ not in ("_io", "io")]
+    files += [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
+    for method, group in (("flush", files), ("close", wrappers), ("flush", files)):
+        for file in group:
+            # Another thread may be reading it, and hold its lock for ever.
+            with contextlib.suppress(Exception):
+                if file.writable():
+                    getattr(file, method)()
+    ctypes.CDLL(None).fflush(None)
+    os._exit(status)

@@ -1,0 +1,130 @@
+"""Makes a worker's imports in the standby, each as the worker made it."""
+
+import contextlib
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
+
+from .notes import PACKAGES, Note, origin_of, package_of
+
+_CUDA_NOT_INITIALIZED = 3
+
+
+@dataclass
+class Batch:
+    """The packages that one import statement of the script brings."""
+
+    note: Note
+    packages: set[str] = field(default_factory=set)
+    #: The variables that Python code has read meanwhile.
+    reads: set[str] = field(default_factory=set)
+    #: And those that it has set.
+    writes: dict[str, str] = field(default_factory=dict)
+
+
+class Stock:
+    def __init__(self) -> None:
+        self.batches: list[Batch] = []
+        self._before = _loaded()
+
+    def dependencies(self) -> set[str]:
+        """The other top-level modules that have come along."""
+        return _loaded() - self._before - PACKAGES
+
+    def follow(self, note: Note) -> None:
+        package = package_of(note.module)
+        if note.module in sys.modules or origin_of(package) != note.origin:
+            return
+        before, batch = _loaded(), Batch(note)
+        # An import that fails here has failed in the worker too, and will again.
+        with _as_noted(batch), _silence(), contextlib.suppress(Exception, SystemExit):
+            import_module(note.module)
+        batch.packages = (_loaded() - before) & PACKAGES
+        if package in batch.packages:
+            self.batches.append(batch)
+        elif self.batches:
+            owner = next((it for it in self.batches if package in it.packages), self.batches[-1])
+            owner.packages |= batch.packages
+            owner.writes |= batch.writes
+
+
+def can_fork() -> bool:
+    """A fork loses threads, and cannot use CUDA once its parent has."""
+    if threading.active_count() > 1:
+        return False
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+        status: int = driver.cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p()))
+    except (OSError, AttributeError):
+        return True
+    return status == _CUDA_NOT_INITIALIZED
+
+
+def _loaded() -> set[str]:
+    return set(map(package_of, list(sys.modules)))
+
+
+def _set_environ(variables: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(variables)
+
+
+@contextlib.contextmanager
+def _as_noted(batch: Batch) -> Iterator[None]:
+    note, own, cpus = batch.note, dict(os.environ), os.sched_getaffinity(0)
+    cwd = os.open(".", os.O_PATH)
+    # With this, `torch.cuda.is_available()` leaves CUDA alone.
+    given = {**note.environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    _set_environ(given)
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, note.cpus)
+        os.chdir(note.cwd)
+    try:
+        with _recording(batch.reads):
+            yield
+    finally:
+        batch.writes = {name: it for name, it in os.environ.items() if given.get(name) != it}
+        _set_environ(own)
+        os.fchdir(cwd)
+        os.close(cwd)
+        os.sched_setaffinity(0, cpus)
+
+
+@contextlib.contextmanager
+def _recording(reads: set[str]) -> Iterator[None]:
+    environ: Any = type(os.environ)
+
+    def recorded(method: Any) -> Any:
+        def read(self: Any, key: str | bytes, *args: Any, **kwargs: Any) -> Any:
+            reads.add(os.fsdecode(key))
+            return method(self, key, *args, **kwargs)
+
+        return read
+
+    environ.get, environ.__contains__ = recorded(environ.get), recorded(environ.__contains__)
+    try:
+        yield
+    finally:
+        del environ.get, environ.__contains__
+
+
+@contextlib.contextmanager
+def _silence() -> Iterator[None]:
+    """The worker has already printed whatever these imports have to say."""
+    kept = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    with open(os.devnull, "wb") as nowhere:
+        for descriptor in kept:
+            os.dup2(nowhere.fileno(), descriptor)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        for descriptor, copy in kept.items():
+            os.dup2(copy, descriptor)
+            os.close(copy)

@@ -1,0 +1,135 @@
+"""Resumes a State, and takes each commit from its copy to its count."""
+
+import atexit
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import _delivery, _native, _saving, _worker
+from .._warn import say, warn_once
+from . import disk, preemption, snapshot
+from .errors import StateError
+
+#: The status of a process that SIGTERM has ended.
+_PREEMPTED = 143
+#: A shorter wait for the count is not worth telling the keeper of.
+_BRIEF = 0.01
+#: Smaller commits are saved in time on any disk that works.
+_WORTH_A_PROBE = 256 << 20
+_SAVERS_IMPORTS = ("torch", "torch.distributed.checkpoint", f"{__package__}.saver")
+
+
+class Committer:
+    def __init__(self, values: dict[str, Any]) -> None:
+        """Resumes into `values`."""
+        assert _worker.connection is not None
+        self._commission, _, slots = _worker.connection
+        folder, given, origin = self._commission.state_dir, dict(values), ""
+        if folder is not None:
+            for module in _SAVERS_IMPORTS:
+                _worker.notebook().note(module)
+            preemption.watch()
+        _native.tell_state_made()
+        rank, world_size = _place()
+        if self._commission.resume is not None:
+            origin = snapshot.restore(slots[self._commission.resume], values)
+        elif folder is not None:
+            origin = disk.restore(folder, values, rank, world_size)
+            if origin and rank == 0:
+                say(f"resuming from the save in {folder}")
+        self._writer = snapshot.Writer(slots, origin, given)
+        self._origin = int.from_bytes(hashlib.sha256(origin.encode()).digest()[:8], "little")
+        self._probes = folder if rank == 0 and self._commission.epoch is None else None
+        self._is_hooked = False
+
+    def commit(self, values: dict[str, Any]) -> None:
+        _raise_any_fault()
+        last = written = False
+        seal = _native.begin_commit()
+        try:
+            captured = self._writer.capture(values)
+            _await_count()
+            last = _native.is_preempted()
+            if (slot := _native.free_slot()) is not None:
+                self._writer.write(captured, slot, seal)
+                written = True
+        finally:
+            _native.end_commit(self._origin, last, written)
+        if last:
+            _await_count()
+        if self._writer.is_overlapped and not self._is_hooked:
+            self._hook(values)
+        if self._probes is not None and self._writer.size >= _WORTH_A_PROBE:
+            self._probe(self._probes)
+
+    def _hook(self, values: dict[str, Any]) -> None:
+        """A GPU's copy ends after `commit()` has returned."""
+        self._is_hooked = True
+        atexit.register(_finish_copy)
+        for value in values.values():
+            if isinstance(value, torch.optim.Optimizer):
+                value.register_step_pre_hook(_before_step)
+
+    def _probe(self, folder: Path) -> None:
+        self._probes, allowed = None, self._commission.seconds_to_save
+        with contextlib.suppress(OSError):
+            if allowed and (needed := disk.seconds_to_save(folder, self._writer.size)) > allowed:
+                warn_once(
+                    f"a save to {folder} would take about {needed:.1f} s, and a preempted job may "
+                    f"have only {allowed:.1f} s for it: give it more time in the launcher and "
+                    "with --grace, or choose a faster --state-dir"
+                )
+
+
+def _place() -> tuple[int, int]:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def _raise_any_fault() -> None:
+    if _native.fault_is_open() and _native.policy() in ("raise", "teardown"):
+        _delivery.raise_fault()
+    if _native.policy() != "kill" and _saving.is_tainted():
+        _delivery.raise_fault(
+            "commit() refuses to keep these values, because a fault may have left garbage in "
+            "them. To keep them anyway, call fault.allow_saving() first."
+        )
+
+
+def _await_count() -> None:
+    standing = _native.await_count(_BRIEF)
+    if standing == "pending":
+        _native.tell_commit_wait(True)
+        try:
+            while standing == "pending":
+                _raise_any_fault()
+                standing = _native.await_count(_BRIEF * 5)
+        finally:
+            _native.tell_commit_wait(False)
+    if standing == "last":
+        raise SystemExit(_PREEMPTED)
+    if standing == "refused":
+        raise StateError(
+            "the ranks have resumed from different saves, or only some have found one. The "
+            "--state-dir must be one folder that all hosts share."
+        )
+
+
+def _before_step(*_: object) -> None:
+    """No step may finish before the last commit counts, or a fault could undo two."""
+    if torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing():
+        return
+    if _native.is_watched():
+        _await_count()
+
+
+def _finish_copy() -> None:
+    if _native.is_watched() and not _native.fault_is_open():
+        with contextlib.suppress(RuntimeError):
+            torch.cuda.synchronize()

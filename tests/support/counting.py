@@ -1,0 +1,24 @@
+"""A job whose State is a running sum over all ranks, so that a lost or repeated step shows."""
+
+from kit import *  # noqa: F403
+from kit import dist, init, note, ones, os, rank, rankwatch, size, time
+
+attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+
+
+def count(steps, before_step=lambda step: None, pause=0.0):
+    init(connect=False)
+    state = rankwatch.State(step=0, total=ones(1) * 0)
+    note("resumed", step=state.step, attempt=attempt)
+    while state.step < steps:
+        before_step(state.step)
+        part = ones(1) * (state.step + rank)
+        dist.all_reduce(part)
+        state.total += part
+        state.step += 1
+        note("step", step=state.step)
+        state.commit()
+        time.sleep(pause)
+    expected = sum(step + it for step in range(steps) for it in range(size))
+    note("done", is_right=state.total.item() == expected)
+    return state

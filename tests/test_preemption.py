@@ -1,0 +1,146 @@
+"""What reaches --state-dir when a job is preempted or fails, and what a new job makes of it."""
+
+import contextlib
+import os
+import signal
+
+import pytest
+from support.jobs import eventually
+
+COUNTING = "from counting import *\n"
+
+WITH_A_LOADER = """
+init()
+state = rankwatch.State(step=0)
+note("resumed", step=state.step)
+loader = torch.utils.data.DataLoader(range(9999), num_workers=1, multiprocessing_context={method!r})
+try:
+    for _ in loader:
+        dist.barrier()
+        time.sleep(0.02 * rank)
+        state.step += 1
+        state.commit()
+        note("step")
+except SystemExit:
+    note("stopped", step=state.step)
+    raise
+"""
+
+
+def saved_step(folder):
+    import torch.distributed.checkpoint as dcp
+
+    (save,) = folder.glob("save-*")
+    found = {"step": None}
+    with pytest.warns(UserWarning):
+        dcp.load(found, checkpoint_id=save, no_dist=True)
+    return found["step"]
+
+
+def terminate(pids):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "whom", "method"),
+    [
+        ("run", "one rank", "fork"),
+        ("exec", "everyone", "fork"),
+        pytest.param("run", "the launcher", "fork", marks=pytest.mark.slow),
+        pytest.param("run", "everyone", "spawn", marks=pytest.mark.slow),
+        pytest.param("exec", "one keeper", "fork", marks=pytest.mark.slow),
+    ],
+)
+def test_all_ranks_stop_at_one_commit_and_save_it(start, launcher, whom, method):
+    body = WITH_A_LOADER.format(method=method).replace("\n", "\n    ")
+    options = ["--state-dir=state", "--restarts=1", *["--max-restarts=1"] * (launcher == "run")]
+    job = start(f"if __name__ == '__main__':{body}", *options, launcher=launcher, ranks=2)
+    job.wait_for("step")
+    terminate(
+        {
+            "one rank": [job.pid("worker", 1)],
+            "one keeper": [job.pid("keeper", 1)],
+            "the launcher": [job.processes[0].pid],
+            "everyone": job.living(),
+        }[whom]
+    )
+    job.finish()
+    assert set(job.statuses) == {143}
+    assert [it["step"] for it in job.notes("stopped")] == [saved_step(job.folder / "state")] * 2
+    assert (job.incidents, job.noted("resumed")) == ([], [0, 1])
+    assert "Traceback" not in job.stderr
+    assert not job.said("warning")
+
+
+def test_with_no_commit_in_half_the_grace_the_last_good_one_is_saved(start):
+    job = start(
+        "count(9, lambda step: step == 4 and (note('stuck'), rank and time.sleep(600)))",
+        *["--state-dir=state", "--grace=2s"],
+        prelude=COUNTING,
+        ranks=2,
+    )
+    terminate(job.wait_for("stuck").living())
+    job.finish()
+    assert (job.statuses, job.incidents) == ([143, 143], [])
+    assert saved_step(job.folder / "state") == 4
+
+
+def test_a_new_job_resumes_from_one_whose_workers_all_died(start, run, tmp_path):
+    option = f"--state-dir={tmp_path}/state"
+    body = "count(9, lambda step: step == 4 and (note('stuck'), time.sleep(600)))"
+    job = start(body, option, prelude=COUNTING, ranks=2).wait_for("stuck")
+    for rank in range(2):
+        os.kill(job.pid("worker", rank), signal.SIGKILL)
+    assert job.finish().incident["culprits"] == [0, 1]
+
+    job = run("count(9)", option, prelude=COUNTING, ranks=2)
+    assert [it["step"] for it in job.notes("resumed")] == [4, 4]
+    assert [it["is_right"] for it in job.notes("done")] == [True, True]
+    assert job.statuses == [0, 0]
+    assert saved_step(tmp_path / "state") == 9
+
+
+@pytest.mark.slow
+def test_a_save_in_the_background_stands_when_a_keeper_takes_its_commits_with_it(start):
+    options = ["--state-dir=state", "--save-every=1s", "--restarts=1"]
+    job = start("count(10**6, pause=0.02)", *options, prelude=COUNTING, ranks=2)
+    eventually(lambda: list(job.folder.glob("state/save-*[2-9]")), "a second save")
+    os.kill(job.pid("keeper", 1), signal.SIGKILL)
+    job.finish()
+    assert job.said("the previous save stands")
+    assert 0 < saved_step(job.folder / "state") <= max(it["step"] for it in job.notes("step"))
+
+
+@pytest.mark.slow
+def test_a_preempted_job_that_cannot_save_says_so(start):
+    job = start("count(10**6, pause=0.02)", "--state-dir=state", prelude=COUNTING, ranks=2)
+    job.wait_for("step")
+    (job.folder / "state").write_text("in the way")
+    terminate([job.pid("worker", 0)])
+    assert job.finish().statuses == [1, 1]
+    assert job.said("the state was not saved")
+
+
+@pytest.mark.slow
+def test_ranks_that_do_not_share_the_state_folder_are_refused(run, tmp_path):
+    run("count(2)", f"--state-dir={tmp_path}/0", prelude=COUNTING, ranks=2)
+    prefix = ["sh", "-c", f'RANKWATCH_STATE_DIR={tmp_path}/$RANK exec "$@"', "sh"]
+    job = run("count(9)", prelude=COUNTING, ranks=2, prefix=prefix)
+    assert "resumed from different saves" in job.incident["summary"]
+    assert saved_step(tmp_path / "0") == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "setup", "status"),
+    [
+        ([], "", -signal.SIGTERM),
+        (["--state-dir=state"], "signal.signal(signal.SIGTERM, lambda *_: os._exit(0))", 0),
+    ],
+)
+def test_sigterm_is_otherwise_untouched(run, options, setup, status):
+    body = f"{setup}\ncount(9, lambda step: step == 4 and die(signal.SIGTERM))"
+    job = run(body, *options, prelude=COUNTING, ranks=1)
+    assert job.statuses == [status]
+    assert len(job.notes("step")) == 4
