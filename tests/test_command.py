@@ -34,6 +34,12 @@ def command(tmp_path):
         ("run --polcy=kill show.py", "unrecognized arguments: --polcy=kill"),
         ("exec missing.py", "cannot open the script missing.py"),
         ("run --nproc-per-node 2 missing.py", "cannot open the script missing.py"),
+        ("exec --restarts -1 show.py", "write a whole number"),
+        ("run --state-dir show.py/state show.py", "cannot write to the state folder"),
+        ("exec --on-incident=' show.py", "a quote is not closed"),
+        ("exec --", "no command is given"),
+        ("exec -- ./missing", "cannot start ./missing"),
+        ("run --no-python missing", "there is no such program"),
         ("exec", "no script is given"),
         ("run", "no script is given"),
         ("drill fire", "there is no drill 'fire'"),
@@ -94,7 +100,30 @@ def test_a_status_is_passed_on_and_reported_where_asked(command, tmp_path):
     assert "exited with status 7" in command("report", "a b/é").stdout
 
 
-@pytest.mark.parametrize("call", ["notify(3)", "on_fault(None)", "phase('x', 'soon').__enter__()"])
+def test_a_state_that_nothing_watches_keeps_its_values_with_one_warning(command):
+    script = "import rankwatch, sys; it = rankwatch.State(self=1); it.self += 1; it.commit(); "
+    script += "it.commit(); print(it.self, 'torch' in sys.modules)"
+    result = command("-c", script, program=[sys.executable])
+    assert (result.stdout, result.stderr.count("nothing watches")) == ("2 False\n", 1)
+
+
+def test_bash_completes_options(command):
+    script = command("completions", "bash").stdout
+    script += "COMP_WORDS=(rankwatch run --res); COMP_CWORD=2; _rankwatch rankwatch --res run\n"
+    result = command("-c", script + 'echo "${COMPREPLY[@]}"', program=["bash"])
+    assert result.stdout == "--restarts\n"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "notify(3)",
+        "on_fault(None)",
+        "phase('x', 'soon').__enter__()",
+        "State(commit=1)",
+        "State(_a=1)",
+    ],
+)
 def test_bad_arguments_to_the_api_are_refused(command, call):
     result = command("-c", f"import rankwatch; rankwatch.{call}", program=[sys.executable])
     assert result.stderr.splitlines()[-1].startswith(("TypeError: ", "ValueError: "))

@@ -181,7 +181,7 @@ def test_each_kind_of_fault_leads_to_a_restart(run, fault, option):
     )
     assert_counted_right(job)
     assert job.incident["culprits"] == [1]
-    assert resumed(job)[1] in ([3] * 3, [4] * 3 if "notify" in fault else None)
+    assert resumed(job)[1] == [3] * 3
 
 
 def test_a_commit_on_one_rank_alone_is_found_and_never_counts(run):

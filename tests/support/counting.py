@@ -11,6 +11,7 @@ def count(steps, before_step=lambda step: None, pause=0.0):
     state = rankwatch.State(step=0, total=ones(1) * 0)
     note("resumed", step=state.step, attempt=attempt)
     while state.step < steps:
+        dist.barrier()  # No rank fails before the others have made the last commit.
         before_step(state.step)
         part = ones(1) * (state.step + rank)
         dist.all_reduce(part)

@@ -52,7 +52,7 @@ fn find(wanted: Option<&str>) -> Result<Vec<Counter>, String> {
         counters.sort_by_key(|it| (!it.greeting.joined, it.greeting.rank));
         let it = &counters[0].greeting;
         let size = if it.joined { "world size" } else { "not yet joined, world size" };
-        let command = clip(&printable(&it.command), 100);
+        let command = clip(&printable(&it.command), 200);
         let _ = write!(listing, "\n  {job}  {size} {}  {command}", it.world_size);
     }
     jobs.retain(|job, _| wanted.is_none_or(|wanted| job.starts_with(wanted)));
