@@ -1,0 +1,42 @@
+"""What only a GPU shows of warm restarts and preemption."""
+
+import os
+import signal
+from pathlib import Path
+
+from support.jobs import eventually
+
+COUNTING = "from counting import *\n"
+
+
+def test_a_standby_holds_nothing_of_the_gpu_and_its_workers_can_use_it(start):
+    job = start(
+        """
+        def fail(step):
+            if (attempt, step, rank) == (0, 3, 1):
+                poison()
+            if (attempt, step) == (1, 6):
+                poison()
+            if (attempt, step, rank) == (2, 9, 0):
+                die()
+
+        note("warm", is_warm=b"_RANKWATCH_STANDBY" in Path("/proc/self/environ").read_bytes())
+        count(10**6, fail, pause=0.01)
+        """,
+        *["--restarts=3", "--state-dir=state"],
+        prelude=COUNTING,
+        backend="nccl",
+        launcher="run",
+        ranks=2,
+    )
+    eventually(lambda: [it for it in job.notes("step") if it["step"] > 12], "the last attempt")
+    workers = {it["worker"] for it in job.notes("pid")[-2:]}
+    users = {
+        pid for pid in job.living() if "/dev/nvidia-uvm" in Path(f"/proc/{pid}/maps").read_text()
+    }
+    assert users == workers
+    os.kill(workers.pop(), signal.SIGTERM)
+    assert job.finish().statuses == [143]
+    assert [it["is_warm"] for it in job.notes("warm")] == [False] * 2 + [True] * 6
+    assert [it["kind"] for it in job.incidents] == ["cuda_error", "cuda_error", "died"]
+    assert len(list(job.folder.glob("state/save-*"))) == 1
