@@ -14,7 +14,8 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo install lint test test-core test-full test-gpu bench
 
 demo: install
-	$(VENV)/bin/rankwatch drill
+	$(VENV)/bin/rankwatch drill recovery
+	$(VENV)/bin/rankwatch report rankwatch-reports
 
 install: $(VENV)/.installed
 

@@ -129,12 +129,19 @@ def test_bad_arguments_to_the_api_are_refused(command, call):
     assert result.stderr.splitlines()[-1].startswith(("TypeError: ", "ValueError: "))
 
 
-KINDS = "declared died left unresponsive unreachable comm_error mismatch deadlock timeout"
+def test_the_demos_drill_recovers(command, tmp_path):
+    result = command("drill", "recovery", CUDA_VISIBLE_DEVICES="", RANKWATCH_STATE_DIR="real")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("resumes at step") == 3
+    assert "step 100, loss" in result.stdout
+    assert not (tmp_path / "real").exists()
 
 
-@pytest.mark.parametrize(
-    "kind", ["exception", *(pytest.param(it, marks=pytest.mark.slow) for it in KINDS.split())]
-)
+KINDS = "exception declared died left unresponsive unreachable comm_error mismatch deadlock timeout"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS.split())
 def test_each_drill_gives_its_kind_of_fault(command, tmp_path, kind):
     result = command("drill", kind, CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 0, result.stderr

@@ -4,7 +4,10 @@ import os
 import signal
 from pathlib import Path
 
+import pytest
 from support.jobs import eventually
+
+pytestmark = pytest.mark.gpu
 
 COUNTING = "from counting import *\n"
 
@@ -25,7 +28,6 @@ def test_a_standby_holds_nothing_of_the_gpu_and_its_workers_can_use_it(start):
         """,
         *["--restarts=3", "--state-dir=state"],
         prelude=COUNTING,
-        backend="nccl",
         launcher="run",
         ranks=2,
     )

@@ -70,7 +70,7 @@ enum Command {
     },
     /// Run a small training job with a fault, to try a set-up
     Drill {
-        /// The kind of fault; `list` shows them all
+        /// The kind of fault, or `recovery`; `list` shows them all
         name: Option<String>,
     },
     /// Print a script that completes this command in a shell

@@ -15,7 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 import rankwatch
 
 FAULT, BACKEND, FOLDER = sys.argv[1:]
-FAULTY_STEP = 60
+FAULTY_STEP, LAST_STEP = 60, 100
+IS_RESTARTED = os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
 RANK = int(os.environ["RANK"])
 DEVICE = f"cuda:{os.environ['LOCAL_RANK']}" if BACKEND == "nccl" else "cpu"
 
@@ -81,10 +82,13 @@ def train() -> None:
     model = DistributedDataParallel(torch.nn.Sequential(*layers).to(DEVICE))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     torch.manual_seed(RANK)
-    for step in range(100_000):
+    state = rankwatch.State(model=model, optimizer=optimizer, step=0)
+    if IS_RESTARTED:
+        say(f"resumes at step {state.step}")
+    for step in range(state.step, LAST_STEP + 1 if IS_RESTARTED else 100_000):
         inputs = torch.randn(64, 32, device=DEVICE)
         labels = (inputs @ teacher).argmax(dim=1)
-        if step == FAULTY_STEP:
+        if step == FAULTY_STEP and not IS_RESTARTED:
             fail_together()
             if RANK == 1:
                 fail_alone(labels)
@@ -92,8 +96,12 @@ def train() -> None:
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        if RANK == 0 and step % 20 == 0 and step < FAULTY_STEP:
+        if RANK == 0 and step % 20 == 0 and (step < FAULTY_STEP or IS_RESTARTED):
             say(f"step {step}, loss {loss.item():.3f}")
+        state.step = step + 1
+        state.commit()
+    dist.destroy_process_group()
+    (Path(FOLDER) / f"finished-{RANK}").touch()
 
 
 def main() -> None:
