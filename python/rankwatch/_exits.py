@@ -54,6 +54,13 @@ def _report_uncaught() -> None:
         _native.tell_exiting(True)
 
 
+def report_early(error: BaseException) -> None:
+    """For an exception on its way out, whose handler is about to make a call."""
+    if not _native.fault_is_open():
+        _report(error)
+        _native.await_echo()
+
+
 def _report(error: BaseException) -> None:
     _native.serve(threading.get_ident())
     if _native.fault_is_open() and _delivery.follows_from_a_fault(error):

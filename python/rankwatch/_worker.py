@@ -92,6 +92,8 @@ def connect(keeper: socket.socket) -> Connection:
         faulthandler.enable(dump)
     if signalled := threading.current_thread() is threading.main_thread():
         signal.signal(_native.INTERRUPT_SIGNAL, _delivery.on_signal)
+        # Lightning sets every signal back to what Python knows of, and the default here kills.
+        signal.signal(_native.DUMP_SIGNAL, lambda *_: faulthandler.dump_traceback(dump))
     commission = _native.connect(keeper.detach(), ring, signalled, _errands)
     faulthandler.register(_native.DUMP_SIGNAL, dump)
     _native.set_debugging("pydevd" in sys.modules)
