@@ -34,7 +34,10 @@ def eventually(condition, what, patience=PATIENCE):
 
 
 class Job:
-    """`launcher` is "run" or "torchrun", or else one process a rank: "exec" or "python"."""
+    """`launcher` is "run" or "torchrun", or else one process a rank: "exec" or "python".
+
+    A list is a command that starts all ranks, and gets the options and the script.
+    """
 
     def __init__(self, folder, body, *options, ranks=3, launcher="exec", backend="gloo", **more):
         folder.mkdir()
@@ -57,7 +60,9 @@ class Job:
         stdin, prefix = more.pop("stdin", subprocess.DEVNULL), more.pop("prefix", [])
         assert not more, more
 
-        if launcher in ("run", "torchrun"):
+        if isinstance(launcher, list):
+            commands = [([*launcher, *options, *program], environment)]
+        elif launcher in ("run", "torchrun"):
             head = (
                 [*RANKWATCH, "run"]
                 if launcher == "run"

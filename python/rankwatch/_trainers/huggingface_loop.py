@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import pickle
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import transformers
@@ -214,11 +214,11 @@ class Loop:
             self._replayed = position.replay(self._open_epoch, position.taken, moments)
 
     def _open_epoch(self) -> Iterator[Any]:
-        (loader,) = self._position.loaders
+        loader: Iterable[Any] = self._position.loaders[0]
         sampler = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)
         for it in (loader, sampler):
-            if hasattr(it, "set_epoch"):
-                it.set_epoch(self._epoch)  # type: ignore[union-attr]
+            if set_epoch := getattr(it, "set_epoch", None):
+                set_epoch(self._epoch)
         return iter(loader)
 
     def _get_batches(self, real: Any, iterator: Iterator[Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -227,7 +227,8 @@ class Loop:
             self._run.put_rates_back()
             self._catch_up()
         self._commit(ended=False)
-        return real(self._counted(self._replayed or iterator), *args, **kwargs)
+        iterator = iterator if self._replayed is None else self._replayed
+        return real(self._counted(iterator), *args, **kwargs)
 
     def _counted(self, iterator: Iterator[Any]) -> Iterator[Any]:
         before = self._position.dice()

@@ -79,7 +79,8 @@ class Run:
         limits: dict[str, Any],
     ) -> None:
         size = dist.get_world_size() if dist.is_initialized() else 1
-        self._header = {"format": _FORMAT, "size": size, "settings": settings, "limits": limits}
+        self._header: dict[str, Any] = {"format": _FORMAT, "size": size}
+        self._header |= {"settings": settings, "limits": limits}
         self._optimizers, self._schedulers = objects["optimizers"], objects["schedulers"]
         self._state = State(**objects, run=None, **dict.fromkeys(names))
         self.saved = {name: getattr(self._state, name) for name in names}
