@@ -57,7 +57,7 @@ def test_plain_values_reach_both_readers(tmp_path):
         "nested": {"inner": {"rate": 0.1, "steps": [1, 2]}},
     }
     Slots().commit(values).save(tmp_path / "state")
-    assert disk.restore(tmp_path / "state", found := dict.fromkeys(values), 0, 1)
+    disk.restore(tmp_path / "state", found := dict.fromkeys(values), 0, 1)
     for read in (found, stock_read(tmp_path / "state", tmp_path)):
         assert_same(vars(read["progress"]), vars(values["progress"]))
         for name in values.keys() - {"progress"}:

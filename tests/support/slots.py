@@ -91,7 +91,10 @@ def on_ranks(size, function, backend="gloo"):
     """Runs `function(rank)` on each rank of a new group, and returns the results."""
 
     def main(rank):
-        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK=str(rank))
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", LOCAL_RANK=str(rank))
+        if backend == "nccl":  # All ranks share one GPU.
+            os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_HOSTID=str(rank))
+            torch.cuda.set_device(0)
         store = dist.FileStore(f"{folder}/store", size)
         patience = timedelta(seconds=PATIENCE / 2)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 
 class Net(nn.Module):
@@ -71,6 +72,23 @@ def train(values, steps):
         learn(values)
         values["step"] += 1
     return values
+
+
+def make_loader(workers):
+    rows = torch.randn(16, 8)
+    return {"loader": StatefulDataLoader(rows, 4, shuffle=True, num_workers=workers)}
+
+
+def run(state, last_step, commit, midway):
+    """Goes through the loader again and again."""
+    values = {it: getattr(state, it) for it in ("model", "optimizer", "scheduler", "scaler")}
+    while state.step < last_step:
+        for x in state.loader:
+            learn(values, x, midway)
+            state.step += 1
+            commit()
+            if state.step == last_step:
+                return
 
 
 def fingerprint(model):

@@ -69,8 +69,11 @@ def _cgroups(process: Path) -> Iterator[tuple[Path, str]]:
         mounts = (process / "mountinfo").read_text(errors="replace").splitlines()
     except OSError:
         return
-    paths = {"cgroup2": path for _, names, path in memberships if not names}
-    paths |= {"cgroup": path for _, names, path in memberships if "memory" in names.split(",")}
+    paths = {
+        "cgroup" if names else "cgroup2": path
+        for _, names, path in memberships
+        if not names or "memory" in names.split(",")
+    }
     for mount in mounts:
         fields = mount.split(" ")
         kind = fields[fields.index("-") + 1]

@@ -207,7 +207,7 @@ def _form(tensor: Any) -> tuple[Any, ...]:
 
 def _is_its_attributes(value: Any) -> bool:
     """Whether `vars(value)` is all there is to it, as with a dataclass."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is types.SimpleNamespace:
         return True
     return (

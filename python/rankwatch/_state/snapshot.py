@@ -1,5 +1,6 @@
 """Writes commits into the keeper's memory, and resumes from them."""
 
+import gc
 import mmap
 import operator
 import pickle
@@ -48,6 +49,17 @@ class Writer:
         self._copier: gpu.Copier | None = None
 
     def capture(self, values: dict[str, Any]) -> Captured:
+        # The collector would take the many short-lived objects for old ones, and then walk the
+        # whole heap every hundred commits or so.
+        was_enabled = gc.isenabled()
+        try:
+            gc.disable()
+            return self._capture(values)
+        finally:
+            if was_enabled:
+                gc.enable()
+
+    def _capture(self, values: dict[str, Any]) -> Captured:
         orders = self._buckets.orders(values)
         described = {name: objects.describe(value) for name, value in values.items()}
         packer = Packer(self._placings)

@@ -1,0 +1,53 @@
+"""The GPT-2 example, at its tiny size."""
+
+import re
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from support.jobs import eventually
+from support.slots import assert_same
+
+ROOT = Path(__file__).parents[1]
+SCRIPT = (ROOT / "examples" / "train_gpt2.py").read_text()
+
+
+@pytest.fixture
+def example(start, tmp_path):
+    (tmp_path / "text").write_text(SCRIPT)
+
+    def example(arguments, *options, **more):
+        arguments = [str(tmp_path / "text"), "--export=weights.pt", "--batch=2", *arguments]
+        env = {"CUDA_VISIBLE_DEVICES": ""}
+        return start(SCRIPT, *options, ranks=2, prelude="", arguments=arguments, env=env, **more)
+
+    return example
+
+
+def starts(job):
+    return [int(it) for it in re.findall(r"starting at step (\d+)", job.stdout)]
+
+
+def test_it_learns_through_a_kill(example):
+    job = example(["--steps=40", "--kill-at=25"], "--restarts=1", launcher="run").finish()
+    assert (job.statuses, starts(job), job.incident["culprits"]) == ([0], [0, 25], [1])
+    first, last = map(float, re.findall(r"held out (\S+)", job.stdout))
+    assert last < first < 5
+    assert "blocks.1.mlp_out.weight" in torch.load(job.folder / "weights.pt")
+
+
+@pytest.mark.slow
+def test_a_preemption_leaves_no_trace_in_the_weights(example, tmp_path):
+    arguments, saving = ["--steps=100", "--parallel=fsdp"], f"--state-dir={tmp_path / 'state'}"
+    first = example(arguments, saving)
+    eventually(lambda: "step 20:" in first.stdout, "some steps")
+    first.processes[1].send_signal(signal.SIGTERM)
+    assert first.finish().statuses == [143, 143]
+    second, plain = (
+        example(arguments, saving).finish(),
+        example(arguments, launcher="python").finish(),
+    )
+    assert (second.statuses, plain.statuses) == ([0, 0], [0, 0])
+    assert 20 <= starts(second)[0] < 100
+    assert_same(*(torch.load(it.folder / "weights.pt") for it in (second, plain)))
