@@ -48,6 +48,14 @@ class Average:
         self.mean = state["mean"]
 
 
+class Recipient:
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
 def test_plain_values_come_back():
     values = {
         "numbers": [1, 2.5, 10**30, 1j, True, None, "text", b"bytes"],
@@ -150,6 +158,43 @@ def test_a_constant_that_a_keyword_began_as_is_left_alone():
     slots = Slots({"options": defaults}).commit({"options": {"rate": 2}, "added": 3})
     assert slots.restore({"options": defaults}) == {"options": {"rate": 2}, "added": 3}
     assert defaults == {"rate": 1}
+
+
+def test_every_change_to_a_model_or_an_optimizer_shows():
+    """A commit reuses what it knows of their tensors from the one before."""
+    changes = [
+        "model.first.bias.data = torch.randn(37)",
+        "model.first.bias.data = model.first.bias.data[:5]",
+        "model.last.bias.data = model.last.bias.data.view(1, 1)",
+        "model.norm.running_mean = model.norm.running_mean.view(torch.int32)",
+        "model.middle[0].weight = model.middle[1].weight",
+        "model.middle[0].weight = nn.Parameter(torch.randn(37, 37))",
+        "model.middle[2].weight.data = model.middle[2].weight.data.T",
+        "model.norm._buffers['renamed'] = model.norm._buffers.pop('num_batches_tracked')",
+        "model.register_buffer('sparse', torch.eye(3).to_sparse())",
+        "model.sparse.mul_(2)",
+        "del model.sparse",
+        "row['step'] = 3",
+        "row['step'] = 4",
+        "row['step'] = torch.ones((), requires_grad=True)",
+        "row['step'].data += 1",
+        "row['other'] = row.pop('step').detach()",
+        "optimizer.param_groups[0]['lr'] = 7",
+    ]
+    values = {it: train(make(), 1)[it] for it in ("model", "optimizer")}
+    scope = values | {
+        "torch": torch,
+        "nn": nn,
+        "row": next(iter(values["optimizer"].state.values())),
+    }
+    slots = Slots().commit(values)
+    for change in changes:
+        exec(change, scope)
+        for _ in range(2):
+            found = {it: Recipient() for it in values}
+            slots.commit(values).restore(found)
+            for name, value in values.items():
+                assert_same(found[name].state, value.state_dict())
 
 
 def test_tied_weights_are_kept_once():

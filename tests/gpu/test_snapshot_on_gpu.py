@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from rankwatch._state import disk, gpu
+from rankwatch._state import disk, gpu, snapshot
 from support.slots import Slots, assert_same, on_ranks
 from support.training import fingerprint, make, train
 
@@ -29,7 +29,7 @@ def test_the_host_does_not_wait_and_the_seal_lands_last(has_room, capfd):
         values["big"].add_(0)
         for _ in range(3):
             slots.commit(values)
-        torch.cuda.synchronize()
+        slots.writer.finish()
 
         torch.cuda._sleep(A_SECOND)
         values["big"].add_(1)
@@ -38,8 +38,7 @@ def test_the_host_does_not_wait_and_the_seal_lands_last(has_room, capfd):
         assert slots.seal == 0
         while not slots.seal:
             pass
-        slots.writer.is_overlapped = False  # The seal alone must vouch for the copy.
-        found = slots.restore(dict.fromkeys(values))
+        snapshot.restore(slots.latest, found := dict.fromkeys(values))
         assert_same(found, values | {"big": values["big"] - 1})
 
         for count in range(5):

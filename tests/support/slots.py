@@ -37,8 +37,7 @@ class Slots:
         return self
 
     def restore(self, values):
-        if self.writer.is_overlapped:
-            torch.cuda.synchronize()
+        self.writer.finish()
         assert self.seal == self.count
         snapshot.restore(self.latest, values)
         return values
@@ -47,8 +46,7 @@ class Slots:
         """In a group, it returns on all ranks once the save is there."""
         in_group = dist.is_initialized()
         rank, size = place or ((dist.get_rank(), dist.get_world_size()) if in_group else (0, 1))
-        if self.writer.is_overlapped:
-            torch.cuda.synchronize()
+        self.writer.finish()
         saver.save(self.latest, folder, rank, size, job, name or str(self.count))
         if in_group:
             dist.barrier()

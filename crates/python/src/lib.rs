@@ -2,6 +2,7 @@
 
 mod command;
 mod commits;
+mod conveyor;
 mod courier;
 mod faults;
 mod groups;
@@ -20,6 +21,8 @@ mod _native {
         await_count, begin_commit, end_commit, free_slot, is_preempted, preempt, spare_loader,
         tell_commit_wait, tell_state_made, watch_sigterm, watches_sigterm,
     };
+    #[pymodule_export]
+    use crate::conveyor::Conveyor;
     #[pymodule_export]
     use crate::faults::{
         await_echo, awaits_restart, context_is_dead, declare, fail, fault_is_abandoned,

@@ -70,7 +70,7 @@ class Committer:
     def _hook(self, values: dict[str, Any]) -> None:
         """A GPU's copy ends after `commit()` has returned."""
         self._is_hooked = True
-        atexit.register(_finish_copy)
+        atexit.register(_finish_copy, self._writer)
         for value in values.values():
             if isinstance(value, torch.optim.Optimizer):
                 value.register_step_pre_hook(_before_step)
@@ -129,7 +129,6 @@ def _before_step(*_: object) -> None:
         _await_count()
 
 
-def _finish_copy() -> None:
+def _finish_copy(writer: snapshot.Writer) -> None:
     if _native.is_watched() and not _native.fault_is_open():
-        with contextlib.suppress(RuntimeError):
-            torch.cuda.synchronize()
+        writer.finish()

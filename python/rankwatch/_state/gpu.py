@@ -1,19 +1,22 @@
 """Copies GPU tensors into a slot while the next step runs.
 
-The script's stream copies them to a staging buffer, which fixes their values. A side stream
-takes them from there to the slot, and then the seal. The host waits for neither.
+The script's stream copies them to a staging buffer, which fixes their values. The conveyor, a
+thread in Rust, takes them from there to the slot and seals it. The script waits for neither.
 """
 
+import contextlib
 import ctypes
 import mmap
 import os
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from .. import _native
 from .._warn import warn_once
-from .layout import GPU_START, SEAL_SIZE, Layout, round_up
+from .layout import GPU_START, Layout, round_up
 
 #: Buffers grow in such steps, so that a growing list of tensors seldom needs new ones.
 GROWTH = 2 << 20
@@ -26,16 +29,15 @@ _PORTABLE = 1
 class _Pinned:
     """The start of a slot, which the GPU can write to."""
 
-    def __init__(self, descriptor: int, size: int, stream: Any) -> None:
+    def __init__(self, descriptor: int, size: int) -> None:
         flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
         self.memory = torch.frombuffer(mmap.mmap(descriptor, size, flags), dtype=torch.uint8)
-        self.seal = self.memory[:SEAL_SIZE].view(torch.int64)
-        self.written = torch.cuda.Event()
         # Through the runtime, a refusal would also fail the script's next kernel launch.
         driver = ctypes.CDLL("libcuda.so.1")
         address = ctypes.c_void_p(self.memory.data_ptr())
-        stream.query()  # Binds the device's context to this thread.
-        if error := driver.cuMemHostRegister_v2(address, ctypes.c_size_t(size), _PORTABLE):
+        error = driver.cuMemHostRegister_v2(address, ctypes.c_size_t(size), _PORTABLE)
+        self.is_pinned = not error
+        if error:
             warn_once(
                 f"CUDA cannot pin the memory for snapshots (error {error}), so each commit waits "
                 "for its copy. Check `ulimit -l`."
@@ -50,13 +52,13 @@ def _unpin(driver: Any, memory: Any, owner: int) -> None:
 
 
 class Copier:
+    """For each commit: `wait`, `stage`, and then `send`."""
+
     def __init__(self, device: Any) -> None:
         self.device = device
-        self._side = torch.cuda.Stream(device)
-        self._staged = torch.cuda.Event()
-        self._drained = torch.cuda.Event()
-        self._seal = torch.empty(1, dtype=torch.int64, device=device)
-        self._seal.record_stream(self._side)
+        with self._context():
+            self._conveyor = _native.Conveyor()
+        self.wait = self._conveyor.wait
         self._slots: dict[int, _Pinned] = {}
         self._layout: Layout | None = None
         self._staging: Any = None
@@ -64,48 +66,44 @@ class Copier:
         self._fused: list[tuple[list[Any], list[int]]] = []
         self._single: list[tuple[Any, int]] = []
 
-    def wait_for(self, descriptor: int) -> None:
-        """Returns at once, unless the slot's last write is still under way."""
-        if descriptor in self._slots:
-            self._slots[descriptor].written.synchronize()
+    @contextlib.contextmanager
+    def _context(self) -> Iterator[None]:
+        """Binds the device's context to this thread, for calls that go past torch."""
+        with torch.cuda.device(self.device):
+            torch.cuda.current_stream().query()
+            yield
 
-    def copy(self, tensors: list[Any], layout: Layout, descriptor: int) -> None:
-        stream = torch.cuda.current_stream(self.device)
-        stream.wait_event(self._drained)
+    def stage(self, tensors: list[Any], layout: Layout, descriptor: int) -> None:
         # The first commit may come before any step has shown how much memory training needs.
         if layout is not self._layout and self._slots:
             self._arrange(layout)
         slot = self._pinned(descriptor, layout)
-        if self._staging is None:
+        if not self._is_staged(slot):
             for number in layout.on_gpu:
                 view = layout.places[number].within(slot.memory)
-                view.copy_(tensors[number], non_blocking=True)
+                view.copy_(tensors[number], non_blocking=slot.is_pinned)
+            return
         for views, numbers in self._fused:
             torch._foreach_copy_(views, [tensors[it] for it in numbers])
         for view, number in self._single:
             view.copy_(tensors[number])
-        self._staged.record(stream)
-        self._side.wait_event(self._staged)
-        if self._staging is not None:
-            with torch.cuda.stream(self._side):
-                staged = self._staging[: layout.gpu_end - GPU_START]
-                slot.memory[GPU_START : layout.gpu_end].copy_(staged, non_blocking=True)
 
-    def seal(self, descriptor: int, seal: int) -> None:
-        """It lands once the copy has."""
-        slot = self._slots[descriptor]
-        with torch.cuda.stream(self._side):
-            self._seal.fill_(seal - (1 << 64) if seal >> 63 else seal)
-            slot.seal.copy_(self._seal, non_blocking=True)
-        slot.written.record(self._side)
-        self._drained = slot.written
+    def send(self, layout: Layout, descriptor: int, seal: int) -> None:
+        slot, span = self._slots[descriptor], (0, 0, 0)
+        if self._is_staged(slot):
+            target = slot.memory.data_ptr() + GPU_START
+            span = (self._staging.data_ptr(), target, layout.gpu_end - GPU_START)
+        with self._context():
+            self._conveyor.send(torch.cuda.current_stream().cuda_stream, span, descriptor, seal)
+
+    def _is_staged(self, slot: _Pinned) -> bool:
+        return self._staging is not None and slot.is_pinned
 
     def _pinned(self, descriptor: int, layout: Layout) -> _Pinned:
         if descriptor not in self._slots or len(self._slots[descriptor].memory) < layout.gpu_end:
             self._slots.pop(descriptor, None)
-            size = round_up(layout.gpu_end, GROWTH)
-            with torch.cuda.device(self.device):
-                self._slots[descriptor] = _Pinned(descriptor, size, self._side)
+            with self._context():
+                self._slots[descriptor] = _Pinned(descriptor, round_up(layout.gpu_end, GROWTH))
         return self._slots[descriptor]
 
     def _arrange(self, layout: Layout) -> None:
@@ -132,13 +130,8 @@ class Copier:
     def _allocate(self, size: int) -> Any:
         # What torch has cached does not count as free: the next step needs it again.
         if torch.cuda.mem_get_info(self.device)[0] >= size + _SPARE:
-            try:
-                staging = torch.empty(size, dtype=torch.uint8, device=self.device)
-            except torch.OutOfMemoryError:
-                pass
-            else:
-                staging.record_stream(self._side)
-                return staging
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return torch.empty(size, dtype=torch.uint8, device=self.device)
         warn_once(
             "the GPU has no room for a second copy of the State, so the step after each commit "
             "waits for the copy to the host. Commit less often, or free some GPU memory.",

@@ -1,14 +1,14 @@
 """Pickles values with their tensors left out, so that those can be copied in bulk.
 
-Saves on disk hold these pickles, so the names `Saved`, `tensor`, `variable` and `shard` in this
-module are part of the format.
+Saves on disk hold these pickles, so the names `Saved`, `tensor`, `variable`, `shard` and `table`
+in this module are part of the format.
 """
 
 import io
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -49,6 +49,19 @@ def shard(local: Any, placing: tuple[Any, ...]) -> Any:
     raise pickle.UnpicklingError("only rankwatch can read this pickle")
 
 
+def table(pickled: bytes) -> Any:
+    raise pickle.UnpicklingError("only rankwatch can read this pickle")
+
+
+class Table(NamedTuple):
+    """Stands for a value that is pickled already."""
+
+    pickled: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return table, (self.pickled,)
+
+
 def variable(data: Any, is_parameter: bool, requires_grad: bool) -> Any:
     if is_parameter:
         return torch.nn.Parameter(data, requires_grad)
@@ -66,6 +79,19 @@ class Packer(pickle.Pickler):
         self._numbers: dict[int, int] = {}
         self._placings = placings
         self._dtensor = shards.dtensor_class()
+
+    def table(self, value: Any) -> Table:
+        """Pickles a value apart from the rest, and adds its tensors."""
+        inner = Packer(self._placings)
+        inner.tensors, inner.forms, inner._numbers = self.tensors, self.forms, self._numbers
+        inner.dump(value)
+        return Table(inner.buffer.getvalue())
+
+    def fork(self, tensors: list[Any]) -> "Packer":
+        """A packer that begins with these tensors, which lie where this one's did."""
+        other = Packer(self._placings)
+        other.tensors, other.forms, other._numbers = tensors, [*self.forms], {**self._numbers}
+        return other
 
     def reducer_override(self, value: Any) -> Any:
         """Runs for each tensor in each commit, while the GPU may be idle, so it makes few calls."""
@@ -109,9 +135,10 @@ class Packer(pickle.Pickler):
 class Unpacker(pickle.Unpickler):
     """Each `load` reads the next pickle."""
 
-    def __init__(self, pickles: bytes, source: Source) -> None:
+    def __init__(self, pickles: bytes, source: Source, made: dict[int, Any] | None = None) -> None:
         super().__init__(io.BytesIO(pickles))
-        tensors: dict[int, Any] = {}
+        tensors = {} if made is None else made
+        kind = type(self)
 
         def once(number: int, make: Callable[[], Any]) -> Any:
             if number not in tensors:
@@ -124,9 +151,11 @@ class Unpacker(pickle.Unpickler):
 
             return once(~local, make) if isinstance(local, int) else make()
 
+        # None refers to `self`: a cycle would keep the tensors until the collector runs.
         self._own: dict[str, Any] = {
             "tensor": lambda number: once(number, lambda: source.tensor(number)),
             "shard": make_shard,
+            "table": lambda pickled: kind(pickled, source, tensors).load(),
         }
 
     def find_class(self, module: str, name: str) -> Any:

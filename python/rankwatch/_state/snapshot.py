@@ -13,6 +13,7 @@ from . import buckets, generators, gpu, memory, objects, resume, shards
 from .errors import Misfit, StateError, one_line
 from .layout import HEADER, SEAL_SIZE, Contents, Layout, round_up
 from .skeleton import Packer, Unpacker
+from .tables import Tables
 
 _UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError)
 _DEVICE = operator.itemgetter(3)
@@ -43,6 +44,7 @@ class Writer:
         self._descriptors, self._origin, self._given = descriptors, origin, given
         self._layout = Layout([], origin)
         self._placings = shards.Placings()
+        self._tables = Tables(self._placings)
         self._buckets = buckets.Recorder()
         self._capacity = 0
         self._slots: dict[int, _Slot] = {}
@@ -62,8 +64,8 @@ class Writer:
     def _capture(self, values: dict[str, Any]) -> Captured:
         orders = self._buckets.orders(values)
         described = {name: objects.describe(value) for name, value in values.items()}
-        packer = Packer(self._placings)
         try:
+            packer = self._tables.pack(values, described)
             packer.dump(described)
         except _UNPICKLABLE:
             self._blame(described)
@@ -97,8 +99,7 @@ class Writer:
         layout, tensors, pickles = captured
         descriptor = self._descriptors[slot]
         self._reserve(layout.end + len(layout.table) + len(pickles))
-        if self._copier is not None:
-            self._copier.wait_for(descriptor)
+        self.finish()
         # Cached views made in this mode work under any mode that the script is in.
         with torch.inference_mode():
             if slot not in self._slots:
@@ -110,13 +111,16 @@ class Writer:
                 host.seal(seal)
                 return
             if self._copier is None or self._copier.device != layout.gpu:
-                if self._copier is not None:
-                    torch.cuda.synchronize(self._copier.device)
                 self._copier = gpu.Copier(layout.gpu)
             # The GPU starts first, so that an idle one does not wait for the host's part.
-            self._copier.copy(tensors, layout, descriptor)
+            self._copier.stage(tensors, layout, descriptor)
             host.fill(captured)
-            self._copier.seal(descriptor, seal)
+            self._copier.send(layout, descriptor, seal)
+
+    def finish(self) -> None:
+        """Waits until the last write is whole, or has failed with the CUDA context."""
+        if self._copier is not None:
+            self._copier.wait()
 
     def _reserve(self, size: int) -> None:
         """All slots at once, so that too little memory shows at the first commit."""

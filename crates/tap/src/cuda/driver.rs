@@ -7,6 +7,7 @@ use rankwatch_core::cause::CudaError;
 /// Stands for a function that the driver lacks.
 const NOT_FOUND: c_int = 500;
 const STREAM_NON_BLOCKING: c_uint = 1;
+const EVENT_BLOCKING_AND_UNTIMED: c_uint = 3;
 const CAPTURE_MODE_RELAXED: c_int = 2;
 const PORTABLE_AND_MAPPED: c_uint = 3;
 const ATTRIBUTE_MEMORY_TYPE: c_int = 2;
@@ -22,6 +23,10 @@ late_bound! { c"libcuda.so.1";
     cuThreadExchangeStreamCaptureMode(mode: *mut c_int) -> c_int;
     cuStreamCreate(stream: *mut usize, flags: c_uint) -> c_int;
     cuStreamQuery(stream: usize) -> c_int;
+    cuEventCreate(event: *mut usize, flags: c_uint) -> c_int;
+    cuEventRecord(event: usize, stream: usize) -> c_int;
+    cuEventSynchronize(event: usize) -> c_int;
+    cuMemcpyDtoHAsync_v2(target: usize, source: usize, length: usize, stream: usize) -> c_int;
     cuStreamIsCapturing(stream: usize, status: *mut c_int) -> c_int;
     cuStreamWriteValue32_v2(stream: usize, address: usize, value: u32, flags: c_uint) -> c_int;
     cuMemHostRegister_v2(start: usize, length: usize, flags: c_uint) -> c_int;
@@ -70,11 +75,33 @@ pub fn adopt_context(context: usize) {
 
 /// Makes an idle stream in a device's context, to ask it for errors.
 pub fn open_probe(device: c_int) -> Result<(usize, usize), c_int> {
-    let (mut context, mut stream) = (0, 0);
+    let mut context = 0;
     ok(cu!(cuDevicePrimaryCtxRetain(&mut context, device)))?;
     adopt_context(context);
-    ok(cu!(cuStreamCreate(&mut stream, STREAM_NON_BLOCKING)))?;
-    Ok((context, stream))
+    Ok((context, new_stream()?))
+}
+
+pub fn new_stream() -> Result<usize, c_int> {
+    let mut stream = 0;
+    ok(cu!(cuStreamCreate(&mut stream, STREAM_NON_BLOCKING))).map(|()| stream)
+}
+
+/// A thread that waits for it sleeps.
+pub fn new_event() -> Result<usize, c_int> {
+    let mut event = 0;
+    ok(cu!(cuEventCreate(&mut event, EVENT_BLOCKING_AND_UNTIMED))).map(|()| event)
+}
+
+pub fn record(event: usize, stream: usize) -> Result<(), c_int> {
+    ok(cu!(cuEventRecord(event, stream)))
+}
+
+pub fn await_event(event: usize) -> Result<(), c_int> {
+    ok(cu!(cuEventSynchronize(event)))
+}
+
+pub fn copy_to_host(to: usize, from: usize, length: usize, stream: usize) -> Result<(), c_int> {
+    ok(cu!(cuMemcpyDtoHAsync_v2(to, from, length, stream)))
 }
 
 pub fn query(context: usize, stream: usize) -> c_int {

@@ -1,6 +1,7 @@
 //! Notices a dead CUDA context, and keeps torch from aborting the process over it.
 
 mod assertion;
+pub mod conveyor;
 pub(crate) mod driver;
 mod health;
 mod poller;
@@ -66,5 +67,6 @@ pub(crate) fn mark(stream: usize, address: usize, value: u32) -> bool {
 }
 
 pub(crate) fn wind_down() {
+    conveyor::stop();
     poller::stop();
 }
