@@ -123,3 +123,23 @@ def test_a_silent_keeper_is_unreachable_once_its_collectives_stop(start):
     os.killpg(job.processes[0].pid, signal.SIGSTOP)
     assert [process.wait(timeout=60) for process in job.processes[1:]] == [1, 1]
     job.assert_fault("unreachable", [0])
+
+
+def test_a_handlers_exception_reaches_the_script_from_inside_rankwatch(run):
+    job = run(
+        """
+        from rankwatch._torch import world
+
+        def ring(*_):
+            raise TimeoutError("the script's own")
+
+        init()
+        signal.signal(signal.SIGALRM, ring)
+        world.World.new_group = lambda *_: signal.raise_signal(signal.SIGALRM)
+        with handler():
+            dist.new_group([0])
+        """,
+        ranks=1,
+    )
+    assert [it["type"] for it in job.notes("error")] == ["TimeoutError"]
+    job.assert_healthy()

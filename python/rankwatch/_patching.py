@@ -28,10 +28,22 @@ def wrap(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
     return decorator
 
 
+def is_from_a_handler(error: BaseException) -> bool:
+    """A script's signal handler can raise in the midst of our code, and the error is its own."""
+    import signal
+    import traceback
+
+    handlers = (signal.getsignal(it) for it in signal.valid_signals())
+    codes = {getattr(getattr(it, "func", it), "__code__", None) for it in handlers}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
 def _apply(patch: Patch, module: ModuleType) -> None:
     try:
         patch(module)
     except Exception as error:
+        if is_from_a_handler(error):
+            raise
         warn_once(f"{module.__name__} is not as expected, and is left alone: {error!r}")
 
 

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from . import _delivery, _native
-from ._patching import after_import, wrap
+from ._patching import after_import, is_from_a_handler, wrap
 
 #: For each module: its functions that write, and the keyword of their first argument.
 _WRITERS = {
@@ -88,7 +88,7 @@ def _holds_a_tensor(contents: object, wanted: Callable[[Any], bool]) -> bool:
     try:
         Search(Nowhere(), pickle.HIGHEST_PROTOCOL).dump(contents)
     except Exception as error:
-        if _delivery.is_fault(error):
+        if _delivery.is_fault(error) or is_from_a_handler(error):
             raise
         return True  # What cannot be searched may hold one.
     return False

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from .. import _delivery, _native, _sidecar, _stacks, _worker
-from .._patching import wrap
+from .._patching import is_from_a_handler, wrap
 from .._warn import warn_once
 
 _SERVER_PATIENCE = 2.0
@@ -101,7 +101,7 @@ def _or_stock() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if _delivery.is_fault(error):
+        if _delivery.is_fault(error) or is_from_a_handler(error):
             raise
         warn_once(f"this torch is not as expected, so a group is not watched: {error!r}")
 
