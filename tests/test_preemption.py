@@ -114,6 +114,22 @@ def test_a_save_in_the_background_stands_when_a_keeper_takes_its_commits_with_it
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ballast", "words"), [(0, "a save took"), (2**26, "would take about")], ids=["timed", "probed"]
+)
+def test_a_warning_comes_early_if_saves_are_too_slow(start, ballast, words):
+    body = f"""
+        state = rankwatch.State(ballast=torch.zeros({ballast}))
+        state.commit()
+        time.sleep(600)
+        """
+    every = "never" if ballast else "1s"
+    job = start(body, "--state-dir=state", f"--save-every={every}", "--grace=2ms", ranks=1)
+    eventually(lambda: job.said(words), "the warning")
+    assert job.statuses == [None]
+
+
+@pytest.mark.slow
 def test_a_preempted_job_that_cannot_save_says_so(start):
     job = start("count(10**6, pause=0.02)", "--state-dir=state", prelude=COUNTING, ranks=2)
     job.wait_for("step")

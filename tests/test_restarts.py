@@ -120,6 +120,25 @@ def test_imports_that_no_longer_fit_make_a_restart_cold(run):
     assert len(job.said("TORCH_LOGS has another value")) == 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("module", "is_warm"), [("datasets", True), ("tqdm", False)])
+def test_the_standby_neither_runs_nor_hides_the_scripts_own_modules(run, tmp_path, module, is_warm):
+    (tmp_path / f"{module}.py").write_text("print('own'); tqdm = None")
+    job = run(
+        f"""
+        import os, sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        import {module}, torch
+        assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
+        """,
+        "--restarts=1",
+        prelude="",
+        ranks=1,
+    )
+    assert (job.statuses, job.stdout) == ([0], "own\nown\n")
+    assert len(job.said("restarts are cold")) == (not is_warm)
+
+
 def test_the_same_exception_three_times_ends_the_job(run):
     job = run(
         "count(9, lambda step: 1 / (rank != 1 or step != 4))",

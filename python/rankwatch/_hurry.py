@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import gc
 import io
+import itertools
 import os
 import sys
 from typing import NoReturn
@@ -16,8 +17,8 @@ def leave(status: int) -> NoReturn:
     kinds: list[type] = [io.IOBase.__base__ or io.IOBase]
     for kind in kinds:
         kinds.extend(kind.__subclasses__())
-    wanted = set(kinds)
-    files = [it for it in gc.get_objects() if type(it) in wanted]
+    objects = gc.get_objects()
+    files = list(itertools.compress(objects, map(set(kinds).__contains__, map(type, objects))))
     # Text goes into files such as gzip's, which add a last block as they close, and then to disk.
     wrappers = [it for it in files if type(it).__module__ not in ("_io", "io")]
     files += [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]

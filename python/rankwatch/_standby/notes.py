@@ -17,6 +17,10 @@ PACKAGES = frozenset(
     """.split()  # noqa: SIM905
 )
 
+#: rankwatch's own slow steps, which a worker takes when it first forms a group or makes a State.
+TAPS = "rankwatch._torch.attach"
+_OWN = (TAPS, "rankwatch._fault", "rankwatch._torch.world", "rankwatch._state.commits")
+
 
 class Note(NamedTuple):
     module: str
@@ -25,8 +29,7 @@ class Note(NamedTuple):
     environ: dict[str, str]
     cwd: str
     cpus: list[int]
-    #: The folder of the script.
-    home: str
+    path: list[str]
 
 
 def package_of(module: str) -> str:
@@ -34,8 +37,7 @@ def package_of(module: str) -> str:
 
 
 def origin_of(package: str) -> str:
-    if package in sys.modules:
-        return str(getattr(sys.modules[package], "__file__", ""))
+    """Where ``sys.path`` leads to now. Empty if a finder of its own provides the package."""
     spec = PathFinder.find_spec(package)
     return spec.origin or "" if spec else ""
 
@@ -67,7 +69,9 @@ class Notebook:
         if package in ("torch", "rankwatch") or "-packages/" in origin:
             with contextlib.suppress(OSError):
                 cpus = sorted(os.sched_getaffinity(0))
-                note = Note(module, origin, dict(os.environ), os.getcwd(), cpus, sys.path[0])
+                note = Note(
+                    module, origin, dict(os.environ), os.getcwd(), cpus, list(map(str, sys.path))
+                )
                 os.write(self._descriptor, json.dumps(note).encode() + b"\n")
 
     def find_spec(
@@ -75,7 +79,8 @@ class Notebook:
     ) -> None:
         """On ``sys.meta_path``, this notes each import that is not part of a noted one."""
         frame: FrameType | None = sys._getframe(1)
-        if package_of(name) not in PACKAGES or frame is None or not is_an_import(frame):
+        is_slow = package_of(name) in PACKAGES or name in _OWN
+        if not is_slow or frame is None or not is_an_import(frame):
             return
         while frame := frame.f_back:
             importer = str(frame.f_globals.get("__name__"))

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from .. import _native
-from .notes import is_an_import, origin_of, package_of
+from .notes import is_an_import, origin_of
 from .stock import Batch, Stock
 
 #: Compiled code reads such variables as it is loaded, where that cannot be recorded.
@@ -30,11 +30,10 @@ class Shelf:
         self._set_by_imports = {name for batch in self._batches for name in batch.writes}
         self._lock = threading.Lock()
         self._pid = os.getpid()
-        if self._batches:
-            _check_shadows(self._batches[0].note.home, stock.dependencies())
+        for folder in {it for batch in self._batches for it in batch.note.path} - {*sys.path}:
+            _check_shadows(folder, stock.dependencies())
         _reseed()
-        packages = {package for batch in self._batches for package in batch.packages}
-        names = [name for name in sys.modules if package_of(name) in packages]
+        names = [name for batch in self._batches for name in batch.modules]
         self._hidden = {name: sys.modules.pop(name) for name in names}
 
     def find_spec(
@@ -42,8 +41,6 @@ class Shelf:
     ) -> ModuleSpec | None:
         if name not in self._hidden or not is_an_import(sys._getframe(1)):
             return None
-        if origin_of(name) != getattr(self._hidden[name], "__file__", None):
-            self._start_over(f"{name} is now imported from another place")
         return ModuleSpec(name, self)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
@@ -55,6 +52,9 @@ class Shelf:
                 self._hand_out(self._batches.pop(0))
 
     def _hand_out(self, batch: Batch) -> None:
+        for package, origin in batch.packages.items():
+            if origin_of(package) != origin:
+                self._start_over(f"the script takes {package} from another place")
         then, now = batch.note.environ, os.environ
         changed = {name for name in {*then, *now} if then.get(name) != now.get(name)}
         for name in sorted(changed - self._set_by_imports):
@@ -62,8 +62,7 @@ class Shelf:
                 self._start_over(
                     f"{name} has another value than when {batch.note.module} was first imported"
                 )
-        names = [name for name in self._hidden if package_of(name) in batch.packages]
-        sys.modules.update({name: self._hidden.pop(name) for name in names})
+        sys.modules.update({name: self._hidden.pop(name) for name in batch.modules})
         for name, value in batch.writes.items():
             if name not in changed:
                 now[name] = value
@@ -80,14 +79,14 @@ def _be_replaced(why: str) -> NoReturn:
         threading.Event().wait()
 
 
-def _check_shadows(home: str, dependencies: set[str]) -> None:
-    """The standby has not looked in the script's folder, so as to run none of the user's code."""
+def _check_shadows(folder: str, dependencies: set[str]) -> None:
+    """The standby has not looked in the script's folders, so as to run none of the user's code."""
     try:
-        own = {name.removesuffix(".py") for name in os.listdir(home or ".")}
+        own = {name.removesuffix(".py") for name in os.listdir(folder or ".")}
     except OSError:
         return
     for name in sorted(own & dependencies):
-        if any(os.path.isfile(os.path.join(home, name + it)) for it in (".py", "/__init__.py")):
+        if any(os.path.isfile(os.path.join(folder, name + it)) for it in (".py", "/__init__.py")):
             _be_replaced(f"the script's own module {name} hides one that its libraries import")
 
 

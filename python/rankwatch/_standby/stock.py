@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
-from .notes import PACKAGES, Note, origin_of, package_of
+from .notes import PACKAGES, TAPS, Note, origin_of, package_of
 
 _CUDA_NOT_INITIALIZED = 3
 
@@ -20,7 +20,10 @@ class Batch:
     """The packages that one import statement of the script brings."""
 
     note: Note
-    packages: set[str] = field(default_factory=set)
+    #: With their origins.
+    packages: dict[str, str] = field(default_factory=dict)
+    #: The names of all their modules.
+    modules: list[str] = field(default_factory=list)
     #: The variables that Python code has read meanwhile.
     reads: set[str] = field(default_factory=set)
     #: And those that it has set.
@@ -30,27 +33,37 @@ class Batch:
 class Stock:
     def __init__(self) -> None:
         self.batches: list[Batch] = []
-        self._before = _loaded()
+        self._before = self._tops = _loaded()
 
     def dependencies(self) -> set[str]:
         """The other top-level modules that have come along."""
-        return _loaded() - self._before - PACKAGES
+        return self._tops - self._before - PACKAGES
 
     def follow(self, note: Note) -> None:
         package = package_of(note.module)
-        if note.module in sys.modules or origin_of(package) != note.origin:
+        is_done = note.module in sys.modules and note.module != TAPS
+        if package == "rankwatch":
+            fits = "torch" in sys.modules
+        else:
+            fits = origin_of(package) == note.origin
+        if is_done or not fits:
             return
         before, batch = _loaded(), Batch(note)
         # An import that fails here has failed in the worker too, and will again.
         with _as_noted(batch), _silence(), contextlib.suppress(Exception, SystemExit):
-            import_module(note.module)
-        batch.packages = (_loaded() - before) & PACKAGES
-        if package in batch.packages:
+            module = import_module(note.module)
+            if note.module == TAPS:
+                module.watchable_classes()
+        self._tops = _loaded()
+        batch.packages = {it: origin_of(it) for it in (self._tops - before) & PACKAGES}
+        if package in batch.packages or not self.batches:
             self.batches.append(batch)
-        elif self.batches:
+        else:
             owner = next((it for it in self.batches if package in it.packages), self.batches[-1])
             owner.packages |= batch.packages
             owner.writes |= batch.writes
+        for batch in self.batches:
+            batch.modules = [name for name in sys.modules if package_of(name) in batch.packages]
 
 
 def can_fork() -> bool:
