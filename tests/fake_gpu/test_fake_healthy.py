@@ -18,9 +18,7 @@ def test_results_are_right_and_nothing_is_said(run):
         dist.barrier()
         passed, swapped = ones(4, rank + 7), ones()
         dist.send(passed, 1) if rank == 0 else dist.recv(passed, 0)
-        send = dist.P2POp(dist.isend, ones(4, rank + 9), 1 - rank)
-        for work in dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, swapped, 1 - rank)]):
-            work.wait()
+        pass_round(ones(4, rank + 9), swapped)
         results = total, late, shared, gathered, passed, swapped
         note("results", values=[sorted(set(it.tolist())) for it in results])
         dist.destroy_process_group()

@@ -3,25 +3,9 @@
 import signal
 
 import pytest
+from support.nccl_cases import CERTAIN_ABORT
 
 pytestmark = pytest.mark.gpu
-
-# The late peer keeps the collective pending, so torch's watchdog is certain to meet the error.
-CERTAIN_ABORT = """
-    init()
-    x = ones()
-    with handler():
-        if rank == 1:
-            dist.all_reduce(x, async_op=True)
-            poison()
-            time.sleep(1)
-            sync()
-        time.sleep(2)
-        dist.all_reduce(x)
-        sync()
-    time.sleep(3)
-    note("alive")
-"""
 
 
 def test_stock_pytorch_aborts(start):

@@ -1,20 +1,13 @@
 """The other ranks get `Fault` wherever they sit, and the poisoned rank keeps working."""
 
 import pytest
+from support import nccl_cases
 from support.soak import soak
 
 pytestmark = pytest.mark.gpu
 
-FAILURES = {
-    "assert": ("poison('assert'); sync()", "cuda_error"),
-    "address": ("poison('address'); sync()", "cuda_error"),
-    "kill": ("die()", "died"),
-}
-
-#: What all ranks do first, and where the others then wait for the culprit.
 PLACES = {
-    "synchronize": ("init()", "dist.all_reduce(x); torch.cuda.synchronize()"),
-    "item": ("init()", "dist.all_reduce(x); x[0].item()"),
+    **nccl_cases.PLACES,
     "backward": (
         "init(); model = DDP(torch.nn.Linear(4, 4).cuda())\n"
         "for _ in range(3): model(x).sum().backward()",
@@ -31,38 +24,18 @@ PLACES = {
         "(dist.recv(x, 0), dist.send(x, 2))",
         "dist.send(big, 1) if rank == 0 else dist.recv(x, 1); sync()",
     ),
-    "first_transfer": ("init()", "dist.send(x, 1) if rank == 0 else dist.recv(x, 1); sync()"),
-    "connecting": ("init(connect=False)", "dist.all_reduce(x); sync()"),
 }
 
-SCRIPT = """
-x = ones()
-{setup}
-sync()
-let_others_block({culprit})
-with handler():
-    if rank == {culprit}:
-        {failure}
-    {wait}  # waiting
-dist.destroy_process_group()
-note("destroyed")
-"""
+
+class TestOnNccl(nccl_cases.Survivors):
+    pass
 
 
-def check(run, place, failure, culprit=1, **more):
-    (setup, wait), (code, kind) = PLACES[place], FAILURES[failure]
-    job = run(SCRIPT.format(setup=setup, wait=wait, failure=code, culprit=culprit), **more)
-    job.assert_fault(kind, [culprit])
-    living = [rank for rank in range(3) if kind != "died" or rank != culprit]
-    assert job.noted("destroyed") == living
-    assert sorted(job.noted("fault") + job.noted("error")) == living
-    assert job.statuses == [1 if rank in living else -9 for rank in range(3)]
-    for fault in job.notes("fault"):
-        assert fault["tainted"]
-        assert fault["rank"] == culprit or job.own_line(fault["rank"]) == job.line("# waiting")
+def check(run, place, failure, **more):
+    nccl_cases.assert_survivors_get_fault(run, PLACES[place], failure, **more)
 
 
-@pytest.mark.parametrize("failure", FAILURES)
+@pytest.mark.parametrize("failure", nccl_cases.FAILURES)
 @pytest.mark.parametrize("place", PLACES)
 def test_the_others_get_fault(run, place, failure):
     check(run, place, failure)
@@ -91,54 +64,7 @@ def test_settings_that_change_how_cuda_waits(run, place, setting):
 
 @pytest.mark.parametrize("how", ["assert", "address"])
 def test_the_poisoned_rank_cleans_up_and_talks(run, how):
-    job = run(
-        f"""
-        init()
-        side = torch.cuda.Stream()
-        pinned = torch.ones(1 << 16).pin_memory()
-        with torch.cuda.stream(side):
-            copied = pinned.to("cuda", non_blocking=True)
-        shared = ones(1 << 16)
-        shared.record_stream(side)
-        let_others_block()
-        with handler():
-            if rank == 1:
-                poison({how!r})
-                sync()
-            dist.all_reduce(shared)
-            sync()
-        del pinned, copied, shared
-        dist.destroy_process_group()
-        dist.init_process_group("gloo")
-        messages = [None] * size
-        dist.all_gather_object(messages, f"hello from {{rank}}")
-        note("talked", messages=messages)
-        dist.destroy_process_group()
-        """,
-        launcher="run",
-    )
-    job.assert_fault("cuda_error", [1])
-    hellos = [f"hello from {rank}" for rank in range(3)]
-    assert [note["messages"] for note in job.notes("talked")] == [hellos] * 3
-    assert job.statuses == [0]
-
-
-def test_a_poisoned_rank_that_never_syncs_is_noticed(run):
-    job = run(
-        """
-        init()
-        let_others_block()
-        if rank == 1:
-            poison()
-            wait_for("handled", [0, 2])
-            sys.exit()
-        with handler():
-            dist.all_reduce(ones())
-            sync()
-        """
-    )
-    job.assert_fault("cuda_error", [1])
-    assert job.statuses == [1, 1, 1]
+    nccl_cases.assert_poisoned_rank_cleans_up_and_talks(run, how, launcher="run")
 
 
 def test_the_cancel_lets_a_second_ranks_bad_kernel_run(run):
@@ -161,28 +87,6 @@ def test_the_cancel_lets_a_second_ranks_bad_kernel_run(run):
     assert sorted(job.noted("fault") + job.noted("error")) == job.noted("handled") == [0, 1, 2]
     assert "lost its CUDA context after the cancel" in job.cohort(2)["doing"]
     assert job.statuses == [1, 1, 1]
-
-
-def test_nccl_works_again_if_no_context_is_dead(run):
-    job = run(
-        """
-        init()
-        let_others_block()
-        with handler():
-            if rank == 1:
-                rankwatch.notify("start again")
-            dist.all_reduce(ones())
-            sync()
-        dist.destroy_process_group()
-        init()
-        dist.all_reduce(x := ones())
-        note("sum", value=x[0].item())
-        dist.destroy_process_group()
-        """
-    )
-    job.assert_fault("declared", [1])
-    assert [note["value"] for note in job.notes("sum")] == [3, 3, 3]
-    assert job.statuses == [0, 0, 0]
 
 
 def test_a_training_loop_on_another_thread(run):
@@ -245,30 +149,6 @@ def test_a_rank_with_nothing_in_flight_is_not_tainted(run):
     job.assert_fault("died", [1])
     assert job.noted("undisturbed") == [0]
     assert not job.notes("fault")[0]["tainted"]
-
-
-def test_a_captured_collective_is_cancelled_and_the_exit_finishes(run):
-    job = run(
-        """
-        init()
-        x, graph = ones(), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            time.sleep(0.2)
-            dist.all_reduce(x)
-        graph.replay()
-        note("sum", value=x[0].item())
-        let_others_block()
-        if rank == 1:
-            die()
-        with handler():
-            graph.replay()
-            sync()
-        dist.destroy_process_group()
-        """
-    )
-    job.assert_fault("died", [1])
-    assert [note["value"] for note in job.notes("sum")] == [3, 3, 3]
-    assert job.statuses == [1, -9, 1]
 
 
 def test_faults_at_random_moments_give_one_exception_each_and_no_garbage(run):

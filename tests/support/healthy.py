@@ -10,6 +10,7 @@ from kit import (
     note,
     ones,
     os,
+    pass_round,
     rank,
     size,
     sync,
@@ -54,9 +55,7 @@ def uneven_all_to_all():
 def batched_transfers():
     received = ones()
     dawdle()
-    send = dist.P2POp(dist.isend, ones() * rank, (rank + 1) % size)
-    for work in dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, received, (rank - 1) % size)]):
-        work.wait()
+    pass_round(ones() * rank, received)
     return received
 
 

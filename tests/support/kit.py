@@ -63,6 +63,21 @@ def sync():
         torch.cuda.synchronize()
 
 
+def captured(work):
+    """A CUDA graph of what `work` does."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return graph
+
+
+def pass_round(sent, received):
+    """Each rank sends to the next, in one batch."""
+    send = dist.P2POp(dist.isend, sent, (rank + 1) % size)
+    for work in dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, received, (rank - 1) % size)]):
+        work.wait()
+
+
 def let_others_block(culprit=1):
     """Returns at once on the others, and on the culprit once they are inside their next call."""
     note("arrived")

@@ -89,6 +89,19 @@ pub fn symbol(library: &CStr, name: &CStr) -> Option<usize> {
     (!address.is_null()).then_some(address as usize)
 }
 
+/// The addresses that a symbol's data takes up.
+pub fn extent(library: &CStr, name: &CStr) -> Option<Range<usize>> {
+    const RTLD_DL_SYMENT: c_int = 1;
+    let start = symbol(library, name)?;
+    let (mut info, mut entry) = (std::mem::MaybeUninit::uninit(), std::ptr::null_mut());
+    // SAFETY: both places are locals, and the loader gives null or an entry of a symbol table.
+    let entry = unsafe {
+        libc::dladdr1(start as *const c_void, info.as_mut_ptr(), &mut entry, RTLD_DL_SYMENT);
+        entry.cast::<Elf64_Sym>().as_ref()
+    }?;
+    Some(start..start + entry.st_size as usize)
+}
+
 impl Object {
     pub fn path(&self) -> &'static Path {
         Path::new(OsStr::from_bytes(self.name.to_bytes()))
@@ -167,6 +180,14 @@ impl Import {
     fn cell(&self) -> &AtomicUsize {
         // SAFETY: the slot is an aligned pointer that others only read, or write as a whole.
         unsafe { AtomicUsize::from_ptr(self.slot as *mut usize) }
+    }
+
+    /// If this slot is in `table`, the one at the same place in the table that starts at `other`.
+    /// `None` if that is not in the same library.
+    pub fn counterpart(&self, table: &Range<usize>, other: usize) -> Option<Self> {
+        let slot = table.contains(&self.slot).then(|| other + (self.slot - table.start))?;
+        let inside = self.object.ranges(libc::PT_LOAD).any(|(it, _)| it.contains(&slot));
+        inside.then_some(Self { slot, ..*self })
     }
 
     /// What the slot leads to.

@@ -21,6 +21,8 @@ use crate::{cuda, fault, keeper};
 pub(crate) const REFUSAL: &std::ffi::CStr = c"rankwatch has cancelled this process group";
 
 const VERDICT: Duration = Duration::from_secs(15);
+/// Where errors stay torch's, one is held only so that the report finds the rank in its call.
+const OBSERVED: Duration = Duration::from_millis(900);
 /// A wait with a timeout of its own is torch's, unless a fault turns up at once.
 const BRIEF: Duration = Duration::from_millis(300);
 
@@ -122,21 +124,29 @@ pub fn classify(text: &str) -> Outcome {
 
 /// Waits for the cause of a backend error, and says whether to raise `Fault` in its place.
 pub fn hold(text: &str) -> bool {
-    let (timed, policy) = (TIMED_WAIT_FAILED.take(), keeper::policy());
-    let failure = FAILURE.lock().filter(|_| !timed);
-    if let Some((call, _)) = failure.filter(|_| !fault::is_open() || policy.raises()) {
-        keeper::tell(&FromWorker::BackendError { call, text: text.to_owned() });
-    }
-    let patience = if failure.is_some() && policy.intervenes() { VERDICT } else { BRIEF * 3 };
+    let policy = keeper::policy();
+    let failure = if TIMED_WAIT_FAILED.take() { None } else { *FAILURE.lock() };
     let struck = match failure {
-        Some((_, group)) if policy.raises() => {
-            fault::await_until(patience, || group.is_cancelled())
-        }
-        _ => fault::await_until(if timed { BRIEF } else { patience }, fault::is_open),
+        Some((call, group)) => await_verdict(call, group, text, policy),
+        None => fault::await_until(BRIEF, fault::is_open),
     };
     if struck && policy == Policy::Kill {
         // The script gets no exception under this policy, and the end is near.
         std::thread::sleep(Duration::MAX);
     }
     struck && policy.raises()
+}
+
+/// Has the keepers explain a failed call, and says whether they have found a fault.
+fn await_verdict(call: Call, group: &Group, text: &str, policy: Policy) -> bool {
+    let tell = || keeper::tell(&FromWorker::BackendError { call, text: text.to_owned() });
+    if policy.raises() {
+        // An open fault is no answer: the group may be one that a handler has formed since.
+        tell();
+        return fault::await_until(VERDICT, || group.is_cancelled());
+    }
+    if !fault::is_open() {
+        tell();
+    }
+    fault::await_until(if policy.intervenes() { VERDICT } else { OBSERVED }, fault::is_open)
 }

@@ -14,7 +14,7 @@ use rankwatch_core::worker_message::FromWorker;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::keeper;
-use crate::torch::backend;
+use crate::torch::{backend, lazy};
 
 /// Some scripts use a new tag for every message, so only small tags get a count of their own.
 const NUMBERED_TAGS: i32 = 256;
@@ -66,18 +66,21 @@ impl Book {
     /// Gives a call its place and digest, and returns the lane's tail before it too.
     pub fn number(&mut self, route: Route, signature: Signature, comparable: bool) -> (Tail, Tail) {
         self.any_source |= matches!(route, Route::AnySource { .. });
-        let numbered = match route {
-            Route::All => signature.op != Op::GraphReplay,
-            Route::Pair { from, to, tag } => from != to && (0..NUMBERED_TAGS).contains(&tag),
-            Route::AnySource { .. } => false,
+        let places = match route {
+            Route::All if signature.op == Op::GraphReplay => signature.count.unwrap_or(0),
+            Route::All => 1,
+            Route::Pair { from, to, tag } => {
+                (from != to && (0..NUMBERED_TAGS).contains(&tag)).into()
+            }
+            Route::AnySource { .. } => 0,
         };
-        if !numbered {
+        if places == 0 {
             return ((UNNUMBERED, NO_DIGEST), (UNNUMBERED, NO_DIGEST));
         }
         let comparable = comparable && !(self.any_source && signature.op == Op::Recv);
         let tail = self.lanes.entry(route).or_insert((0, FIRST_DIGEST));
         let digest = if comparable { signature.digest_after(tail.1) } else { NO_DIGEST };
-        let before = std::mem::replace(tail, (tail.0 + 1, digest));
+        let before = std::mem::replace(tail, (tail.0 + places, digest));
         (*tail, before)
     }
 
@@ -121,6 +124,8 @@ impl Group {
         let tapped = unsafe { backend::is_tapped(address) };
         if tapped {
             BY_ADDRESS.write().insert(address, self);
+            // SAFETY: as above.
+            unsafe { lazy::note_watched(address, self) };
         }
         tapped
     }

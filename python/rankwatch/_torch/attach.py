@@ -36,7 +36,7 @@ def gloo_classes() -> tuple[type, ...]:
 
 
 def nccl_classes() -> tuple[type, ...]:
-    return _classes("ProcessGroupNCCL", "ProcessGroupNCCL2")
+    return _classes("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
 
 
 @functools.cache

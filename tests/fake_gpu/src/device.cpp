@@ -9,8 +9,9 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <set>
 #include <thread>
-#include <vector>
+#include <utility>
 
 namespace device {
 
@@ -34,6 +35,8 @@ struct Context {
   // torch makes dozens of streams and uses few, so a stream gets its thread with its first work.
   std::vector<Stream*> started;
   std::map<const char*, Block, std::greater<>> blocks;
+  Graph* capture = nullptr;
+  std::set<Stream*> capturing;
 };
 
 // Never destroyed, since the streams' threads run until the process is gone.
@@ -80,6 +83,7 @@ void kill_context(int error) {
 Stream* new_stream() { return new Stream; }
 
 int enqueue(Stream* stream, std::function<void()> work) {
+  if (Graph* graph = capture_of(stream)) return graph->push_back(std::move(work)), error();
   std::lock_guard lock(context.mutex);
   stream = resolve(stream);
   if (stream->queued++ == 0) start(stream);
@@ -89,8 +93,9 @@ int enqueue(Stream* stream, std::function<void()> work) {
 }
 
 Mark end_of(Stream* stream) {
+  Graph* capture = capture_of(stream);
   std::lock_guard lock(context.mutex);
-  return {stream, resolve(stream)->queued};
+  return {stream, resolve(stream)->queued, capture};
 }
 
 int query(Mark mark) {
@@ -102,6 +107,30 @@ int wait(Mark mark) {
   std::unique_lock lock(context.mutex);
   context.changed.wait(lock, [&] { return error() || is_passed(mark); });
   return error();
+}
+
+int wait_in(Stream* stream, Mark mark) {
+  if (!mark.capture) return capture_of(stream) ? 0 : enqueue(stream, [=] { wait(mark); });
+  std::lock_guard lock(context.mutex);
+  if (mark.capture == context.capture) context.capturing.insert(stream);
+  return 0;
+}
+
+void begin_capture(Stream* stream) {
+  std::lock_guard lock(context.mutex);
+  context.capture = new Graph;
+  context.capturing = {stream};
+}
+
+Graph* end_capture() {
+  std::lock_guard lock(context.mutex);
+  context.capturing.clear();
+  return std::exchange(context.capture, nullptr);
+}
+
+Graph* capture_of(Stream* stream) {
+  std::lock_guard lock(context.mutex);
+  return context.capturing.count(stream) ? context.capture : nullptr;
 }
 
 int wait_for_all() {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <vector>
 
 #define API extern "C" __attribute__((visibility("default")))
 
@@ -15,10 +16,14 @@ constexpr int kNotReady = 600;
 // Runs its work in order. Null is the default stream.
 struct Stream;
 
+using Graph = std::vector<std::function<void()>>;
+
 // A place in a stream, which is passed once all the work before it has run.
 struct Mark {
   Stream* stream = nullptr;
   uint64_t position = 0;
+  // The capture in which the mark was made, if any.
+  Graph* capture = nullptr;
 };
 
 // The sticky error, or 0 while the context lives. Every `int` below is a CUDA result.
@@ -30,7 +35,13 @@ int enqueue(Stream* stream, std::function<void()> work);
 Mark end_of(Stream* stream);
 int query(Mark mark);
 int wait(Mark mark);
+int wait_in(Stream* stream, Mark mark);
 int wait_for_all();
+
+// One capture at a time. A stream joins it by waiting for a mark that was made in it.
+void begin_capture(Stream* stream);
+Graph* end_capture();
+Graph* capture_of(Stream* stream);
 
 // Numbered as `cudaMemoryType` is.
 enum Memory { kPageable, kPinned, kDevice };

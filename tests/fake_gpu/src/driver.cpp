@@ -22,7 +22,6 @@ API int cuThreadExchangeStreamCaptureMode() { return 0; }
 
 API int cuStreamCreate(Stream** stream) { return error() ?: answer(stream, new_stream()); }
 API int cuStreamQuery(Stream* stream) { return query(end_of(stream)); }
-API int cuStreamIsCapturing(Stream*, int* status) { return error() ?: answer(status, 0); }
 
 API int cuStreamWriteValue32_v2(Stream* stream, uint32_t* address, uint32_t value) {
   return enqueue(stream, [=] { __atomic_store_n(address, value, __ATOMIC_SEQ_CST); });

@@ -85,9 +85,6 @@ API int cudaStreamCreateWithPriority(Stream** stream) {
 
 API int cudaStreamQuery(Stream* stream) { return query(end_of(stream)); }
 API int cudaStreamSynchronize(Stream* stream) { return wait(end_of(stream)); }
-API int cudaStreamIsCapturing(Stream*, int* status) { return error() ?: answer(status, 0); }
-API int cudaStreamGetCaptureInfo(Stream*, int* status) { return error() ?: answer(status, 0); }
-API int cudaStreamGetCaptureInfo_v2(Stream*, int* status) { return error() ?: answer(status, 0); }
 API int cudaThreadExchangeStreamCaptureMode() { return 0; }
 
 // An event is a mark. It is null where rankwatch has forgiven its creation, so the error is first.
@@ -106,7 +103,7 @@ API int cudaEventRecordWithFlags(Mark* event, Stream* stream) {
 }
 
 API int cudaStreamWaitEvent(Stream* stream, Mark* event) {
-  return error() ?: enqueue(stream, [mark = *event] { wait(mark); });
+  return error() ?: wait_in(stream, *event);
 }
 
 // torch's own kernels do nothing.

@@ -17,7 +17,7 @@ use std::sync::atomic::{
 use rankwatch_core::cause::Cause;
 
 pub use poller::{check, is_in_use};
-pub(crate) use runtime::hooks;
+pub(crate) use runtime::{forgive, hooks};
 
 use crate::{Errand, fault, keeper};
 

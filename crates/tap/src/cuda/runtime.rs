@@ -10,9 +10,9 @@ use rankwatch_core::call::GpuWait;
 
 use super::{is_fatal, poller};
 use crate::hook::Hook;
-use crate::{errors, keeper, nccl, threads, torch};
+use crate::{keeper, threads};
 
-fn forgive(code: c_int) -> c_int {
+pub fn forgive(code: c_int) -> c_int {
     if is_fatal(code) { 0 } else { code }
 }
 
@@ -57,8 +57,6 @@ pub fn hooks() -> Vec<Hook> {
         forgiven!("cudaFreeAsync", pointer, stream),
         forgiven!("cudaFreeHost", pointer),
         forgiven!("cudaHostUnregister", pointer),
-        forgiven!("cudaGraphDestroy", graph),
-        forgiven!("cudaGraphExecDestroy", graph),
         hook!("cudaEventCreateWithFlags", |real, event: *mut usize, flags: c_uint| -> c_int {
             forgive_with_zero(real(event, flags), event)
         }),
@@ -94,15 +92,6 @@ pub fn hooks() -> Vec<Hook> {
             const DEVICE_TO_HOST: c_int = 2;
             let copy = || real(to, from, size, kind, stream);
             if kind == DEVICE_TO_HOST { wait(GpuWait::Stream(stream as u64), copy) } else { copy() }
-        }),
-        hook!("cudaGraphLaunch", |real, graph: usize, stream: usize| -> c_int {
-            let mut code = 0;
-            if keeper::get().is_none() {
-                code = real(graph, stream);
-            } else if !nccl::replay(stream, || code = real(graph, stream)) {
-                torch::throw(errors::REFUSAL);
-            }
-            code
         }),
     ]
 }

@@ -5,17 +5,15 @@
 
 use std::cell::{Cell, RefCell};
 
-use parking_lot::Mutex;
-use rankwatch_core::call::{Op, Progress, Route, Signature};
+use rankwatch_core::call::{Op, Progress};
 use rankwatch_ring::Flag;
 
 use super::{
-    Code, IN_PROGRESS, INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR, SUCCESS, comms, is_failure,
+    Code, IN_PROGRESS, INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR, SUCCESS, comms, graphs,
+    is_failure,
 };
-use crate::calls::{self, Handle, Issued};
+use crate::calls::{self, Active, Handle, Issued};
 use crate::cuda::{self, driver};
-use crate::groups::Group;
-use crate::hook::Finally;
 use crate::keeper;
 
 /// A call whose end is still to be marked.
@@ -35,23 +33,41 @@ thread_local! {
     static SAVED: RefCell<Vec<Handle>> = const { RefCell::new(Vec::new()) };
 }
 
-/// The last group of which a call went into a CUDA graph.
-static CAPTURED: Mutex<Option<&'static Group>> = Mutex::new(None);
-
 pub fn is_batching() -> bool {
     DEPTH.get() > 0
 }
 
-fn mark(handle: Handle, which: usize, stream: usize) {
-    if !cuda::mark(stream, handle.slot().marks()[which], handle.ticket as u32) {
+fn mark(handle: Handle, address: usize, stream: usize) {
+    if !cuda::mark(stream, address, handle.ticket as u32) {
         handle.advance(Progress::Done);
     }
 }
 
-fn start(handle: Handle, comm: usize, stream: usize) {
+fn mark_start(handle: Handle, comm: usize, stream: usize) {
     handle.slot().set_stream(handle.ticket, stream as u64);
-    mark(handle, 0, stream);
+    let [start, _] = handle.slot().marks();
+    mark(handle, start, stream);
     STARTED.with_borrow_mut(|started| started.push(Started { handle, comm, stream }));
+}
+
+fn mark_end(handle: Handle, stream: usize) {
+    let [_, end] = handle.slot().marks();
+    mark(handle, end, stream);
+}
+
+/// The call that this thread is in goes onto the stream.
+pub fn start_current(comm: usize, stream: usize) {
+    if let Some(active) = calls::current() {
+        calls::note_issued(Issued::Queued);
+        mark_start(active.handle, comm, stream);
+    }
+}
+
+/// Nothing more is launched for the calls that this thread has started.
+pub fn mark_ends() {
+    STARTED.with_borrow_mut(|started| {
+        started.drain(..).for_each(|it| mark_end(it.handle, it.stream));
+    });
 }
 
 /// Marks the ends of what has been launched. The call that this thread is in may launch more.
@@ -66,7 +82,7 @@ fn finish(code: Code) {
             if is_failure(code) && !more_may_follow {
                 handle.fail();
             } else if !more_may_follow {
-                mark(handle, 1, stream);
+                mark_end(handle, stream);
             }
             more_may_follow
         });
@@ -81,57 +97,75 @@ pub fn launch(comm: usize, stream: usize, buffers: &[usize], real: impl FnOnce()
         SPOILED.set(is_batching());
         return if is_batching() { SUCCESS } else { REMOTE_ERROR };
     }
-    let mut is_first = false;
-    match calls::current() {
-        Some(active) if active.op.forms_a_group() => {}
-        Some(active) => {
-            let handle = active.handle;
-            if active.issued == Issued::Nothing && driver::is_capturing(stream) {
-                calls::note_issued(Issued::Captured);
-                *CAPTURED.lock() = Some(handle.group);
-            } else if active.issued == Issued::Nothing {
-                is_first = true;
-                calls::note_issued(Issued::Queued);
-                if !buffers.iter().all(|&buffer| buffer == 0 || driver::is_allocated(buffer)) {
-                    handle.slot().set(handle.ticket, Flag::BadBuffer, true);
-                }
-                start(handle, comm, stream);
-            }
+    let code = match calls::current() {
+        Some(active) if active.issued == Issued::Nothing && !active.op.forms_a_group() => {
+            launch_first(active, comm, stream, buffers, real)
         }
+        Some(_) => real(),
         None => {
-            for handle in SAVED.take() {
-                if driver::is_capturing(stream) {
-                    handle.advance(Progress::Done);
-                } else {
-                    handle.advance(Progress::Queued);
-                    start(handle, comm, stream);
-                }
-            }
+            start_saved(comm, stream);
+            real()
         }
-    }
-    let code = comms::note_result(real());
-    if is_first && matches!(code, INVALID_ARGUMENT | INVALID_USAGE) {
-        // NCCL has refused the arguments, so the other ranks never hear of this call.
-        calls::note_issued(Issued::Nothing);
-        STARTED.with_borrow_mut(Vec::pop);
-    }
+    };
+    comms::note_result(code);
     if !is_batching() {
         finish(code);
     }
     code
 }
 
+/// The first launch of a call stands for all of it.
+fn launch_first(
+    active: Active,
+    comm: usize,
+    stream: usize,
+    buffers: &[usize],
+    real: impl FnOnce() -> Code,
+) -> Code {
+    let handle = active.handle;
+    if driver::is_capturing(stream) {
+        calls::note_issued(Issued::Captured);
+        graphs::note_captured(handle.group, u64::from(!is_transfer(active.op)));
+        return real();
+    }
+    if !buffers.iter().all(|&buffer| buffer == 0 || driver::is_allocated(buffer)) {
+        handle.slot().set(handle.ticket, Flag::BadBuffer, true);
+    }
+    start_current(comm, stream);
+    let code = real();
+    if matches!(code, INVALID_ARGUMENT | INVALID_USAGE) {
+        // NCCL has refused the arguments, so the other ranks never hear of this call.
+        calls::note_issued(Issued::Nothing);
+        STARTED.with_borrow_mut(Vec::pop);
+    }
+    code
+}
+
+fn start_saved(comm: usize, stream: usize) {
+    for handle in SAVED.take() {
+        if driver::is_capturing(stream) {
+            graphs::note_captured(handle.group, 0);
+            handle.advance(Progress::Done);
+        } else {
+            handle.advance(Progress::Queued);
+            mark_start(handle, comm, stream);
+        }
+    }
+}
+
+fn is_transfer(op: Op) -> bool {
+    matches!(op, Op::Send | Op::Recv)
+}
+
 /// The backend's method is about to return.
 pub fn after_call() {
     let Some(active) = calls::current() else { return };
-    if active.issued == Issued::Nothing && matches!(active.op, Op::Send | Op::Recv) {
+    if active.issued == Issued::Nothing && is_transfer(active.op) {
         calls::note_issued(Issued::Posted);
         SAVED.with_borrow_mut(|saved| saved.push(active.handle));
     }
     if !is_batching() {
-        STARTED.with_borrow_mut(|started| {
-            started.drain(..).for_each(|it| mark(it.handle, 1, it.stream));
-        });
+        mark_ends();
     }
 }
 
@@ -154,26 +188,4 @@ pub fn end_batch(real: impl FnOnce() -> Code) -> Code {
     block(false);
     finish(code);
     if SPOILED.take() { REMOTE_ERROR } else { code }
-}
-
-/// Launches a CUDA graph. Once any graph holds a collective, each replay counts as a call, so
-/// that a cancel taints the rank. False if the graph may not run.
-pub fn replay(stream: usize, real: impl FnOnce()) -> bool {
-    let group =
-        CAPTURED.lock().filter(|_| calls::current().is_none() && !driver::is_capturing(stream));
-    let Some(group) = group.filter(|group| !group.is_cancelled() || crate::fault::is_open()) else {
-        real();
-        return true;
-    };
-    if calls::enter(group, Route::All, Signature::bare(Op::GraphReplay), false).is_err() {
-        return false;
-    }
-    let _leave = Finally(|| calls::leave(true));
-    if let Some(active) = calls::current() {
-        calls::note_issued(Issued::Queued);
-        start(active.handle, 0, stream);
-    }
-    real();
-    after_call();
-    true
 }

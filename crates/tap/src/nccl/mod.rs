@@ -1,6 +1,7 @@
 //! Taps on every NCCL function that torch imports.
 
 mod comms;
+mod graphs;
 mod launch;
 mod table;
 mod teardown;
@@ -8,7 +9,7 @@ mod teardown;
 use std::ffi::c_int;
 
 pub(crate) use comms::{cancel, wind_down};
-pub(crate) use launch::{after_call, is_batching, replay};
+pub(crate) use launch::{after_call, is_batching};
 pub use table::known;
 
 use crate::elf::Import;
@@ -31,6 +32,7 @@ fn is_failure(code: Code) -> bool {
 /// False where torch has NCCL linked in statically, or has none.
 pub(crate) fn attach(imports: &[Import]) -> bool {
     hook::rebind(imports, &teardown::hooks());
+    hook::rebind(imports, &graphs::hooks());
     let unbound = hook::rebind(imports, &table::hooks());
     let needed = [
         "ncclAllReduce",

@@ -8,6 +8,7 @@ use std::ffi::{CStr, c_char};
 
 use crate::groups::{self, Group};
 use crate::hook::Hook;
+use crate::torch::lazy;
 use crate::{cuda, keeper};
 
 /// `c10d::nccl2::ProcessGroupNCCL::handleWatchdogFailure(const std::string&)`.
@@ -18,7 +19,7 @@ const HANDLER: &str = "_ZN4c10d5nccl216ProcessGroupNCCL21handleWatchdogFailure\
 const ABORT_HOOKS: &str = "_ZN4c10d5nccl216ProcessGroupNCCL13runAbortHooksEv";
 
 fn group_of(backend: usize) -> Option<&'static Group> {
-    keeper::get().and_then(|_| groups::at(backend))
+    keeper::get().and_then(|_| groups::at(backend).or_else(lazy::group))
 }
 
 fn has_faulted(backend: usize) -> bool {

@@ -10,6 +10,7 @@ use std::sync::OnceLock;
 use rankwatch_core::call::Op;
 
 use super::arguments::{self, Arguments, Parameter};
+use super::lazy;
 use crate::calls::{self, Refused};
 use crate::elf::Import;
 use crate::hook::Finally;
@@ -63,6 +64,8 @@ struct Method {
     real: Tap,
     op: Op,
     parameters: Vec<Parameter>,
+    /// Its class is the one to which `nccl-lazy` passes calls.
+    may_be_inner: bool,
 }
 
 macro_rules! taps {
@@ -71,8 +74,8 @@ macro_rules! taps {
            tap::<{ $row * 8 + 4 }>, tap::<{ $row * 8 + 5 }>, tap::<{ $row * 8 + 6 }>, tap::<{ $row * 8 + 7 }>),*]
     };
 }
-static TAPS: [Tap; 80] = taps!(0 1 2 3 4 5 6 7 8 9);
-static TAPPED: [OnceLock<Method>; 80] = [const { OnceLock::new() }; 80];
+static TAPS: [Tap; 112] = taps!(0 1 2 3 4 5 6 7 8 9 10 11 12 13);
+static TAPPED: [OnceLock<Method>; TAPS.len()] = [const { OnceLock::new() }; TAPS.len()];
 
 extern "C-unwind" fn tap<const N: usize>(
     result: usize,
@@ -91,8 +94,14 @@ impl Method {
         let [a, b, c, d, e] = words;
         let real = || (self.real)(result, backend, a, b, c, d, e);
         // Some methods are made of others.
-        let outermost = calls::current().is_none();
-        let group = keeper::get().filter(|_| outermost).and_then(|_| groups::at(backend));
+        if let Some(outer_call) = calls::current() {
+            if self.may_be_inner {
+                // SAFETY: this is a method of that class.
+                unsafe { lazy::lift_timeout(backend, outer_call) };
+            }
+            return real();
+        }
+        let group = keeper::get().and_then(|_| groups::at(backend));
         // SAFETY: the parameters come from the method's mangled name.
         let arguments = unsafe { Arguments::new(&self.parameters, &words) };
         let call = group.and_then(|group| Some((group, arguments.read(self.op, group)?)));
@@ -151,18 +160,26 @@ fn recognise(symbol: &[u8]) -> Option<(Op, Option<Vec<Parameter>>)> {
 pub fn attach(imports: &[Import]) -> bool {
     let virtuals = imports.iter().filter(|import| import.in_virtual_table);
     let found = virtuals.filter_map(|import| Some((import, recognise(import.name)?)));
-    let known =
-        found.map(|(import, (op, parameters))| Some((import, op, parameters?, import.target()?)));
-    let Some(methods) = known.collect::<Option<Vec<_>>>().filter(|it| it.len() <= TAPS.len())
-    else {
-        return false;
-    };
-    let mut places = methods.into_iter().zip(TAPS.iter().zip(&TAPPED));
-    places.all(|((import, op, parameters, real), (tap, method))| {
-        // SAFETY: a method ignores the words beyond its own arguments.
-        let real = unsafe { std::mem::transmute::<usize, Tap>(real) };
-        method.set(Method { real, op, parameters }).is_ok() && import.redirect(*tap as usize)
-    })
+    let lazy = lazy::Tables::find();
+    let mut methods = Vec::new();
+    for (import, (op, parameters)) in found {
+        let outer = lazy.as_ref().and_then(|tables| tables.outer_slot(import));
+        let slots = [(*import, outer.is_some())].into_iter().chain(outer.map(|it| (it, false)));
+        for (slot, may_be_inner) in slots {
+            let (Some(real), Some(parameters)) = (slot.target(), parameters.clone()) else {
+                return false;
+            };
+            // SAFETY: a method ignores the words beyond its own arguments.
+            let real = unsafe { std::mem::transmute::<usize, Tap>(real) };
+            methods.push((slot, Method { real, op, parameters, may_be_inner }));
+        }
+    }
+    methods.len() <= TAPS.len()
+        && methods.into_iter().zip(TAPS.iter().zip(&TAPPED)).all(
+            |((slot, method), (tap, place))| {
+                place.set(method).is_ok() && slot.redirect(*tap as usize)
+            },
+        )
 }
 
 /// # Safety

@@ -2,6 +2,7 @@
 
 mod arguments;
 pub mod backend;
+pub mod lazy;
 mod store;
 
 pub use arguments::throw;
