@@ -18,6 +18,10 @@ _shielded: list[int] = []
 
 
 def install() -> None:
+    from ._torch import layers
+
+    layers.install()
+
     @wrap(sys, "unraisablehook")
     def raise_again(real: Any, discarded: Any) -> None:
         if is_fault(discarded.exc_value) and _native.fault_is_open():
@@ -31,14 +35,19 @@ def is_fault(error: object) -> bool:
     return isinstance(error, getattr(module, "Fault", ()))
 
 
-def follows_from_a_fault(error: object) -> bool:
+def fault_behind(error: object) -> BaseException | None:
+    """The ``Fault`` that this exception is, or from which it follows."""
     seen = set()
     while isinstance(error, BaseException) and id(error) not in seen:
         if is_fault(error):
-            return True
+            return error
         seen.add(id(error))
         error = error.__cause__ or error.__context__
-    return False
+    return None
+
+
+def follows_from_a_fault(error: object) -> bool:
+    return fault_behind(error) is not None
 
 
 def new_fault(*args: object) -> "Fault":

@@ -1,0 +1,22 @@
+"""Tests of the programs in `parallel`. The same ones run on Gloo and on NCCL."""
+
+
+def assert_stock_results(run, programs, setup="", **more):
+    body = f"import parallel\n{setup}\nparallel.run_healthy()"
+    watched = run(body, ranks=4, **more)
+    watched.assert_healthy()
+    assert watched.results == run(body, ranks=4, launcher="python", **more).results
+    assert len(watched.results) == 4 * programs
+
+
+def assert_faults_delivered(run, programs, setup=""):
+    job = run(f"import parallel\n{setup}\nparallel.run_with_a_fault_in_each()", ranks=4)
+    assert job.notes("error") == []
+    assert job.noted("fault") == job.noted("handled") == sorted([0, 1, 2, 3] * programs)
+    assert [(it["kind"], it["culprits"]) for it in job.incidents] == [("declared", [1])] * programs
+
+
+def assert_death_delivered(run):
+    job = run("import parallel\nparallel.run_until_a_rank_dies()", ranks=4)
+    job.assert_fault("died", [1])
+    assert job.statuses == [1, -9, 1, 1]
