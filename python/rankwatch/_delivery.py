@@ -1,10 +1,8 @@
 """Raises ``Fault`` in a thread that is not making a call: once, and not into a handler."""
 
-import contextlib
 import signal
 import sys
 import threading
-from collections.abc import Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -63,15 +61,15 @@ def raise_fault(*args: object) -> None:
     raise new_fault(*args)
 
 
-@contextlib.contextmanager
-def shield() -> Iterator[None]:
+class shield:
     """Keeps ``Fault`` back while this thread does something that must not be left half done."""
-    thread = threading.get_ident()
-    _shielded.append(thread)
-    try:
-        yield
-    finally:
-        _shielded.remove(thread)
+
+    # Not made with `contextlib`, whose frames Dynamo would try to compile.
+    def __enter__(self) -> None:
+        _shielded.append(threading.get_ident())
+
+    def __exit__(self, *_: object) -> None:
+        _shielded.remove(threading.get_ident())
 
 
 def _may_interrupt(thread: int, frame: FrameType | None) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from . import _delivery, _native
 from ._patching import after_import, is_from_a_handler, wrap
+from ._torch.layers import call_uncompiled
 
 #: For each module: its functions that write, and the keyword of their first argument.
 _WRITERS = {
@@ -40,20 +41,23 @@ def _guard(name: str, keyword: str) -> Callable[..., Any]:
     is_local = "checkpoint" not in name
     name = name.replace(".serialization", "").replace(".state_dict_saver", "")
 
+    def check(contents: object) -> None:
+        if _native.has_open_gpu_calls() and _holds_a_tensor(contents, lambda it: it.is_cuda):
+            # The save would wait for these too, but only once it has emptied the old file.
+            sys.modules["torch"].cuda.current_stream().synchronize()
+        if is_tainted() and (not is_local or _holds_a_tensor(contents, lambda _: True)):
+            _delivery.raise_fault(
+                f"{name} refuses to write tensors, because a fault may have left garbage in "
+                "them. To write them anyway, call fault.allow_saving() first."
+            )
+
     def guarded(real: Any, /, *args: Any, **kwargs: Any) -> Any:
         torch = sys.modules["torch"]
         contents = args[0] if args else kwargs.get(keyword)
         # Pickling a tensor saves its storage, and handlers need that to send each other objects.
         if not _native.is_watched() or torch.is_storage(contents):
             return real(*args, **kwargs)
-        if _native.has_open_gpu_calls() and _holds_a_tensor(contents, lambda it: it.is_cuda):
-            # The save would wait for these too, but only once it has emptied the old file.
-            torch.cuda.current_stream().synchronize()
-        if is_tainted() and (not is_local or _holds_a_tensor(contents, lambda _: True)):
-            _delivery.raise_fault(
-                f"{name} refuses to write tensors, because a fault may have left garbage in "
-                "them. To write them anyway, call fault.allow_saving() first."
-            )
+        call_uncompiled(check, contents)
         if not is_local:
             return real(*args, **kwargs)
         with _delivery.shield():

@@ -29,3 +29,24 @@ def test_results_are_right_and_nothing_is_said(run):
         0: [[3], [2], [1], [5, 6], [7], [10]],
         1: [[3], [2], [1], [5, 6], [7], [9]],
     }
+
+
+@pytest.mark.slow
+def test_a_save_beside_an_open_call_gives_dynamo_no_more_to_compile(run):
+    body = """
+        from torch._dynamo.utils import counters
+
+        @torch.compile(backend="eager")
+        def step(y):
+            time.sleep(rank)
+            dist.all_reduce(x, async_op=True)
+            torch.save(x, folder / f"x{rank}")
+            return y * 2
+
+        init()
+        x = ones()
+        step(torch.ones(2))
+        note("result", name="frames", value=counters["frames"]["total"])
+        dist.destroy_process_group()
+    """
+    assert run(body).results == run(body, launcher="python").results != []

@@ -193,17 +193,20 @@ def end():
     dist.destroy_process_group()
 
 
+def dynamos_counts():
+    return {
+        "frames": counters["frames"]["total"],
+        "graphs": counters["stats"]["unique_graphs"],
+        "breaks": sum(counters["graph_break"].values()),
+    }
+
+
 def run_healthy():
     init()
     for program in PROGRAMS:
         counters.clear()
-        results = warmed_up(program)[1]
-        compiled = {
-            "frames": counters["frames"]["total"],
-            "graphs": counters["stats"]["unique_graphs"],
-            "breaks": sum(counters["graph_break"].values()),
-        }
-        note("result", name=program.__name__, value=[results, compiled])
+        note("result", name=program.__name__, value=warmed_up(program)[1])
+        note("compiled", name=program.__name__, counts=dynamos_counts())
     end()
 
 

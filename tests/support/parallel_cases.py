@@ -5,7 +5,14 @@ def assert_stock_results(run, programs, setup="", **more):
     body = f"import parallel\n{setup}\nparallel.run_healthy()"
     watched = run(body, ranks=4, **more)
     watched.assert_healthy()
-    assert watched.results == run(body, ranks=4, launcher="python", **more).results
+    stock = run(body, ranks=4, launcher="python", **more)
+    compiled = [
+        sorted((it["name"], it["rank"], it["counts"]) for it in job.notes("compiled"))
+        for job in (watched, stock)
+    ]
+    assert compiled[0] == compiled[1] != []
+    pairs = zip(watched.results, stock.results, strict=True)
+    assert [ours[:2] for ours, theirs in pairs if ours != theirs] == []
     assert len(watched.results) == 4 * programs
 
 

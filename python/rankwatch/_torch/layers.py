@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -27,6 +28,17 @@ def install() -> None:
         after_import(name, _let_faults_through)
     # Dynamo would trace into the wrappers of torch's functions, and break the graph at each line.
     after_import("torch._dynamo.trace_rules", lambda rules: rules.add("rankwatch"))
+
+
+def call_uncompiled(function: Callable[..., object], *args: object) -> None:
+    """Dynamo skips rankwatch's own frames, but would compile those of torch that they call."""
+    # `torch.compiler.disable` would import Dynamo, and is itself compiled.
+    set_hook = sys.modules["torch"]._C._dynamo.eval_frame.set_eval_frame
+    hook = set_hook(None)
+    try:
+        function(*args)
+    finally:
+        set_hook(hook)
 
 
 def _let_faults_through(module: ModuleType) -> None:
