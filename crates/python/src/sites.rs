@@ -1,6 +1,7 @@
 //! Finds the Python line that makes a call. The backend runs without the GIL, so the line is
 //! noted a moment earlier, when the script looks the method up on its process group.
 
+use std::ffi::c_void;
 use std::hash::{Hash, Hasher};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -68,7 +69,24 @@ impl Located {
                 threads::note_issue();
             }
         }
-        self.method.bind(py).call_method1(intern!(py, "__get__"), (object, class))
+        bind(self.method.bind(py), object, class)
+    }
+}
+
+/// `method.__get__(object, class)`, without the cost of looking that up and calling it.
+fn bind<'py>(
+    method: &Bound<'py, PyAny>,
+    object: &Bound<'py, PyAny>,
+    class: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
+    // SAFETY: the GIL is held, this slot is null or has that type, and it gives a new reference.
+    unsafe {
+        let slot = ffi::PyType_GetSlot(method.get_type_ptr(), ffi::Py_tp_descr_get);
+        let Some(get) = std::mem::transmute::<*mut c_void, Option<ffi::descrgetfunc>>(slot) else {
+            return Ok(method.clone());
+        };
+        let bound = get(method.as_ptr(), object.as_ptr(), class.as_ptr());
+        Bound::from_owned_ptr_or_err(method.py(), bound)
     }
 }
 

@@ -47,7 +47,7 @@ pub fn disarm(signal: i32) {
     unsafe { libc::signal(signal, nothing as *const () as usize) };
 }
 
-fn name_starts_with(prefix: &[u8]) -> bool {
+pub(crate) fn name_starts_with(prefix: &[u8]) -> bool {
     let mut name = [0u8; 16];
     // SAFETY: a name has at most 16 bytes.
     unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use rankwatch_core::text::clip;
 use rankwatch_core::worker_message::FromWorker;
 
+use super::poller;
 use crate::{elf, keeper};
 
 const LONGEST: usize = 2000;
@@ -51,6 +52,7 @@ extern "C" fn write(_: *mut c_void, bytes: *const c_char, length: usize) -> isiz
                 let text = String::from_utf8_lossy(&std::mem::take(&mut *line)).into_owned();
                 if text.contains("Assertion `") && !FOUND.swap(true, SeqCst) {
                     keeper::tell(&FromWorker::Assertion(clip(text.trim(), LONGEST)));
+                    poller::expect_error();
                 }
             }
         }

@@ -1,6 +1,9 @@
 //! The thread that finds a dead context though the script never waits for its GPU.
 //!
 //! It is not the watchdog thread, because a CUDA call can block behind another thread's.
+//!
+//! It can afford to look seldom. A script that waits for the GPU, or gives it more work, meets the
+//! error itself, and a failed assertion is announced by the driver.
 
 use std::ffi::c_int;
 use std::sync::atomic::{
@@ -16,9 +19,11 @@ use super::health::Health;
 use super::{assertion, driver, is_dead, is_fatal};
 use crate::{keeper, threads};
 
-const EVERY: Duration = Duration::from_millis(4);
+const EVERY: Duration = Duration::from_millis(25);
+/// The pace while an error is expected, and for how many rounds it is kept.
+const ALERT: (Duration, u64) = (Duration::from_micros(250), 400);
 /// New contexts are looked for once in this many rounds.
-const DISCOVERY: u64 = 32;
+const DISCOVERY: u64 = 8;
 /// How long others wait for the poller to answer, or to finish.
 const PATIENCE: Duration = Duration::from_millis(500);
 
@@ -33,13 +38,15 @@ struct Rounds {
     done: u64,
     /// Somebody is waiting for a round.
     wanted: bool,
+    /// An error is expected until this many rounds are done.
+    alert_until: u64,
     stopping: bool,
     stopped: bool,
 }
 
 static STARTED: AtomicBool = AtomicBool::new(false);
 static ROUNDS: Mutex<Rounds> =
-    Mutex::new(Rounds { done: 0, wanted: false, stopping: false, stopped: false });
+    Mutex::new(Rounds { done: 0, wanted: false, alert_until: 0, stopping: false, stopped: false });
 static CHANGED: Condvar = Condvar::new();
 
 pub fn is_in_use() -> bool {
@@ -70,6 +77,13 @@ pub fn check() -> bool {
         );
     }
     is_dead()
+}
+
+/// A context is about to die. This does not wait, so the driver's own threads may call it.
+pub fn expect_error() {
+    let mut rounds = ROUNDS.lock();
+    (rounds.wanted, rounds.alert_until) = (true, rounds.done + ALERT.1);
+    CHANGED.notify_all();
 }
 
 pub fn stop() {
@@ -111,7 +125,8 @@ fn run() {
         rounds.done += 1;
         CHANGED.notify_all();
         if !rounds.wanted && !rounds.stopping {
-            CHANGED.wait_for(&mut rounds, EVERY);
+            let pause = if rounds.done < rounds.alert_until { ALERT.0 } else { EVERY };
+            CHANGED.wait_for(&mut rounds, pause);
         }
         // An error that a tap has seen gets one more round, to find its GPU.
         if rounds.stopping && (hurry || !is_dead()) {

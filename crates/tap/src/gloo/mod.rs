@@ -1,8 +1,10 @@
 //! Follows calls through Gloo, takes over their timeouts, and cancels them.
 //!
 //! Everything in Gloo waits in `waitSend` or `waitRecv`. To cancel, a waiter is woken and made to
-//! wait again for a millisecond. That times out, so Gloo itself closes the group's sockets and
+//! wait again for no time. That times out, so Gloo itself closes the group's sockets and
 //! fails all of its work.
+
+mod event_loop;
 
 use std::cell::Cell;
 use std::ffi::c_int;
@@ -23,8 +25,6 @@ type Millis = i64;
 const UNSET: Millis = -1;
 /// What `Work::wait` gets when the script names no timeout.
 const NO_TIMEOUT: Millis = 0;
-/// How long Gloo's event loop sleeps when nothing happens.
-const LOOP_TICK: c_int = 10;
 const TEN_YEARS: Millis = 10 * 365 * 86_400_000;
 
 type ByAddress = Mutex<FxHashMap<usize, Handle>>;
@@ -35,8 +35,6 @@ static WORKS: ByAddress = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
 static BUFFERS: ByAddress = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
 /// Spares collectives the lock of `BUFFERS`.
 static BUFFER_COUNT: AtomicUsize = AtomicUsize::new(0);
-/// How many threads are making Gloo close its sockets.
-static CLOSING: AtomicUsize = AtomicUsize::new(0);
 static WAITERS: Mutex<Vec<Waiter>> = Mutex::new(Vec::new());
 
 thread_local! {
@@ -135,11 +133,7 @@ fn wait(
     let timeout = if is_groups && keeper::policy().intervenes() { TEN_YEARS } else { timeout };
     let mut completed = !handle.group.is_cancelled() && real(timeout);
     while !completed && handle.group.is_cancelled() {
-        CLOSING.fetch_add(1, Relaxed);
-        let _closed = Finally(|| {
-            CLOSING.fetch_sub(1, Relaxed);
-        });
-        completed = real(1);
+        completed = event_loop::hurry_during(|| real(0));
     }
     returned.set(true);
     completed
@@ -176,20 +170,7 @@ pub fn hooks() -> Vec<Hook> {
                 real(work);
             }
         ),
-        // Gloo waits for a turn of its event loop for each socket that it closes, so a cancel
-        // would take 10 ms for each member of the group.
-        hook!("epoll_wait", |real,
-                             poll: c_int,
-                             events: usize,
-                             most: c_int,
-                             timeout: c_int|
-         -> c_int {
-            let hurry = timeout == LOOP_TICK && CLOSING.load(Relaxed) > 0;
-            if hurry {
-                std::thread::sleep(Duration::from_micros(50));
-            }
-            real(poll, events, most, if hurry { 0 } else { timeout })
-        }),
+        event_loop::hook(),
         // These two wake the script, so the record is brought up to date first.
         hook!("_ZN4c10d16ProcessGroupGloo9AsyncWork14finishWorkGlooEv", |real,
                                                                          work: usize|

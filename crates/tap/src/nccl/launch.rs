@@ -128,7 +128,9 @@ fn launch_first(
         graphs::note_captured(handle.group, u64::from(!is_transfer(active.op)));
         return real();
     }
-    if !buffers.iter().all(|&buffer| buffer == 0 || driver::is_allocated(buffer)) {
+    // A call that works in place names its buffer twice.
+    let mut distinct = buffers.chunk_by(usize::eq).map(|same| same[0]);
+    if !distinct.all(|buffer| buffer == 0 || driver::is_allocated(buffer)) {
         handle.slot().set(handle.ticket, Flag::BadBuffer, true);
     }
     start_current(comm, stream);
