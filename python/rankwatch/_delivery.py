@@ -16,10 +16,6 @@ _shielded: list[int] = []
 
 
 def install() -> None:
-    from ._torch import layers
-
-    layers.install()
-
     @wrap(sys, "unraisablehook")
     def raise_again(real: Any, discarded: Any) -> None:
         if is_fault(discarded.exc_value) and _native.fault_is_open():

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from . import _delivery, _errands, _exits, _native, _saving
 from ._patching import after_import, wrap
+from ._torch import layers
 from ._warn import warn_once
 
 
@@ -75,6 +76,7 @@ def prepare() -> None:
     _delivery.install()
     _exits.install()
     _saving.install()
+    layers.install()
     after_import("torch.distributed.distributed_c10d", _watch_torch)
     after_import("pdb", _pause_limits_at_the_prompt)
     after_import("pydevd", lambda _: _native.set_debugging(True))
