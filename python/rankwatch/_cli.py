@@ -17,6 +17,10 @@ def main() -> None:
         os._exit(0)
     command, variables, arguments = _native.main(sys.argv[1:], sys.executable, PACKAGE)
     os.environ.update(variables)
+    if command == "doctor":
+        from . import _doctor
+
+        sys.exit(_doctor.main())
     try:
         import torch  # noqa: F401
     except ImportError as error:

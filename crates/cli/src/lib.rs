@@ -32,6 +32,7 @@ pub enum Next {
         arguments: Vec<OsString>,
     },
     Drill(Option<String>),
+    Doctor,
 }
 
 /// A watchdog for PyTorch distributed jobs.
@@ -68,6 +69,8 @@ enum Command {
         #[arg(long, value_name = "FILE")]
         html: Option<PathBuf>,
     },
+    /// Check this installation, and say what is and is not watched
+    Doctor,
     /// Run a small training job with a fault, to try a set-up
     Drill {
         /// The kind of fault, or `recovery`; `list` shows them all
@@ -113,6 +116,7 @@ fn carry_out(arguments: Vec<OsString>, installation: &Installation) -> Result<Ne
             Ok(()) => Ok(Next::Exit(0)),
             Err(error) => Err(error.to_string()),
         },
+        Command::Doctor => Ok(Next::Doctor),
         Command::Drill { name } => Ok(Next::Drill(name)),
     }
 }

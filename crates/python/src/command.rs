@@ -15,6 +15,7 @@ pub fn main(arguments: Vec<OsString>, python: PathBuf, package: PathBuf) -> PyRe
     match rankwatch_cli::main(arguments, &Installation { python, package }) {
         Next::Exit(status) => Err(PySystemExit::new_err(status)),
         Next::Torchrun { variables, arguments } => Ok(("run", variables, arguments)),
+        Next::Doctor => Ok(("doctor", Vec::new(), Vec::new())),
         Next::Drill(name) => Ok(("drill", Vec::new(), name.into_iter().map(Into::into).collect())),
     }
 }

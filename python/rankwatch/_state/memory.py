@@ -45,6 +45,11 @@ def grow(descriptors: list[int], size: int) -> None:
         ) from None
 
 
+def room() -> tuple[int, str] | None:
+    """The bytes that the tightest limit allows, with its name."""
+    return min(_rooms(list(_cgroups(_PROC / "self"))), default=None)
+
+
 def _rooms(cgroups: list[tuple[Path, str]]) -> Iterator[tuple[int, str]]:
     """The bytes that each limit still allows, with its name."""
     with contextlib.suppress(OSError, KeyError):

@@ -1,0 +1,104 @@
+"""`rankwatch doctor` tells a job that would be watched from one that would not."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from support.jobs import RANKWATCH
+
+# Runs a command for which process_vm_readv fails. After EPERM, py-spy would try /proc instead.
+WITHOUT_PTRACE = """
+import ctypes, errno, os, struct, sys
+load_number, if_readv = (0x20, 0, 0, 0), (0x15, 0, 1, 310)
+deny, allow = (6, 0, 0, 0x50000 | errno.EACCES), (6, 0, 0, 0x7FFF0000)
+rules = b"".join(struct.pack("HBBI", *it) for it in (load_number, if_readv, deny, allow))
+rules, libc = ctypes.create_string_buffer(rules), ctypes.CDLL(None)
+assert libc.prctl(38, 1, 0, 0, 0) == 0
+assert libc.prctl(22, 2, struct.pack("HP", 4, ctypes.addressof(rules)), 0, 0) == 0
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+
+
+@pytest.fixture
+def doctor(tmp_path):
+    """Gives the status, and the text by grade and topic. The doctor must leave no file."""
+    (here := tmp_path / "here").mkdir()
+
+    def doctor(*prefix, **env):
+        env = os.environ | {"TMPDIR": str(here), "GLOO_SOCKET_IFNAME": "lo"} | env
+        options = {"cwd": here, "capture_output": True, "text": True, "timeout": 400}
+        result = subprocess.run([*prefix, *RANKWATCH, "doctor"], env=env, **options)
+        print(result.stdout)
+        assert (result.stderr, [*here.iterdir()]) == ("", [])
+        *lines, _, verdict = result.stdout.replace("\n" + " " * 18, " ").splitlines()
+        assert verdict == f"A job here would {'not ' * result.returncode}be watched."
+        found = {}
+        for grade, topic, text in (line.split(None, 2) for line in lines):
+            found[grade, topic] = f"{found.get((grade, topic), '')}{text}\n"
+        return result.returncode, found
+
+    return doctor
+
+
+def test_a_sound_installation_passes_and_its_conflicts_are_named(doctor, tmp_path):
+    status, found = doctor(
+        RANK="5",
+        WORLD_SIZE="8",
+        RANKWATCH_TIMOUT="5m",
+        RANKWATCH_TOKEN="hush",
+        RANKWATCH_REPORT_DIR="/dev/null/reports",
+        RANKWATCH_ON_INCIDENT=f"touch {tmp_path}/paged",
+        TORCH_NCCL_ASYNC_ERROR_HANDLING="3",
+        TORCH_NCCL_ENABLE_MONITORING="0",
+        TORCH_FR_DUMP_TEMP_FILE=f"{tmp_path}/dump",
+    )
+    assert status == 0
+    assert {topic for grade, topic in found if grade == "ok"} >= {"Gloo", "faults", "stacks"}
+    assert torch.__version__ in found["ok", "torch"]
+    assert "GiB for all ranks" in found["ok", "snapshots"]
+    for words in ["nearest is RANKWATCH_TIMEOUT", "/dev/null/reports", "policy kill", "frozen"]:
+        assert words in found["warning", "settings"]
+    assert "hush" not in str(found)
+    assert [it.name for it in tmp_path.iterdir()] == ["here"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [("GRACE", "soon", "RANKWATCH_GRACE=soon"), ("STATE_DIR", "/dev/null/x", "the state folder")],
+)
+def test_a_setting_with_which_no_job_starts_fails(doctor, name, value, words):
+    status, found = doctor(**{f"RANKWATCH_{name}": value})
+    assert (status, words in found["failed", "settings"]) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [("import not_there", "not_there"), ("import os; os.abort()", "SIGABRT")],
+)
+def test_a_torch_that_cannot_be_imported_fails(doctor, tmp_path, source, words):
+    (tmp_path / "torch.py").write_text(source)
+    status, found = doctor(PYTHONPATH=f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}")
+    assert (status, words in found["failed", "torch"]) == (1, True)
+
+
+@pytest.mark.slow
+def test_ports_that_are_taken_fail(doctor):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        status, found = doctor(RANKWATCH_PORTS=str(taken.getsockname()[1]))
+    assert (status, ("failed", "trial") in found) == (1, True)
+    assert "cannot join the mesh" in found["warning", "trial"]
+
+
+@pytest.mark.slow
+def test_forbidden_stacks_are_a_warning(doctor):
+    status, found = doctor(sys.executable, "-c", WITHOUT_PTRACE)
+    assert (status, "ptrace" in found["warning", "stacks"]) == (0, True)
+
+
+@pytest.mark.gpu
+def test_nccl_is_tried_on_the_gpu(doctor):
+    status, found = doctor()
+    assert (status, "followed a collective" in found["ok", "NCCL"]) == (0, True)
