@@ -4,8 +4,8 @@ Launch with ``rankwatch run`` in place of ``torchrun``. When one rank fails, the
 ``Fault``. Importing this package does not import torch.
 """
 
-from typing import TYPE_CHECKING
-
+# Importing `typing` would add a megabyte to each keeper.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import huggingface as huggingface
     from . import lightning as lightning

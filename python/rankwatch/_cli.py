@@ -1,17 +1,20 @@
 """The ``rankwatch`` command. The parts that need torch come back here from Rust."""
 
 import os
-import signal
 import sys
-from typing import NoReturn
 
-from . import _native
+from . import TYPE_CHECKING, _native
+
+if TYPE_CHECKING:
+    from typing import NoReturn
 
 PACKAGE = os.path.dirname(os.path.abspath(__file__))
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["report"]:
+    if sys.argv[1:2] in (["report"], ["status"]):
+        import signal
+
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     if "_RANKWATCH_ADOPT" in os.environ and os.fork():
         os._exit(0)
@@ -35,6 +38,6 @@ def main() -> None:
         _drill.run(*arguments)
 
 
-def fail(message: str) -> NoReturn:
+def fail(message: str) -> "NoReturn":
     print(f"rankwatch: error: {message}", file=sys.stderr)
     sys.exit(2)

@@ -1,0 +1,103 @@
+"""The manual's examples run, and it names everything that there is.
+
+The examples of launchers and frameworks run in the tests of those.
+"""
+
+import re
+import subprocess
+import textwrap
+
+import pytest
+import rankwatch
+from support.jobs import RANKWATCH
+from support.manual import PAGES, ROOT, examples
+
+#: What the examples take for granted. Rank 1 is killed in its fourth step.
+SETTING = """
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+init()
+model = DDP(torch.nn.Linear(1, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+loader, epochs, steps = StatefulDataLoader(range(3)), 2, 6
+calls, MyOwnError = itertools.count(), KeyError
+
+def train_one_step(batch=None):
+    dist.barrier()
+    if (os.environ["TORCHELASTIC_RESTART_COUNT"], rank, next(calls)) == ("0", 1, 3):
+        die()
+    model(ones(1)).backward()
+    optimizer.step()
+    note("step")
+
+def evaluate(): note("evaluated")
+def save_checkpoint(): pass
+"""
+
+
+def run_example(run, example, *options):
+    job = run(SETTING + textwrap.dedent(example), "--restarts=1", *options, ranks=2)
+    assert (job.statuses, job.incident["culprits"]) == ([0, 0], [1])
+    assert job.noted("step") == [0] * 6 + [1] * 6
+    return job
+
+
+def test_the_readmes_example_resumes(run):
+    (example,) = examples("README.md")
+    assert "died [1]" in run_example(run, example).stdout
+
+
+@pytest.mark.slow
+def test_the_references_example_resumes(run):
+    (example,) = examples("docs/reference.md")
+    job = run_example(run, example)
+    assert "died [1]" in job.stdout
+    assert job.noted("evaluated") == [0, 1]
+
+
+@pytest.mark.slow
+def test_the_examples_of_state_save_and_load(run):
+    saving, loading = examples("docs/state.md")
+    first = run_example(
+        run, saving + "note('end', weight=model.module.weight.item())", "--state-dir=s"
+    )
+    (save,) = first.folder.glob("s/save-*")
+    loading = re.sub('"/shared/.*?"', repr(str(save)), loading)
+    ending = "note('end', weight=model.module.weight.item())"
+    second = run(f"{SETTING}import torch.distributed.checkpoint\n{loading}{ending}", ranks=1)
+    assert second.notes("end")[0]["weight"] == first.notes("end")[0]["weight"]
+
+
+@pytest.mark.slow
+def test_the_example_of_behaviour_mends_a_fault(run):
+    (example,) = examples("docs/behaviour.md")
+    start = "init()\ntry:\n    rank and rankwatch.notify('again')\n    dist.barrier()\n"
+    job = run(f"{start}{example}dist.barrier()", ranks=2)
+    assert (job.statuses, job.incident["kind"]) == ([0, 0], "declared")
+
+
+def test_the_reference_names_each_command_option_and_python_name():
+    def help_of(*words):
+        return subprocess.check_output([*RANKWATCH, *words, "--help"], text=True)
+
+    commands = set(re.findall(r"^  ([a-z]+)  ", help_of(), re.M)) - {"help"}
+    options = {it for word in commands for it in re.findall(r" (--[a-z-]+)", help_of(word))}
+    names = [*(f"rankwatch {it}" for it in commands), *(f"`{it}" for it in rankwatch.__all__)]
+    reference = (ROOT / "docs/reference.md").read_text()
+    assert len(options) > 10
+    assert [it for it in [*names, *options - {"--help"}] if it not in reference] == []
+
+
+def test_links_lead_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings}
+
+    broken = []
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!http)(.*?)\)", page.read_text()):
+            file, _, anchor = link.partition("#")
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, link))
+    assert broken == []
