@@ -33,7 +33,7 @@ def main(address: str, parallel: str, size_name: str, batch: str) -> None:
                 state = rankwatch.State(model=model, optimizer=optimizer)
             times = []
             for _ in range(UNTIMED + steps):
-                loss = example["learn"](model, optimizer, rows)
+                loss = example["learn"](model, optimizer, rows, clip=0)
                 for action in after:
                     state.commit() if state is not None and action == "commit" else loss.item()
                 times.append(time.perf_counter())

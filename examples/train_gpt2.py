@@ -114,10 +114,11 @@ def make_optimizer(model: nn.Module, rate: float) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, rate, betas=(0.9, 0.95), fused=True)
 
 
-def learn(model: nn.Module, optimizer: torch.optim.Optimizer, rows: Tensor) -> Tensor:
+def learn(model: nn.Module, optimizer: torch.optim.Optimizer, rows: Tensor, clip: float) -> Tensor:
     loss = model(rows)
     loss.backward()
-    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    if clip:
+        nn.utils.clip_grad_norm_(model.parameters(), clip)
     optimizer.step()
     optimizer.zero_grad()
     return loss.detach()
@@ -165,6 +166,7 @@ def parse() -> tuple[argparse.Namespace, numpy.ndarray, numpy.ndarray]:
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch", type=int, default=8, help="sequences on each rank")
     parser.add_argument("--rate", type=float, default=6e-4)
+    parser.add_argument("--clip", type=float, default=1.0, help="the largest gradient norm, or 0")
     parser.add_argument("--dropout", type=float, default=0.1)
     parser.add_argument("--evaluate-every", type=int, default=20, metavar="STEPS")
     parser.add_argument("--export", type=Path, metavar="FILE", help="for the final weights")
@@ -208,7 +210,8 @@ def main() -> None:
     while state.step < options.steps:
         if is_victim and state.step == options.kill_at:
             os.kill(os.getpid(), signal.SIGKILL)
-        loss = learn(model, optimizer, draw(training, options.batch, size, state.step, device))
+        rows = draw(training, options.batch, size, state.step, device)
+        loss = learn(model, optimizer, rows, options.clip)
         scheduler.step()
         state.step += 1
         # Before the loss is read, so that the commit's work hides behind the GPU's.
