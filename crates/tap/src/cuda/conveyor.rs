@@ -17,7 +17,7 @@ use rankwatch_core::cause::Cause;
 use super::{driver, is_fatal};
 use crate::{fault, threads};
 
-const PIECE: usize = 16 << 20;
+const PIECE: usize = 32 << 20;
 /// How long the exit waits for a conveyor to get out of the driver.
 const PATIENCE: Duration = Duration::from_millis(500);
 
