@@ -16,8 +16,6 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-pytestmark = pytest.mark.core
-
 SAMPLE = Path(__file__).parent / "samples" / "save-format-1"
 
 
@@ -47,6 +45,7 @@ def test_no_save_means_a_fresh_start(tmp_path):
     assert [it.name for it in tmp_path.iterdir()] == ["notes.txt"]
 
 
+@pytest.mark.core
 def test_plain_values_reach_both_readers(tmp_path):
     values = {
         "step": 3,
@@ -64,7 +63,7 @@ def test_plain_values_reach_both_readers(tmp_path):
             assert_same(read[name], values[name])
 
 
-@pytest.mark.parametrize("how", ["ddp", "fsdp"])
+@pytest.mark.parametrize("how", ["ddp", pytest.param("fsdp", marks=pytest.mark.core)])
 def test_a_save_resumes_exactly_or_resharded(how, tmp_path, capfd):
     folder = tmp_path / "state"
 
@@ -116,6 +115,7 @@ def test_a_save_resumes_exactly_or_resharded(how, tmp_path, capfd):
     assert how != "ddp" or sizes[1] < sizes[0] / 3
 
 
+@pytest.mark.slow
 def test_shards_move_between_meshes_and_into_a_plain_model(tmp_path):
     def main(rank):
         Slots().commit(values := train(make("hsdp"), 1)).save(tmp_path)
@@ -143,6 +143,7 @@ def sample_values(rank):
     return {"layer": layer, "step": 0, "own": None, "scale": torch.nn.Parameter(torch.zeros(()))}
 
 
+@pytest.mark.core
 def test_format_1_is_still_read(tmp_path):
     def main(rank):
         assert disk.restore(tmp_path / "state", values := sample_values(rank), rank, 2)

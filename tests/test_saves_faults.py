@@ -46,7 +46,7 @@ def contents(folder):
     return {it: it.read_bytes() for it in folder.rglob("*") if it.is_file()}
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_kill_at_any_point_leaves_one_whole_save(victim, tmp_path):
     def die_at_the_nth_change(rank):
         def hook(event, arguments):

@@ -15,7 +15,7 @@ import torch
 from rankwatch._state import buckets, snapshot
 from rankwatch._state.errors import StateError
 from support.slots import Slots, assert_same, on_ranks
-from support.training import Net, fingerprint, make, train
+from support.training import Net, fingerprint, make, spread, train
 from torch import nn
 
 pytestmark = pytest.mark.core
@@ -282,6 +282,43 @@ def test_three_ranks_resume_bit_for_bit():
         # The model is one for which the order of the buckets matters.
         buckets.replay = lambda *_: None
         assert not resumes_exactly("ddp", [2])
+
+    on_ranks(3, main)
+
+
+@pytest.mark.slow
+def test_zero_sparse_gradients_and_a_communication_hook_resume_bit_for_bit():
+    def build(rank):
+        torch.manual_seed(0)
+        inner = nn.Sequential(nn.Embedding(20, 8, sparse=True), Net())
+        inner[1].middle[1].bias.requires_grad_(False)
+        model = spread(inner, "ddp")
+        zero = ZeroRedundancyOptimizer(inner[1].parameters(), torch.optim.Adam, lr=0.01)
+        plain = torch.optim.SGD(inner[0].parameters(), lr=0.01)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(zero, 0.5)
+        hooked = spread(Net(), "ddp")
+        hooked.register_comm_hook(None, fp16_compress_hook)
+        plain.add_param_group({"params": hooked.parameters()})
+        torch.manual_seed(rank)
+        return {"models": [model, hooked], "steppers": [zero, plain, scheduler]}
+
+    def advance(values, steps):
+        (model, hooked), steppers = values["models"], values["steppers"]
+        for _ in range(steps):
+            (model(torch.randint(20, (4,))) * hooked(torch.randn(4, 8))).mean().backward()
+            for it in steppers:
+                it.step()
+            model.zero_grad()
+            hooked.zero_grad()
+        return fingerprint(model), fingerprint(hooked)
+
+    def main(rank):
+        advance(values := build(rank), 2)
+        slots = Slots().commit(values)
+        assert advance(values, 2) == advance(slots.restore(build(rank)), 2)
+
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+    from torch.distributed.optim import ZeroRedundancyOptimizer
 
     on_ranks(3, main)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from . import loaders, shards
+from . import loaders, shards, zero
 from .skeleton import Saved
 
 #: The keys and positions that lead to a value, as torch.distributed.checkpoint spells them.
@@ -57,10 +57,12 @@ def describe(value: Any, above: tuple[int, ...] = ()) -> Any:
 
 
 def _state_dict(value: Any) -> Any:
-    """Detaching a DTensor takes 20 microseconds, and a commit only reads its local tensor."""
+    if zero.is_zero(value):
+        return zero.take(value)
     is_stock = getattr(value.state_dict, "__func__", None) is torch.nn.Module.state_dict
     if not is_stock or not shards.is_dtensor(next(value.parameters(), None)):
         return value.state_dict()
+    # Detaching a DTensor takes 20 microseconds, and a commit only reads its local tensor.
     state, dtensor = value.state_dict(keep_vars=True), shards.dtensor_class()
     for key, item in state.items():
         if type(item) is not dtensor and isinstance(item, torch.Tensor):

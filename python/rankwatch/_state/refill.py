@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import generators, loaders, shards
+from . import generators, loaders, shards, zero
 from .errors import Misfit, one_line
 from .objects import ATOMS, Path, children, dotted, is_stateful, step
 from .skeleton import Saved
@@ -153,6 +153,8 @@ def _load(saved: Saved, live: Any, where: str) -> None:
     try:
         if loaders.is_loader(live):
             loaders.load(live, saved.state, saved.extra or [], where)
+        elif zero.is_zero(live):
+            zero.load(live, saved.state)
         else:
             live.load_state_dict(saved.state)
     except (torch.distributed.DistError, torch.OutOfMemoryError):
