@@ -33,6 +33,8 @@ const EVIDENCE: Duration = Duration::from_millis(1500);
 const RECHECK: Duration = Duration::from_millis(500);
 /// How long finished ranks wait for ranks that have never joined.
 const LATECOMERS: Duration = Duration::from_secs(10);
+/// How long they wait for keepers that do not answer, if those never count as unreachable.
+const UNHEARD: Duration = Duration::from_secs(60);
 
 /// A survey and its circumstances.
 pub struct Case<'a> {
@@ -106,6 +108,8 @@ const LOOK: Question = Question { look: true, history: None, status: false };
 impl Judge {
     pub fn decide(&mut self, case: &Case) -> Decision {
         let mut decision = Decision::default();
+        let unheard = case.picture.lost.matching(|loss| loss.how == Lost::Silent);
+        decision.ruling.vouched = (unheard | &case.picture.quiet) & &case.picture.covered;
         let mut finding = Finding::Nothing;
         match liveness::find(case.picture, case.terms.unreachable) {
             // A worker can outlive its sidecar, and does for as long as no call fails.
@@ -294,7 +298,10 @@ impl Judge {
         });
         let patience = case.terms.grace.map_or(LATECOMERS, |grace| grace.min(LATECOMERS));
         let expected = case.expects_others && !unknown.is_empty() && !given_up;
-        finished.is_some_and(|finished| !expected || finished >= patience)
+        // A goodbye would not reach them, and they would take this side for dead.
+        let unheard = !picture.awaited().is_empty()
+            && (case.terms.unreachable.is_some() || finished < Some(UNHEARD));
+        !unheard && finished.is_some_and(|finished| !expected || finished >= patience)
     }
 }
 
@@ -330,6 +337,7 @@ fn rule_on_fault(
     let gone = [Trait::Ended, Trait::Exiting, Trait::Frozen].map(|it| picture.with(it));
     let gone = gone.iter().collect::<RankSet>() | &picture.gone(Lost::Closed);
     let reformed = picture.with(Trait::Reformed).len() == u64::from(case.world_size);
+    let hopeless = hopeless || matches!(alarm.claim.cause, Cause::Unreachable(_));
     let fate = if reformed && complete && case.terms.policy != Policy::Teardown {
         Fate::Closed
     } else if hopeless || !(reformed || gone.is_empty()) {

@@ -107,11 +107,17 @@ pub struct Alarm {
     pub claim: Claim,
     /// The last calls that the culprit finished. The others are about to finish them too.
     pub finished: Vec<Spot>,
+    /// The lowest rank of this side, if the fault was found while other ranks were cut off.
+    pub side: Option<Rank>,
 }
 
 impl Alarm {
     pub fn file_name(&self) -> String {
-        incident::file_name(&self.job, self.attempt, self.number)
+        let name = incident::file_name(&self.job, self.attempt, self.number);
+        match (self.side, name.strip_suffix(".json")) {
+            (Some(side), Some(stem)) => format!("{stem}-side{side}.json"),
+            _ => name,
+        }
     }
 }
 
@@ -120,6 +126,8 @@ pub struct Ruling {
     pub wave: Wave,
     /// Ranks whose wait starts afresh, because whom they wait for may take its time.
     pub excused: RankSet,
+    /// Ranks that answered, though a link to them is broken.
+    pub vouched: RankSet,
     pub warning: Option<Warning>,
     pub fault: Option<FaultRuling>,
     pub commits: Option<Decree>,

@@ -25,6 +25,8 @@ pub struct Picture {
     pub lost: Cohorts<Loss>,
     /// Ranks that a neighbour does hear.
     pub heard: RankSet,
+    /// Ranks that a neighbour does not hear, and has not given up yet.
+    pub quiet: RankSet,
     pub groups: BTreeMap<GroupId, GroupPicture>,
     pub lanes: BTreeMap<Lane, LanePicture>,
     /// The oldest open call of each rank in each lane.
@@ -39,6 +41,7 @@ pub struct Picture {
     pub claims: Vec<Claim>,
     /// Only in a fault, or when the survey asks for a look.
     pub scenes: BTreeMap<Scene, Extras>,
+    /// Only for ranks that are blamed or have failed, since no two hosts would merge.
     pub hosts: Cohorts<String>,
     pub commits: Poll,
     /// Only for a status: the percentage of time that ranks spend waiting.
@@ -193,6 +196,7 @@ impl Picture {
         self.traits.merge(other.traits);
         self.lost.merge(other.lost);
         self.heard |= &other.heard;
+        self.quiet |= &other.quiet;
         merge_maps(&mut self.groups, other.groups, |a, b| a.destroyed.merge(b.destroyed));
         merge_maps(&mut self.lanes, other.lanes, |a, mut b| {
             a.issued.merge(b.issued);
@@ -249,6 +253,16 @@ impl Picture {
     /// The ranks that were lost in this way, and that no keeper hears.
     pub fn gone(&self, how: Lost) -> RankSet {
         self.lost.matching(|loss| loss.how == how) - &self.covered - &self.heard
+    }
+
+    /// The ranks that no keeper hears, and that may yet turn out to be there.
+    pub fn awaited(&self) -> RankSet {
+        &self.quiet - &self.covered - &self.heard - &self.gone(Lost::Goodbye)
+    }
+
+    /// The ranks that may be alive on the other side of a partition.
+    pub fn cut_off(&self) -> RankSet {
+        self.awaited() | &self.gone(Lost::Silent)
     }
 
     pub fn group(&self, lane: Lane) -> Option<&Group> {

@@ -8,7 +8,7 @@ use crate::duration::show;
 use crate::incident::{Cohort, FORMAT, Incident};
 use crate::judge::Case;
 use crate::mesh_message::{Alarm, Warning};
-use crate::picture::{Picture, Wait, Waiters};
+use crate::picture::{Lost, Picture, Wait, Waiters};
 use crate::ranks::RankSet;
 use crate::stack::at;
 use crate::text::first_line;
@@ -68,7 +68,13 @@ fn cohorts(picture: &Picture, claim: &Claim, world_size: u32) -> Vec<Cohort> {
     let seen: RankSet = cohorts.iter().map(|cohort| &cohort.ranks).collect();
     let unseen = RankSet::all(world_size) - &seen;
     let lost = &unseen & &picture.lost.ranks();
-    for (ranks, doing) in [(&unseen - &lost, "not heard from"), (lost, "gone, with its keeper")] {
+    let silent = &lost & &picture.gone(Lost::Silent);
+    let absentees = [
+        (&unseen - &lost, "not heard from"),
+        (&lost - &silent, "gone, with its keeper"),
+        (silent, "out of reach"),
+    ];
+    for (ranks, doing) in absentees {
         if !ranks.is_empty() {
             cohorts.push(Cohort { ranks, doing: doing.to_owned(), ..Cohort::default() });
         }
@@ -102,10 +108,13 @@ fn whereabouts(picture: &Picture, ranks: &RankSet) -> String {
         let (is, loader) = (these.verb("is", "are"), loader.unwrap_or_default());
         format!("{these} {is}{}, {}{loader}", at(&scene.stack), scene.doing)
     });
-    let unseen = ranks - &picture.covered;
+    let cut_off = ranks & &picture.cut_off();
+    let unseen = ranks - &picture.covered - &cut_off;
+    let cut_off = (!cut_off.is_empty())
+        .then(|| format!("{cut_off} {} out of reach", cut_off.verb("is", "are")));
     let unseen = (!unseen.is_empty())
         .then(|| format!("{unseen} {} not reached init_process_group", unseen.verb("has", "have")));
-    list(seen.chain(unseen))
+    list(seen.chain(cut_off).chain(unseen))
 }
 
 fn summary(picture: &Picture, claim: &Claim) -> String {

@@ -27,7 +27,7 @@ fn alarmed(finished: &[Spot]) -> Node {
     node.journal.record(Duration::ZERO, call(), Progress::Running.into());
     let claim = Claim { culprits: RankSet::one(1), cause: Cause::Declared(Raised::default()) };
     let (job, finished) = (String::new(), finished.to_vec());
-    let alarm = Alarm { job, attempt: 0, number: 0, time: 0.0, claim, finished };
+    let alarm = Alarm { job, attempt: 0, number: 0, time: 0.0, claim, finished, side: None };
     node.handle(Event::Heard(1, Message::Alarm(alarm)));
     node
 }

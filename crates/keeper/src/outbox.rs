@@ -1,16 +1,19 @@
 //! Reads and writes on sockets that must never block the keeper.
 
+use std::collections::VecDeque;
 use std::io::{ErrorKind, Read, Write};
 
 /// A peer that leaves this much unread is not coming back for it.
 const MOST: usize = 128 << 20;
+/// The room that is kept after a burst.
+const USUAL: usize = 64 << 10;
 
 #[derive(Default)]
-pub struct Outbox(Vec<u8>);
+pub struct Outbox(VecDeque<u8>);
 
 impl Outbox {
     pub fn push(&mut self, bytes: &[u8]) {
-        self.0.extend_from_slice(bytes);
+        self.0.extend(bytes);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -25,12 +28,13 @@ impl Outbox {
     /// that the peer sent.
     pub fn flush(&mut self, socket: &mut impl Write) {
         while !self.0.is_empty() {
-            match socket.write(&self.0) {
+            match socket.write(self.0.as_slices().0) {
                 Ok(written) if written > 0 => drop(self.0.drain(..written)),
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 _ => return,
             }
         }
+        self.0.shrink_to(USUAL);
     }
 }
 

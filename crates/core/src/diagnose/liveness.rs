@@ -16,10 +16,12 @@ pub fn find(picture: &Picture, unreachable: Limit) -> Option<Claim> {
     // A rank with which calls still finish is there, whatever has happened to the mesh.
     for (lane, _) in picture.lanes.iter().filter(|(_, it)| it.idle.is_some_and(|it| it < limit)) {
         silent = match (lane.route, picture.group(*lane)) {
+            _ if silent.is_empty() => return None,
             (Route::All, Some(group)) => silent - &group.members,
             (Route::Pair { from, to, .. }, _) => silent - &RankSet::from_iter([from, to]),
             _ => silent,
         };
     }
-    (!silent.is_empty()).then_some(Claim { culprits: silent, cause: Cause::Unreachable(limit) })
+    let given_up = !silent.is_subset(&picture.quiet);
+    given_up.then_some(Claim { culprits: silent, cause: Cause::Unreachable(limit) })
 }

@@ -1,5 +1,7 @@
 //! Ranks that disagree on one call.
 
+use std::collections::BTreeSet;
+
 use crate::call::{Route, Signature, Spot, UNNUMBERED};
 use crate::cause::{Cause, Claim};
 use crate::picture::{History, Picture, Trait};
@@ -42,11 +44,13 @@ pub fn find(picture: &Picture, asked: Spot) -> Option<Mismatch> {
     let histories = &picture.histories;
     let at =
         |seq| histories.iter().filter_map(move |(it, ranks)| Some((signature_at(it, seq)?, ranks)));
-    let earliest = histories.iter().map(|(history, _)| history.first).min()?;
+    let places =
+        histories.iter().flat_map(|(it, _)| (it.first..=u64::MAX).take(it.signatures.len()));
+    let places: BTreeSet<_> = places.collect();
     let differs = |&seq: &u64| at(seq).any(|(a, _)| at(seq).any(|(b, _)| a.conflicts(b)));
 
     let mut sides = Cohorts::default();
-    let (seq, culprits) = match (earliest..=asked.seq).find(differs) {
+    let (seq, culprits) = match places.into_iter().find(differs) {
         Some(seq) => {
             at(seq).for_each(|(signature, ranks)| sides.add(Some(signature), ranks));
             (seq, sides.minority())

@@ -53,11 +53,12 @@ pub(super) struct Fault {
 }
 
 impl Node {
-    pub(super) fn raise(&mut self, number: FaultNumber, claim: Claim) {
+    pub(super) fn raise(&mut self, number: FaultNumber, claim: Claim, side: Option<Rank>) {
         let (job, attempt) = (self.terms.job.clone(), self.terms.attempt);
         let own = claim.culprits == RankSet::one(self.me.rank);
         let finished = if own { self.journal.last_finished() } else { Vec::new() };
-        self.sound(None, Alarm { job, attempt, number, time: self.unix_time, claim, finished });
+        let time = self.unix_time;
+        self.sound(None, Alarm { job, attempt, number, time, claim, finished, side });
     }
 
     /// Opens the fault, unless it is old news.
@@ -210,7 +211,9 @@ impl Node {
         let me = RankSet::one(self.me.rank);
         let (scene, extras) = self.scene(&fault.snapshot, fault.sighting.as_ref(), Some(fault));
         picture.scenes.insert(scene, extras);
-        picture.hosts.add(self.me.host.clone(), &me);
+        if fault.own.is_some() || fault.alarm.claim.culprits.contains(self.me.rank) {
+            picture.hosts.add(self.me.host.clone(), &me);
+        }
         if fault.own.is_some() {
             picture.calls_made.add(fault.calls_made, &me);
         }
@@ -232,16 +235,20 @@ impl Node {
         let Some(fault) = self.fault.as_mut().filter(|fault| fault.alarm.number == number) else {
             return;
         };
-        // The worker has been told the file's name, so that stays.
-        fault.alarm.claim = ruling.alarm.claim;
-        fault.alarm.time = ruling.alarm.time;
+        let other_side = fault.announced && fault.alarm.side != ruling.alarm.side;
+        // Where a partition heals, each side keeps the verdict that it has printed.
+        if !other_side {
+            // The worker has been told the file's name, so that stays.
+            fault.alarm.claim = ruling.alarm.claim;
+            fault.alarm.time = ruling.alarm.time;
+        }
         fault.complete |= ruling.complete;
         if let Some(clean) = ruling.clean
             && !std::mem::replace(&mut fault.settled, true)
         {
             self.actions.push(Action::Tell(ToWorker::Settled { number, clean }));
         }
-        if let Some(newer) = ruling.incident {
+        if let Some(newer) = ruling.incident.filter(|_| !other_side) {
             // Evidence is not given up just because its keeper has left since.
             let incident = match fault.incident.take() {
                 Some(older) if !fault.covered.is_subset(&ruling.covered) => older,

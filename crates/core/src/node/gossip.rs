@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use crate::Time;
-use crate::links::{self, HEARTBEAT, Peer};
+use crate::links::{self, HEARTBEAT, Obstacle, Peer};
 use crate::mesh_message::{Message, Ruling};
 use crate::picture::Lost;
 use crate::ranks::{Rank, RankSet};
 use crate::tally::Tally;
 use crate::worker_message::ToWorker;
 
+use super::surveys::REPEAT;
 use super::{Action, Node};
 
 const TALLY_EVERY: Duration = Duration::from_millis(100);
@@ -23,6 +24,7 @@ pub(super) struct Pace {
     /// When a call with every rank first finished.
     met_everyone_at: Option<Time>,
     links_checked: bool,
+    pub obstacle: Option<Obstacle>,
 }
 
 impl Node {
@@ -85,12 +87,14 @@ impl Node {
     }
 
     pub(super) fn send(&mut self, to: Rank, message: Message) {
-        self.actions.push(Action::Send(to, message));
+        self.actions.push(Action::Send(vec![to], message));
     }
 
     pub(super) fn flood(&mut self, except: Option<Rank>, message: &Message) {
-        let others = self.links.connected().filter(|rank| Some(*rank) != except);
-        self.actions.extend(others.map(|rank| Action::Send(rank, message.clone())));
+        let others: Vec<_> = self.links.connected().filter(|rank| Some(*rank) != except).collect();
+        if !others.is_empty() {
+            self.actions.push(Action::Send(others, message.clone()));
+        }
     }
 
     fn route(&mut self, to: Rank, tally: Tally) {
@@ -120,7 +124,7 @@ impl Node {
         }
     }
 
-    fn never_linked(&self) -> RankSet {
+    pub(super) fn never_linked(&self) -> RankSet {
         let expected = links::neighbours(self.me.rank, self.world_size).into_iter();
         expected.filter(|rank| !self.links.was_ever_open(*rank)).collect()
     }
@@ -148,10 +152,17 @@ impl Node {
         let (missing, checked) = (self.never_linked(), self.pace.links_checked);
         self.pace.links_checked = true;
         if !checked && !missing.is_empty() && self.pace.met_everyone_at.is_some() && self.speaks() {
+            let advice = match self.pace.obstacle {
+                Some(Obstacle::Version) => "Some ranks run another version of rankwatch.",
+                Some(Obstacle::Token) => "RANKWATCH_TOKEN is not the same on all ranks.",
+                None => {
+                    "Check that every rank runs under the same version of rankwatch, and that the \
+                     hosts can reach each other's ports (--ports)."
+                }
+            };
             self.actions.push(Action::Warn(format!(
                 "rank {} has no mesh link to {missing}, so faults there may only be noticed by a \
-                 timeout. Check that every rank runs under the same version of rankwatch, and \
-                 that the hosts can reach each other's ports (--ports).",
+                 timeout. {advice}",
                 self.me.rank
             )));
         }
@@ -159,10 +170,7 @@ impl Node {
 
     /// Whether this is the keeper that writes and prints for its host.
     pub(super) fn speaks(&self) -> bool {
-        let me = &self.me;
-        !self.links.lively(self.now).any(|peer| {
-            peer.rank < me.rank && peer.host == me.host && peer.report_dir == me.report_dir
-        })
+        !self.links.has_spokesman(self.now, &self.me)
     }
 
     pub(super) fn follow(&mut self, from: Option<Rank>, ruling: Box<Ruling>) {
@@ -172,6 +180,7 @@ impl Node {
         }
         *latest = ruling.wave.number;
         self.flood(from, &Message::Ruling(ruling.clone()));
+        self.links.vouch(self.now + REPEAT, &ruling.vouched);
         if ruling.excused.contains(self.me.rank) {
             self.journal.excused_at = self.now;
         }

@@ -22,7 +22,7 @@ use crate::commit::Slot;
 use crate::incident::Incident;
 use crate::journal::Journal;
 use crate::judge::Judge;
-use crate::links::{Links, Peer};
+use crate::links::{Links, Obstacle, Peer};
 use crate::mesh_message::{Message, Question, Wave};
 use crate::picture::Lost;
 use crate::ranks::Rank;
@@ -51,7 +51,9 @@ pub enum Event {
         world_size: u32,
     },
     Linked(Peer),
+    /// The neighbour's keeper has gone. A link that only breaks is silent until it is back.
     Unlinked(Rank),
+    Obstructed(Obstacle),
     Heard(Rank, Message),
     Worker(FromWorker),
     /// How long the worker's heartbeat has stood still, and whether a debugger holds it.
@@ -84,7 +86,7 @@ pub enum Event {
 
 #[derive(Debug)]
 pub enum Action {
-    Send(Rank, Message),
+    Send(Vec<Rank>, Message),
     Tell(ToWorker),
     /// Find out where the worker is, and answer with [`Event::Sighted`].
     Look,
@@ -245,6 +247,7 @@ impl Node {
             }
             Event::Linked(peer) => self.link(peer),
             Event::Unlinked(rank) => self.unlink(rank, Lost::Closed),
+            Event::Obstructed(obstacle) => self.pace.obstacle = Some(obstacle),
             Event::Heard(rank, message) => self.hear(rank, message),
             Event::Worker(message) => self.hear_worker(message),
             Event::Pulse { silent, traced } => self.feel_pulse(silent, traced),

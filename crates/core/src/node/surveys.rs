@@ -14,7 +14,13 @@ use crate::survey::{BUDGET, Survey};
 use super::{Action, Node};
 
 /// How often a node asks again while something stays wrong.
-const REPEAT: Duration = Duration::from_millis(1000);
+pub(super) const REPEAT: Duration = Duration::from_millis(1000);
+/// How often surveys may find nothing. In a large job, some rank is always beginning to wait.
+const IDLE_PACE: Duration = Duration::from_millis(200);
+/// So much of that pace can be saved up, so that a small job never waits for it.
+const IDLE_CREDIT: Duration = Duration::from_secs(4);
+/// How long after its last survey a leader is expected to lead the next.
+const REIGN: Duration = Duration::from_millis(1500);
 /// How long a survey waits for this worker's stack.
 const LOOK_PATIENCE: Duration = Duration::from_millis(1200);
 /// How long a survey waits for this worker to cancel.
@@ -30,6 +36,11 @@ pub(super) struct Asking {
     unanswered: bool,
     /// The oldest stalled call that a survey has shown, or that this node has asked about.
     shown: Vec<u64>,
+    /// How many neighbours were missed at the last look.
+    missed: usize,
+    last_leader: Option<(Rank, Time)>,
+    /// When the surveys that found nothing would have been through, at their pace.
+    paid_at: Time,
 }
 
 impl Node {
@@ -38,7 +49,15 @@ impl Node {
     }
 
     pub(super) fn leads(&self) -> bool {
-        !self.links.lively(self.now).any(|peer| peer.rank < self.me.rank)
+        self.links.lively(self.now).next().is_none_or(|lowest| self.me.rank < lowest)
+    }
+
+    /// A lower leader that makes a survey by this one useless. While the mesh forms, a share of
+    /// all ranks has no lower neighbour yet, and each of them would survey all the others.
+    fn outranks(&self, leader: Rank) -> Option<Rank> {
+        let (lower, seen_at) = self.asking.last_leader?;
+        let outranked = lower < leader && self.since(seen_at) < REIGN;
+        (outranked && !self.never_linked().is_empty()).then_some(lower)
     }
 
     /// Asks for a survey that sees this node as it is now.
@@ -70,14 +89,17 @@ impl Node {
                 |it| spent(it, own.waited) && !spent(it, own.waited.saturating_sub(quiet));
             renew || crossed(limit) || crossed(self.terms.warn_after)
         });
+        let missed = self.links.missed(self.now, self.terms.unreachable);
+        let bereaved = missed > std::mem::replace(&mut self.asking.missed, missed);
         let worried = !stalled.is_empty()
             || self.asking.unanswered
             || self.commits.paused
             || self.journal.failed().is_some()
-            || self.links.misses_someone(self.now, self.terms.unreachable)
+            || missed > 0
+            || self.links.quiet(self.now).next().is_some()
             || self.worker.reaped_at.is_some()
             || self.fault.as_ref().is_some_and(|fault| !fault.complete);
-        if self.worker.exit.is_none() && (news || deadline_passed) {
+        if bereaved || (self.worker.exit.is_none() && (news || deadline_passed)) {
             self.ask();
         } else if worried && quiet >= REPEAT {
             // The last request may have been lost with a leader, so this one must look new.
@@ -94,20 +116,25 @@ impl Node {
         question: Question,
         budget: Duration,
     ) {
-        let latest = self.waves.entry(wave.leader).or_default();
-        if wave.number <= *latest {
+        if self.waves.get(&wave.leader) >= Some(&wave.number) {
             if let (Some(survey), Some(from)) = (self.surveys.get_mut(&wave), parent) {
                 survey.answered_by(from);
             }
             return;
         }
-        *latest = wave.number;
+        if let (Some(lower), Some(from), false) =
+            (self.outranks(wave.leader), parent, question.status)
+        {
+            let picture = Box::new(Picture { covered: RankSet::one(lower), ..Picture::default() });
+            return self.send(from, Message::Reply { wave, picture });
+        }
+        self.waves.insert(wave.leader, wave.number);
         if !question.status {
             self.asking.unanswered = false;
             self.asking.quiet_since = self.now;
+            self.asking.last_leader = Some((wave.leader, self.now));
         }
-        let others = self.links.lively(self.now).map(|peer| peer.rank);
-        let awaited = others.filter(|rank| Some(*rank) != parent).collect();
+        let awaited = self.links.lively(self.now).filter(|rank| Some(*rank) != parent).collect();
         let survey = Survey::new(self.now, parent, question, budget, awaited);
         self.flood(parent, &Message::Query { wave, question, budget: survey.onward_budget() });
         self.surveys.insert(wave, survey);
@@ -133,9 +160,8 @@ impl Node {
         // A lone node finishes each survey at once, and may plan the next for right away.
         for _ in 0..4 {
             self.start_survey_if_due();
-            let quiet = self.links.quiet(self.now);
             for survey in self.surveys.values_mut() {
-                quiet.iter().for_each(|rank| survey.answered_by(rank));
+                self.links.quiet(self.now).for_each(|rank| survey.answered_by(rank));
             }
             let done = |(_, it): &(&Wave, &Survey)| it.is_done(self.now, self.is_ready_for(it));
             let done: Vec<_> = self.surveys.iter().filter(done).map(|(wave, _)| *wave).collect();
@@ -147,12 +173,13 @@ impl Node {
     }
 
     fn start_survey_if_due(&mut self) {
-        if !self.leads() {
+        if !self.leads() || self.outranks(self.me.rank).is_some() {
             self.planned = None;
             return;
         }
         let own = self.waves.get(&self.me.rank).copied().unwrap_or_default();
-        let asked = self.asking.wanted > own;
+        let affordable = self.fault.is_some() || self.asking.paid_at <= self.now + IDLE_CREDIT;
+        let asked = self.asking.wanted > own && affordable;
         let due = self.planned.is_some_and(|(at, _)| at <= self.now);
         if (asked || due) && self.surveys.values().all(|survey| survey.parent.is_some()) {
             let question = self.planned.take().map(|(_, question)| question).unwrap_or_default();
@@ -256,12 +283,15 @@ impl Node {
         let restarts = ruling.over && self.rule_on_sequel(picture, &mut ruling);
         if ruling != Ruling::default() {
             self.follow(None, Box::new(Ruling { wave, ..ruling }));
+        } else if self.planned.is_none() {
+            self.asking.paid_at = self.asking.paid_at.max(self.now) + IDLE_PACE;
         }
         if restarts {
             self.restart();
         }
         if let Some(claim) = decision.claim {
-            self.raise(self.fault_number, claim);
+            let side = (!picture.cut_off().is_empty()).then_some(self.me.rank);
+            self.raise(self.fault_number, claim, side);
         }
     }
 }

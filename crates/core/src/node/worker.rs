@@ -175,7 +175,7 @@ impl Node {
         let due = self.worker.held.take_if(|(at, ..)| *at <= now || in_fault);
         let Some((_, number, cause)) = due else { return };
         let claim = Claim { culprits: RankSet::one(self.me.rank), cause: cause.clone() };
-        self.raise(number, claim);
+        self.raise(number, claim, None);
         let cancelled = self.journal.unfinished().any(|open| open.status.cancelled);
         let Some(fault) = self.fault.as_mut().filter(|fault| fault.alarm.number == number) else {
             return;

@@ -46,13 +46,19 @@ pub struct Cluster<'a> {
     pub keepers: Vec<Keeper>,
     /// The time of one hop, in microseconds.
     pub latency: Range<u64>,
-    /// Ranks whose messages, to and from the others, are lost.
-    pub cut_off: RankSet,
     pub announced: Vec<Incident>,
+    /// The incident files, as on a file system that all hosts share.
+    pub files: BTreeMap<String, Incident>,
+    /// Keeps every message, once it is `Some`.
+    pub recording: Option<Vec<Message>>,
     pub warnings: Vec<String>,
     /// What the first alarm on the mesh said, and what the last ruling made of it.
     pub first_claim: Option<Claim>,
     pub last_claim: Option<Claim>,
+    /// No message passes between the two sides of each.
+    cuts: Vec<(RankSet, RankSet)>,
+    /// What a link sends again once it is back.
+    held: Vec<(Rank, Rank, Event)>,
     rng: fastrand::Rng,
     world_due: Option<Time>,
     /// By time, and then in the order of posting.
@@ -90,7 +96,10 @@ impl<'a> Cluster<'a> {
             world: World::new(program),
             keepers: (0..world_size).map(keeper).collect(),
             latency: 50..3000,
-            cut_off: RankSet::default(),
+            files: BTreeMap::new(),
+            recording: None,
+            cuts: Vec::new(),
+            held: Vec::new(),
             announced: Vec::new(),
             warnings: Vec::new(),
             first_claim: None,
@@ -151,6 +160,25 @@ impl<'a> Cluster<'a> {
         self.keepers[rank as usize].dead = true;
     }
 
+    pub fn cut(&mut self, one: &[Rank], other: &[Rank]) {
+        self.cuts.push((one.iter().copied().collect(), other.iter().copied().collect()));
+    }
+
+    pub fn cut_off(&mut self, side: &[Rank]) {
+        let others = (0..self.keepers.len() as Rank).filter(|rank| !side.contains(rank));
+        self.cut(side, &others.collect::<Vec<_>>());
+    }
+
+    /// A keeper that has ended in the meantime takes its last words with it.
+    pub fn heal(&mut self) {
+        self.cuts.clear();
+        for (from, to, event) in std::mem::take(&mut self.held) {
+            if !self.keepers[from as usize].dead || matches!(event, Event::Unlinked(_)) {
+                self.transmit(from, to, event);
+            }
+        }
+    }
+
     fn end_worker(&mut self, rank: Rank, signal: i32) {
         self.world.workers[rank as usize].die(Exit::Signal(signal));
         self.world_due = Some(self.now);
@@ -169,13 +197,17 @@ impl<'a> Cluster<'a> {
     }
 
     fn transmit(&mut self, from: Rank, to: Rank, event: Event) {
-        if self.cut_off.contains(from) == self.cut_off.contains(to) {
-            let hop = Duration::from_micros(self.rng.u64(self.latency.clone()));
-            let last = self.links.entry((from, to)).or_default();
-            *last = (self.now + hop).max(*last);
-            let at = *last;
-            self.post(at, to, Some(event));
+        let parts = |(one, other): &(RankSet, RankSet)| {
+            [(from, to), (to, from)].iter().any(|(a, b)| one.contains(*a) && other.contains(*b))
+        };
+        if self.cuts.iter().any(parts) {
+            return self.held.push((from, to, event));
         }
+        let hop = Duration::from_micros(self.rng.u64(self.latency.clone()));
+        let last = self.links.entry((from, to)).or_default();
+        *last = (self.now + hop).max(*last);
+        let at = *last;
+        self.post(at, to, Some(event));
     }
 
     fn run_workers(&mut self) {
@@ -227,7 +259,10 @@ impl<'a> Cluster<'a> {
                     }
                     _ => {}
                 }
-                self.transmit(rank, to, Event::Heard(rank, message));
+                for to in to {
+                    self.transmit(rank, to, Event::Heard(rank, message.clone()));
+                }
+                self.recording.iter_mut().for_each(|messages| messages.push(message.clone()));
             }
             Action::Tell(ToWorker::Fault(notice)) => {
                 if worker.exit.is_none() {
@@ -253,13 +288,16 @@ impl<'a> Cluster<'a> {
                 self.end_worker(rank, SIGKILL);
             }
             Action::Warn(text) => self.warnings.push(text),
-            Action::Report { incident, announce: true, .. } => self.announced.push(*incident),
-            Action::Report { .. } => {}
+            Action::Report { name, incident, announce, .. } => {
+                self.announced.extend(announce.then(|| (*incident).clone()));
+                self.files.insert(name, *incident);
+            }
+            Action::Say(_) | Action::Status(_) => {}
+            Action::Restart | Action::Save { .. } | Action::StopSaving => unreachable!(),
             Action::Finish(outcome) => {
                 keeper.outcome = Some(outcome);
                 self.close_links(rank);
             }
-            _ => {}
         }
     }
 }

@@ -13,32 +13,32 @@ use crate::cluster::{Cluster, SIGTERM};
 use crate::generate::LARGE;
 use crate::program::{FOREVER, INT32, Program, Request, Script, Step, ms};
 
-const GLOO: bool = false;
-const NCCL: bool = true;
-const FAILED: Option<Exit> = Some(Exit::Status(1));
+pub const GLOO: bool = false;
+pub const NCCL: bool = true;
+pub const FAILED: Option<Exit> = Some(Exit::Status(1));
 
-const fn seconds(seconds: u64) -> Duration {
+pub const fn seconds(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 
 /// A job whose ranks have formed the default group.
-fn job(world_size: u32, on_gpu: bool) -> Program {
+pub fn job(world_size: u32, on_gpu: bool) -> Program {
     let script = Script { main: vec![Step::Form(0)], ..Script::default() };
     let mut program = Program { scripts: vec![script; world_size as usize], ..Program::default() };
     program.add_group(RankSet::all(world_size), on_gpu);
     program
 }
 
-fn add_to_all(program: &mut Program, steps: &[Step]) {
+pub fn add_to_all(program: &mut Program, steps: &[Step]) {
     program.scripts.iter_mut().for_each(|script| script.main.extend_from_slice(steps));
 }
 
-fn all_reduce(group: GroupId) -> [Step; 2] {
+pub fn all_reduce(group: GroupId) -> [Step; 2] {
     [Step::Start(vec![Request::new(group, Route::All, Op::AllReduce, LARGE)]), Step::Wait]
 }
 
 /// Steps of 100 ms, each with an all_reduce.
-fn training(world_size: u32, steps: u32) -> Program {
+pub fn training(world_size: u32, steps: u32) -> Program {
     let mut program = job(world_size, GLOO);
     for _ in 0..steps {
         add_to_all(&mut program, &[Step::Python(ms(100))]);
@@ -80,14 +80,14 @@ fn run(program: &Program) -> Cluster<'_> {
 }
 
 #[track_caller]
-fn assert_untouched(cluster: &Cluster) {
+pub fn assert_untouched(cluster: &Cluster) {
     assert_eq!(cluster.first_notice(), None);
     assert!(cluster.exits().iter().all(|exit| *exit == Some(Exit::SUCCESS)));
 }
 
 /// Returns when the first rank heard.
 #[track_caller]
-fn assert_verdict(cluster: &Cluster, kind: &str, culprits: &[Rank]) -> Duration {
+pub fn assert_verdict(cluster: &Cluster, kind: &str, culprits: &[Rank]) -> Duration {
     let culprits: RankSet = culprits.iter().copied().collect();
     let incident = cluster.announced.first().expect("an incident");
     assert_eq!((incident.kind.as_str(), &incident.culprits), (kind, &culprits), "{incident:?}");
@@ -197,34 +197,6 @@ fn an_abort_in_a_call_that_differs_is_a_mismatch() {
     program.script(1).main.extend(aborts);
     add_to_all(&mut program, &all_reduce(0));
     assert_verdict(&run(&program), "mismatch", &[1]);
-}
-
-#[test]
-fn a_silent_host_becomes_unreachable() {
-    for host in [[0, 1], [4, 5]] {
-        let mut program = training(6, 10);
-        host.into_iter().for_each(|rank| program.script(rank).main.push(Step::Python(FOREVER)));
-        add_to_all(&mut program, &all_reduce(0));
-        let mut cluster = Cluster::new(&program, 0);
-        cluster.run_until(ms(1100));
-        host.into_iter().for_each(|rank| cluster.silence(rank));
-        cluster.run_until(seconds(60));
-        let heard_at = assert_verdict(&cluster, "unreachable", &host);
-        assert!((seconds(10)..seconds(13)).contains(&heard_at), "{heard_at:?}");
-        assert_eq!(cluster.exits().iter().filter(|exit| **exit == FAILED).count(), 4);
-    }
-}
-
-#[test]
-fn a_silent_host_is_no_fault_while_calls_with_it_finish() {
-    for host in [[0, 1], [4, 5]] {
-        let program = training(6, 300);
-        let mut cluster = Cluster::new(&program, 0);
-        cluster.run_until(seconds(1));
-        cluster.cut_off = RankSet::from_iter(host);
-        cluster.run_until(seconds(60));
-        assert_untouched(&cluster);
-    }
 }
 
 #[test]

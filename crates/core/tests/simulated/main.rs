@@ -6,7 +6,9 @@
 mod backend;
 mod cluster;
 mod directed;
+mod fuzz;
 mod generate;
+mod network;
 mod plant;
 mod program;
 mod property;

@@ -168,7 +168,7 @@ impl Keeper {
             if let Some(mesh) = &mut self.mesh {
                 let events = ready.iter().flat_map(|event| mesh.serve(self.now, event.token()));
                 events.for_each(|event| self.node.handle(event));
-                mesh.drop_strangers(self.now);
+                mesh.tend(self.now);
             }
             loop {
                 let actions = self.node.poll();
@@ -340,7 +340,7 @@ impl Keeper {
 
     fn act(&mut self, action: Action) -> Option<Outcome> {
         match action {
-            Action::Send(to, message) => self.mesh.as_mut()?.send(to, &message),
+            Action::Send(to, message) => self.mesh.as_mut()?.send(&to, &message),
             Action::Tell(message) => self.worker.tell(&message),
             Action::Look => {
                 self.looking_since.get_or_insert(self.now);
@@ -370,7 +370,7 @@ impl Keeper {
         if let Some((name, incident)) = outcome.incident {
             self.reporter.submit(Task::ErrorFile { name, incident, rank: self.node.me().rank });
         }
-        self.mesh.take().into_iter().for_each(Mesh::leave);
+        self.mesh.take().into_iter().for_each(|mesh| mesh.leave(self.now));
         self.disband(outcome.sweep);
         outcome.exit
     }

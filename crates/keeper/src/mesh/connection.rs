@@ -1,49 +1,86 @@
 //! One TCP connection between keepers, authenticated and encrypted with Noise (`NNpsk0`).
 //!
-//! The dialler sends the first handshake record and the listener the second. Then each end sends
-//! its [`Peer`], and messages follow. A record is a 16-bit length and that many bytes. Keys are
-//! fresh for each connection, so a recording gets no further than the second record.
+//! A record is a 16-bit length and that many bytes. The dialler sends a [`Knock`] and the first
+//! handshake record, and the listener the second or a [`Refusal`]. Then the dialler sends its
+//! [`Hello`], the listener answers with its own, and messages follow. Keys are fresh for each
+//! connection, so a recording gets no further than the handshake.
 
+use std::io::{ErrorKind, Read};
 use std::net::Shutdown;
 
 use mio::net::TcpStream;
 use rankwatch_core::Time;
-use rankwatch_core::links::Peer;
+use rankwatch_core::links::{Obstacle, Peer};
 use rankwatch_core::mesh_message::Message;
-use rankwatch_core::ranks::Rank;
 use rankwatch_core::wire::{self, Decoder};
+use serde::{Deserialize, Serialize};
 use snow::{Builder, HandshakeState, TransportState};
 
+use super::card::{Card, Knock, Refusal};
+use super::session::Stamp;
 use crate::outbox::{self, Outbox};
 
 const PATTERN: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
 const TAG: usize = 16;
 const HANDSHAKE_RECORD: usize = 32 + TAG;
+/// Has room for the longest path. No more than this is kept for a caller that is not yet proven.
+const LARGEST_HELLO: usize = 8 << 10;
 const LARGEST_RECORD: usize = u16::MAX as usize;
+const READ: usize = 16 << 10;
+/// How many reads one connection gets before the others, and the worker, have their turn.
+const READS_A_TURN: usize = 64;
 
-pub type Secret = [u8; 32];
-
-pub enum Arrival {
-    Peer(Peer),
-    Message(Rank, Message),
+/// A keeper's introduction. With the card, either end can dial again.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Hello {
+    pub peer: Peer,
+    pub card: Card,
 }
 
-enum Cipher {
-    Handshake(Box<HandshakeState>),
-    Transport(TransportState),
+pub struct Identity {
+    pub hello: Hello,
+    pub token: Vec<u8>,
+}
+
+pub enum Arrival {
+    Hello(Box<Hello>),
+    Message(Stamp, Box<Message>),
+}
+
+#[derive(Debug, PartialEq)]
+pub enum End {
+    /// Closed, reset, or sent something that a keeper of this job would not.
     Broken,
+    /// One end turned the other away.
+    Refused(Refusal),
+}
+
+enum Stage {
+    Accepted,
+    /// The listener has heard a knock.
+    Knocked(Box<HandshakeState>),
+    /// The dialler has knocked.
+    Dialled(Box<HandshakeState>),
+    Greeting(TransportState),
+    Talking(TransportState),
+    Ended,
 }
 
 pub struct Connection {
-    /// Known once the other end has proven itself.
-    pub peer: Option<Rank>,
-    pub dialled: bool,
+    pub socket: TcpStream,
     pub opened_at: Time,
-    socket: TcpStream,
-    cipher: Cipher,
+    stage: Stage,
     inbox: Vec<u8>,
     decoder: Decoder,
+    /// The stamp of the message that comes next.
+    stamp: Option<Stamp>,
     outbox: Outbox,
+}
+
+fn handshake(knock: &[u8], door: &Card, me: &Identity, dials: bool) -> Option<Box<HandshakeState>> {
+    let secret = door.secret(&me.token);
+    let builder = Builder::new(PATTERN.parse().ok()?).psk(0, &secret).ok()?.prologue(knock).ok()?;
+    if dials { builder.build_initiator() } else { builder.build_responder() }.ok().map(Box::new)
 }
 
 fn push_record(outbox: &mut Outbox, record: &[u8]) {
@@ -59,24 +96,49 @@ fn push_handshake(outbox: &mut Outbox, handshake: &mut HandshakeState) -> Option
 }
 
 impl Connection {
-    pub fn new(now: Time, socket: TcpStream, secret: &Secret, dialled: bool) -> Option<Self> {
-        let builder = Builder::new(PATTERN.parse().ok()?).psk(0, secret).ok()?;
-        let built = if dialled { builder.build_initiator() } else { builder.build_responder() };
-        let (mut handshake, mut outbox) = (built.ok()?, Outbox::default());
-        if dialled {
-            push_handshake(&mut outbox, &mut handshake)?;
+    pub fn accepted(now: Time, socket: TcpStream) -> Self {
+        let _ = socket.set_nodelay(true);
+        Self {
+            socket,
+            opened_at: now,
+            stage: Stage::Accepted,
+            inbox: Vec::new(),
+            decoder: Decoder::default(),
+            stamp: None,
+            outbox: Outbox::default(),
         }
-        let cipher = Cipher::Handshake(Box::new(handshake));
-        let (inbox, decoder) = (Vec::new(), Decoder::default());
-        Some(Self { peer: None, dialled, opened_at: now, socket, cipher, inbox, decoder, outbox })
     }
 
-    pub fn send(&mut self, message: &impl serde::Serialize) {
-        let (Cipher::Transport(cipher), Ok(frame)) = (&mut self.cipher, wire::encode(message))
-        else {
-            return;
-        };
-        for chunk in frame.chunks(LARGEST_RECORD - TAG) {
+    pub fn dial(now: Time, to: &Card, me: &Identity) -> Option<Self> {
+        let mut connection = Self::accepted(now, TcpStream::connect(to.address).ok()?);
+        let knock = Knock::write(to);
+        let mut handshake = handshake(&knock, to, me, true)?;
+        push_record(&mut connection.outbox, &knock);
+        push_handshake(&mut connection.outbox, &mut handshake)?;
+        connection.stage = Stage::Dialled(handshake);
+        Some(connection)
+    }
+
+    /// Whether the other host has answered, whatever its keeper does.
+    pub fn is_connected(&self) -> bool {
+        self.socket.peer_addr().is_ok()
+    }
+
+    pub fn is_congested(&self) -> bool {
+        !self.outbox.is_empty()
+    }
+
+    pub fn greet(&mut self, me: &Identity) {
+        self.write(&wire::encode(&me.hello).unwrap_or_default());
+    }
+
+    pub fn send(&mut self, stamp: Stamp, frame: &[u8]) {
+        self.write(&[&wire::encode(&stamp).unwrap_or_default(), frame].concat());
+    }
+
+    fn write(&mut self, bytes: &[u8]) {
+        let (Stage::Greeting(cipher) | Stage::Talking(cipher)) = &mut self.stage else { return };
+        for chunk in bytes.chunks(LARGEST_RECORD - TAG) {
             let mut record = vec![0; chunk.len() + TAG];
             if cipher.write_message(chunk, &mut record).is_ok() {
                 push_record(&mut self.outbox, &record);
@@ -88,70 +150,118 @@ impl Connection {
         }
     }
 
-    /// Reads and writes what it can. Returns what arrived, and whether the connection goes on.
-    pub fn serve(&mut self, me: &Peer) -> (Vec<Arrival>, bool) {
-        let mut arrivals = Vec::new();
-        loop {
-            let mut full = false;
-            let open = outbox::drain(&mut self.socket, |bytes| {
-                self.inbox.extend_from_slice(bytes);
-                full = self.inbox.len() > LARGEST_RECORD;
-                !full
-            });
-            let sound = self.take_records(me, &mut arrivals).is_some();
+    /// Reads and writes what it can, and says whether more may be waiting.
+    pub fn serve(&mut self, me: &Identity, arrivals: &mut Vec<Arrival>) -> Result<bool, End> {
+        // Reading comes first, because a socket gives its error only once.
+        let more = self.read(me, arrivals);
+        if self.is_congested() && self.is_connected() {
             self.outbox.flush(&mut self.socket);
-            if !(full && sound) {
-                return (arrivals, open && sound);
-            }
         }
+        more
     }
 
-    /// `None` if the other end has sent anything that a keeper of this job would not.
-    fn take_records(&mut self, me: &Peer, arrivals: &mut Vec<Arrival>) -> Option<()> {
-        while let Some(header) = self.inbox.first_chunk::<2>() {
-            let length = usize::from(u16::from_le_bytes(*header));
-            if matches!(self.cipher, Cipher::Handshake(_)) && length != HANDSHAKE_RECORD {
-                return None;
-            }
-            if self.inbox.len() < 2 + length {
-                break;
-            }
-            let record: Vec<u8> = self.inbox.drain(..2 + length).skip(2).collect();
-            self.take_record(me, &record)?;
-            if self.peer.is_none()
-                && let Some(peer) = self.decoder.take::<Peer>().ok()?
-            {
-                self.peer = Some(peer.rank);
-                arrivals.push(Arrival::Peer(peer));
-            }
-            while let Some(from) = self.peer
-                && let Some(message) = self.decoder.take().ok()?
-            {
-                arrivals.push(Arrival::Message(from, message));
-            }
-        }
-        Some(())
-    }
-
-    fn take_record(&mut self, me: &Peer, record: &[u8]) -> Option<()> {
-        let mut plain = vec![0; record.len()];
-        match std::mem::replace(&mut self.cipher, Cipher::Broken) {
-            Cipher::Handshake(mut handshake) => {
-                handshake.read_message(record, &mut plain).ok()?;
-                if !self.dialled {
-                    push_handshake(&mut self.outbox, &mut handshake)?;
+    fn read(&mut self, me: &Identity, arrivals: &mut Vec<Arrival>) -> Result<bool, End> {
+        let mut buffer = [0; READ];
+        for _ in 0..READS_A_TURN {
+            match (self.socket.read(&mut buffer).map_err(|error| error.kind()), &self.stage) {
+                (Ok(read @ 1..), _) => self.inbox.extend_from_slice(&buffer[..read]),
+                (Err(ErrorKind::Interrupted), _) => {}
+                (Err(ErrorKind::WouldBlock), _) => return Ok(false),
+                (Err(ErrorKind::ConnectionRefused), Stage::Dialled(_)) => {
+                    return Err(End::Refused(Refusal::Absent));
                 }
-                self.cipher = Cipher::Transport(handshake.into_transport_mode().ok()?);
-                self.send(me);
+                _ => return Err(End::Broken),
             }
-            Cipher::Transport(mut cipher) => {
-                let length = cipher.read_message(record, &mut plain).ok()?;
-                self.decoder.feed(&plain[..length]);
-                self.cipher = Cipher::Transport(cipher);
+            while let Some(record) = self.next_record()? {
+                self.take_record(me, &record, arrivals)?;
             }
-            Cipher::Broken => return None,
         }
-        Some(())
+        Ok(true)
+    }
+
+    fn next_record(&mut self) -> Result<Option<Vec<u8>>, End> {
+        let Some(header) = self.inbox.first_chunk::<2>() else { return Ok(None) };
+        let length = usize::from(u16::from_le_bytes(*header));
+        let expected = match self.stage {
+            Stage::Accepted => length == Knock::LENGTH,
+            Stage::Knocked(..) => length == HANDSHAKE_RECORD,
+            Stage::Dialled(..) => length == HANDSHAKE_RECORD || length == 1,
+            Stage::Greeting(_) => length <= LARGEST_HELLO,
+            Stage::Talking(_) | Stage::Ended => true,
+        };
+        if !expected {
+            return Err(End::Broken);
+        }
+        let record = self.inbox.get(2..2 + length).map(<[u8]>::to_vec);
+        Ok(record.inspect(|_| drop(self.inbox.drain(..2 + length))))
+    }
+
+    fn take_record(
+        &mut self,
+        me: &Identity,
+        record: &[u8],
+        arrivals: &mut Vec<Arrival>,
+    ) -> Result<(), End> {
+        match std::mem::replace(&mut self.stage, Stage::Ended) {
+            Stage::Accepted => {
+                let answer = Knock::read(record, &me.hello.card).ok_or(End::Broken)?;
+                answer.map_err(|refusal| self.refuse(refusal))?;
+                let handshake = handshake(record, &me.hello.card, me, false);
+                self.stage = Stage::Knocked(handshake.ok_or(End::Broken)?);
+            }
+            Stage::Knocked(mut handshake) => {
+                if handshake.read_message(record, &mut []).is_err() {
+                    return Err(self.refuse(Refusal::Obstacle(Obstacle::Token)));
+                }
+                push_handshake(&mut self.outbox, &mut handshake).ok_or(End::Broken)?;
+                self.stage = Stage::Greeting(handshake.into_transport_mode().or(Err(End::Broken))?);
+            }
+            Stage::Dialled(mut handshake) => {
+                if let [byte] = record {
+                    return Err(End::Refused(Refusal::from_byte(*byte).ok_or(End::Broken)?));
+                }
+                handshake.read_message(record, &mut []).or(Err(End::Broken))?;
+                self.stage = Stage::Greeting(handshake.into_transport_mode().or(Err(End::Broken))?);
+                self.greet(me);
+            }
+            Stage::Greeting(mut cipher) => {
+                self.decrypt(&mut cipher, record)?;
+                arrivals
+                    .push(Arrival::Hello(self.decoder.take().ok().flatten().ok_or(End::Broken)?));
+                self.stage = Stage::Talking(cipher);
+            }
+            Stage::Talking(mut cipher) => {
+                self.decrypt(&mut cipher, record)?;
+                self.take_messages(arrivals).or(Err(End::Broken))?;
+                self.stage = Stage::Talking(cipher);
+            }
+            Stage::Ended => return Err(End::Broken),
+        }
+        Ok(())
+    }
+
+    fn refuse(&mut self, refusal: Refusal) -> End {
+        push_record(&mut self.outbox, &[refusal.byte()]);
+        End::Refused(refusal)
+    }
+
+    fn decrypt(&mut self, cipher: &mut TransportState, record: &[u8]) -> Result<(), End> {
+        let mut plain = vec![0; record.len()];
+        let length = cipher.read_message(record, &mut plain).or(Err(End::Broken))?;
+        self.decoder.feed(&plain[..length]);
+        Ok(())
+    }
+
+    fn take_messages(&mut self, arrivals: &mut Vec<Arrival>) -> Result<(), wire::WireError> {
+        loop {
+            if self.stamp.is_none() {
+                self.stamp = self.decoder.take()?;
+            }
+            let Some(stamp) = self.stamp else { return Ok(()) };
+            let Some(message) = self.decoder.take()? else { return Ok(()) };
+            arrivals.push(Arrival::Message(stamp, message));
+            self.stamp = None;
+        }
     }
 
     /// Ends the output once it is all sent, and says whether the other end is still open.
@@ -161,78 +271,5 @@ impl Connection {
             let _ = self.socket.shutdown(Shutdown::Write);
         }
         outbox::drain(&mut self.socket, |_| true)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::io::{Read, Write};
-    use std::net::TcpListener;
-
-    use super::*;
-
-    fn sockets() -> (std::net::TcpStream, std::net::TcpStream) {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let dialler = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        (dialler, listener.accept().unwrap().0)
-    }
-
-    fn connection(socket: std::net::TcpStream, secret: u8, dialled: bool) -> Connection {
-        socket.set_nonblocking(true).unwrap();
-        socket.set_nodelay(true).unwrap();
-        Connection::new(Time::ZERO, TcpStream::from_std(socket), &[secret; 32], dialled).unwrap()
-    }
-
-    /// Serves both ends until the listener has a message or has hung up.
-    fn first_message(dialler: &mut Connection, listener: &mut Connection) -> Option<Message> {
-        loop {
-            dialler.serve(&Peer::default());
-            dialler.send(&Message::Ask { after: 7 });
-            let (arrivals, open) = listener.serve(&Peer::default());
-            let message = arrivals.into_iter().find_map(|arrival| match arrival {
-                Arrival::Message(_, message) => Some(message),
-                Arrival::Peer(_) => None,
-            });
-            if message.is_some() || !open {
-                return message;
-            }
-        }
-    }
-
-    #[test]
-    fn only_a_peer_with_the_secret_is_heard() {
-        for (secret, heard) in [(1, true), (2, false)] {
-            let (a, b) = sockets();
-            let (mut a, mut b) = (connection(a, secret, true), connection(b, 1, false));
-            let message = first_message(&mut a, &mut b);
-            assert_eq!(matches!(message, Some(Message::Ask { after: 7 })), heard);
-            assert_eq!(b.peer.is_some(), heard);
-        }
-    }
-
-    #[test]
-    fn a_recorded_conversation_is_refused() {
-        let ((dialler, mut near), (mut far, listener)) = (sockets(), sockets());
-        let (mut dialler, mut listener) =
-            (connection(dialler, 1, true), connection(listener, 1, false));
-        let (mut recording, mut buffer) = (Vec::new(), [0; 4096]);
-        while listener.peer.is_none() {
-            dialler.serve(&Peer::default());
-            for socket in [&near, &far] {
-                socket.set_nonblocking(true).unwrap();
-            }
-            let read = near.read(&mut buffer).unwrap_or(0);
-            recording.extend_from_slice(&buffer[..read]);
-            far.write_all(&buffer[..read]).unwrap();
-            listener.serve(&Peer::default());
-            let read = far.read(&mut buffer).unwrap_or(0);
-            near.write_all(&buffer[..read]).unwrap();
-        }
-
-        let (mut replayer, listener) = sockets();
-        let mut listener = connection(listener, 1, false);
-        replayer.write_all(&recording).unwrap();
-        while listener.serve(&Peer::default()).1 {}
-        assert_eq!(listener.peer, None);
     }
 }

@@ -4,51 +4,63 @@
 //! store. Then the worker looks for the cards of the neighbours, and the keeper dials those that
 //! it finds. Of two neighbours at least the later finds the other, so nobody waits for anybody.
 //! A card from an earlier attempt does no harm: it leads nowhere, and its successor dials in.
+//!
+//! A link outlasts its connections: one that breaks or falls silent is dialled again, and the node
+//! sees only a pause. The link ends when the other host answers that the keeper is not there.
 
+mod card;
 mod connection;
 mod interface;
+mod link;
+mod session;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use blake2::{Blake2s256, Digest};
-use mio::net::{TcpListener, TcpStream};
+use mio::net::TcpListener;
 use mio::{Interest, Registry, Token};
-use rankwatch_core::Time;
-use rankwatch_core::links::Peer;
+use rankwatch_core::links::{self, Peer};
 use rankwatch_core::mesh_message::Message;
 use rankwatch_core::node::Event;
 use rankwatch_core::ranks::Rank;
-use serde::{Deserialize, Serialize};
+use rankwatch_core::{Time, wire};
 
-use connection::{Arrival, Connection, Secret};
+use card::{Card, Refusal};
+use connection::{Arrival, Connection, End, Hello, Identity};
+use link::{Link, Standing};
 
 pub const LISTENER: Token = Token(100);
-const HANDSHAKE: Duration = Duration::from_secs(10);
+const BOTH_WAYS: Interest = Interest::READABLE.add(Interest::WRITABLE);
+/// How long the other end of a connection has to prove itself.
+const HANDSHAKE: Duration = Duration::from_secs(3);
+/// How long a dial waits for the other host.
+const CONNECT: Duration = Duration::from_secs(1);
 /// More strangers than this push out the one that has waited longest.
 const MOST_STRANGERS: usize = 128;
-const LINGER: Duration = Duration::from_millis(100);
+/// Has room for a last packet that is lost three times.
+const LINGER: Duration = Duration::from_secs(2);
 
-#[derive(Serialize, Deserialize)]
-struct Card {
-    rank: Rank,
-    address: SocketAddr,
-    key: [u8; 32],
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    /// It called, and has not proven itself.
+    Stranger,
+    Called(Rank),
+    Caller(Rank),
 }
 
 pub struct Mesh {
-    me: Peer,
-    world_size: u32,
-    token: Vec<u8>,
-    key: [u8; 32],
+    me: Identity,
+    neighbours: Vec<Rank>,
     listener: TcpListener,
     registry: Registry,
-    connections: BTreeMap<Token, Connection>,
-    /// Two neighbours may dial each other. Each then writes to the first link that it got.
-    links: BTreeMap<Rank, Vec<Token>>,
+    connections: BTreeMap<Token, (Role, Connection)>,
+    links: BTreeMap<Rank, Link>,
     last_token: usize,
 }
 
@@ -76,13 +88,11 @@ impl Mesh {
     ) -> io::Result<Self> {
         let mut listener = listen(interface::choose(store_host, world_size)?, ports)?;
         registry.register(&mut listener, LISTENER, Interest::READABLE)?;
-        let mut key = [0; 32];
-        getrandom::fill(&mut key).map_err(|error| io::Error::other(error.to_string()))?;
+        let mut card = Card { rank: me.rank, address: listener.local_addr()?, key: [0; 32] };
+        getrandom::fill(&mut card.key).map_err(|error| io::Error::other(error.to_string()))?;
         Ok(Self {
-            me,
-            world_size,
-            token,
-            key,
+            neighbours: links::neighbours(me.rank, world_size),
+            me: Identity { hello: Hello { peer: me, card }, token },
             listener,
             registry: registry.try_clone()?,
             connections: BTreeMap::new(),
@@ -92,100 +102,205 @@ impl Mesh {
     }
 
     pub fn card(&self) -> Option<Vec<u8>> {
-        let address = self.listener.local_addr().ok()?;
-        postcard::to_stdvec(&Card { rank: self.me.rank, address, key: self.key }).ok()
-    }
-
-    /// What both ends must know: the listener's key, the token, and what kind of job this is.
-    fn secret(&self, key: &[u8; 32]) -> Secret {
-        let context = format!("rankwatch {} {}", env!("CARGO_PKG_VERSION"), self.world_size);
-        let hash = Blake2s256::new().chain_update(key).chain_update(context).chain_update([0]);
-        hash.chain_update(&self.token).finalize().into()
+        postcard::to_stdvec(&self.me.hello.card).ok()
     }
 
     pub fn dial(&mut self, now: Time, card: &[u8]) {
         if let Ok(card) = postcard::from_bytes::<Card>(card)
-            && !self.links.contains_key(&card.rank)
-            && let Ok(socket) = TcpStream::connect(card.address)
+            && self.neighbours.contains(&card.rank)
         {
-            self.add(now, socket, &card.key, true);
+            let rank = card.rank;
+            self.link_for(card);
+            self.dial_if_due(now, rank);
         }
     }
 
-    fn add(&mut self, now: Time, mut socket: TcpStream, key: &[u8; 32], dialled: bool) {
+    /// `None` if another keeper has had that rank: this one is of another attempt.
+    fn link_for(&mut self, card: Card) -> Option<&mut Link> {
+        let link = self.links.entry(card.rank).or_insert_with(|| Link::new(card.clone()));
+        if link.card != card && link.standing == Standing::Untried {
+            let stale = std::mem::replace(link, Link::new(card.clone()));
+            self.connections.retain(|token, _| !stale.dials.contains(token));
+        }
+        (link.card == card && link.standing != Standing::Gone).then_some(link)
+    }
+
+    fn dial_if_due(&mut self, now: Time, rank: Rank) -> Option<()> {
+        let link = self.links.get_mut(&rank)?;
+        // A second call does not hurry a keeper that is stopped or busy.
+        let ringing = |token| self.connections.get(token).is_some_and(|it| it.1.is_connected());
+        (!link.dials.iter().any(ringing) && link.takes_a_dial(now)).then_some(())?;
+        let connection = Connection::dial(now, &link.card, &self.me)?;
+        let token = self.add(Role::Called(rank), connection)?;
+        self.links.get_mut(&rank)?.dials.push(token);
+        Some(())
+    }
+
+    fn add(&mut self, role: Role, mut connection: Connection) -> Option<Token> {
         self.last_token += 1;
         let token = Token(self.last_token);
-        let _ = socket.set_nodelay(true);
-        if self
-            .registry
-            .register(&mut socket, token, Interest::READABLE | Interest::WRITABLE)
-            .is_ok()
-            && let Some(connection) = Connection::new(now, socket, &self.secret(key), dialled)
-        {
-            self.connections.insert(token, connection);
-        }
+        self.registry.register(&mut connection.socket, token, BOTH_WAYS).ok()?;
+        self.connections.insert(token, (role, connection));
+        Some(token)
     }
 
     fn accept(&mut self, now: Time) {
-        while let Ok((socket, _)) = self.listener.accept() {
-            let strangers =
-                self.connections.iter().filter(|(_, it)| it.peer.is_none() && !it.dialled);
+        // Half the room a turn, so that a keeper among the callers is heard before it is pushed out.
+        for _ in 0..MOST_STRANGERS / 2 {
+            let Ok((socket, _)) = self.listener.accept() else { return };
+            let strangers = self.connections.iter().filter(|(_, it)| it.0 == Role::Stranger);
             let strangers: Vec<_> = strangers.map(|(token, _)| *token).collect();
             if strangers.len() >= MOST_STRANGERS {
                 self.connections.remove(&strangers[0]);
             }
-            self.add(now, socket, &self.key.clone(), false);
+            self.add(Role::Stranger, Connection::accepted(now, socket));
         }
+        let _ = self.registry.reregister(&mut self.listener, LISTENER, Interest::READABLE);
     }
 
     pub fn serve(&mut self, now: Time, token: Token) -> Vec<Event> {
         if token == LISTENER {
             self.accept(now);
         }
-        let Some(connection) = self.connections.get_mut(&token) else { return Vec::new() };
-        let (arrivals, open) = connection.serve(&self.me);
-        let mut events = Vec::new();
-        for arrival in arrivals {
-            match arrival {
-                Arrival::Peer(peer) => {
-                    let tokens = self.links.entry(peer.rank).or_default();
-                    tokens.push(token);
-                    events.extend((tokens.len() == 1).then_some(Event::Linked(peer)));
-                }
-                Arrival::Message(from, message) => events.push(Event::Heard(from, message)),
-            }
+        let (mut arrivals, mut events) = (Vec::new(), Vec::new());
+        let Some((_, connection)) = self.connections.get_mut(&token) else { return events };
+        let mut outcome = connection.serve(&self.me, &mut arrivals);
+        if outcome == Ok(true) {
+            let _ = self.registry.reregister(&mut connection.socket, token, BOTH_WAYS);
         }
-        if !open {
-            events.extend(self.close(token));
+        let sound = arrivals.into_iter().try_for_each(|arrival| match arrival {
+            Arrival::Hello(hello) => self.admit(now, token, *hello, &mut events),
+            Arrival::Message(stamp, message) => {
+                let (Role::Called(from) | Role::Caller(from), _) = *self.connections.get(&token)?
+                else {
+                    return None;
+                };
+                let link = self.links.get_mut(&from)?;
+                link.heard_at = now;
+                events.extend(link.session.receive(stamp).then(|| Event::Heard(from, *message)));
+                Some(())
+            }
+        });
+        if sound.is_none() {
+            outcome = Err(End::Broken);
+        }
+        if let Err(end) = outcome {
+            if let End::Refused(Refusal::Obstacle(obstacle)) = end {
+                events.push(Event::Obstructed(obstacle));
+            }
+            events.extend(self.close(now, token, end));
         }
         events
     }
 
-    fn close(&mut self, token: Token) -> Option<Event> {
-        let rank = self.connections.remove(&token)?.peer?;
-        let tokens = self.links.get_mut(&rank)?;
-        tokens.retain(|other| *other != token);
-        tokens.is_empty().then(|| self.links.remove(&rank))?;
-        Some(Event::Unlinked(rank))
+    /// Makes a connection whose other end has proven itself the one that its link writes to.
+    fn admit(
+        &mut self,
+        now: Time,
+        token: Token,
+        hello: Hello,
+        events: &mut Vec<Event>,
+    ) -> Option<()> {
+        let Hello { peer, card } = hello;
+        let role = match self.connections.get(&token)?.0 {
+            Role::Stranger if self.neighbours.contains(&peer.rank) => Role::Caller(peer.rank),
+            role if role == Role::Called(peer.rank) => role,
+            _ => return None,
+        };
+        (card.rank == peer.rank).then_some(())?;
+        self.link_for(card)?;
+        self.connections.retain(|other, it| *other == token || it.0 != role);
+        let link = self.links.get_mut(&peer.rank)?;
+        link.dials.retain(|other| *other != token && self.connections.contains_key(other));
+        link.open.retain(|other| self.connections.contains_key(other));
+        link.open.push(token);
+        link.heard_at = now;
+
+        let (known_as, connection) = self.connections.get_mut(&token)?;
+        if std::mem::replace(known_as, role) == Role::Stranger {
+            connection.greet(&self.me);
+        }
+        link.session.unconfirmed().for_each(|(stamp, frame)| connection.send(stamp, frame));
+        if std::mem::replace(&mut link.standing, Standing::Linked) == Standing::Untried {
+            events.push(Event::Linked(peer));
+        }
+        Some(())
     }
 
-    pub fn drop_strangers(&mut self, now: Time) {
-        self.connections.retain(|_, it| it.peer.is_some() || now < it.opened_at + HANDSHAKE);
+    fn close(&mut self, now: Time, token: Token, end: End) -> Option<Event> {
+        let (role, _) = self.connections.remove(&token)?;
+        let (Role::Called(rank) | Role::Caller(rank)) = role else { return None };
+        let link = self.links.get_mut(&rank)?;
+        let was_written_to = link.open.last() == Some(&token);
+        link.open.retain(|other| *other != token);
+        link.dials.retain(|other| *other != token);
+        match (end, link.standing) {
+            (End::Refused(_), Standing::Untried) => {
+                self.connections.retain(|_, it| it.0 != role);
+                self.links.remove(&rank);
+            }
+            // A firewall can refuse new connections and let an old one live, and a dead keeper's
+            // last words may still be unread. The old connections settle both.
+            (End::Refused(Refusal::Absent), Standing::Linked) if link.open.is_empty() => {
+                link.standing = Standing::Gone;
+                link.session = Default::default();
+                return Some(Event::Unlinked(rank));
+            }
+            _ => {
+                if let Some(other) = link.open.last().filter(|_| was_written_to) {
+                    let (_, other) = self.connections.get_mut(other)?;
+                    link.session.unconfirmed().for_each(|(stamp, frame)| other.send(stamp, frame));
+                }
+                self.dial_if_due(now, rank);
+            }
+        }
+        None
     }
 
-    pub fn send(&mut self, to: Rank, message: &Message) {
-        let token = self.links.get(&to).and_then(|tokens| tokens.first());
-        if let Some(connection) = token.and_then(|token| self.connections.get_mut(token)) {
-            connection.send(message);
+    /// Ends the handshakes that have had their time, and dials where a link needs it.
+    pub fn tend(&mut self, now: Time) {
+        let links = &mut self.links;
+        self.connections.retain(|token, (role, connection)| {
+            let age = now.saturating_sub(connection.opened_at);
+            let dials = match *role {
+                Role::Stranger => return age < HANDSHAKE,
+                Role::Called(rank) => links.get_mut(&rank).map(|link| &mut link.dials),
+                Role::Caller(_) => None,
+            };
+            let Some(dials) = dials.filter(|dials| dials.contains(token)) else { return true };
+            let hopeful = age < CONNECT || (age < HANDSHAKE && connection.is_connected());
+            dials.retain(|other| hopeful || other != token);
+            hopeful
+        });
+        for index in 0..self.neighbours.len() {
+            self.dial_if_due(now, self.neighbours[index]);
+        }
+    }
+
+    pub fn send(&mut self, to: &[Rank], message: &Message) {
+        let Ok(frame) = wire::encode(message).map(Rc::<[u8]>::from) else { return };
+        let fleeting = matches!(message, Message::Heartbeat);
+        for rank in to {
+            let link = self.links.get_mut(rank).filter(|link| link.standing == Standing::Linked);
+            let Some(Link { session, open, .. }) = link else { continue };
+            let stamp = if fleeting { session.unnumbered() } else { session.keep(frame.clone()) };
+            if let Some((_, connection)) = open.last().and_then(|it| self.connections.get_mut(it))
+                && !(fleeting && connection.is_congested())
+            {
+                connection.send(stamp, &frame);
+            }
         }
     }
 
     /// Gives the last messages time to arrive: closing with unread input resets the connection.
-    pub fn leave(mut self) {
+    pub fn leave(mut self, now: Time) {
+        drop(self.listener);
         let deadline = Instant::now() + LINGER;
-        self.connections.retain(|_, connection| connection.peer.is_some());
+        let answering = self.links.into_values().filter(|link| !link.is_silent(now));
+        let open: Vec<_> = answering.flat_map(|link| link.open).collect();
+        self.connections.retain(|token, _| open.contains(token));
         while !self.connections.is_empty() && Instant::now() < deadline {
-            self.connections.retain(|_, connection| connection.wind_down());
+            self.connections.retain(|_, (_, connection)| connection.wind_down());
             std::thread::sleep(Duration::from_millis(1));
         }
     }

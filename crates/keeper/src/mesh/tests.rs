@@ -1,0 +1,283 @@
+//! Real meshes on loopback, on a clock that the test moves.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+
+use mio::{Events, Poll};
+use rankwatch_core::links::Obstacle;
+
+use super::card::Knock;
+use super::*;
+
+struct Keeper {
+    poll: Poll,
+    mesh: Mesh,
+    now: Time,
+    events: Vec<Event>,
+}
+
+impl Keeper {
+    fn new(rank: Rank, token: &str) -> Self {
+        Self::at(rank, token, None)
+    }
+
+    fn at(rank: Rank, token: &str, port: Option<u16>) -> Self {
+        let (poll, me) = (Poll::new().unwrap(), Peer { rank, ..Peer::default() });
+        let ports = port.map(|port| port..=port);
+        let mesh = Mesh::open(poll.registry(), me, 2, Some("127.0.0.1"), ports, token.into());
+        Self { mesh: mesh.unwrap(), poll, now: Time::ZERO, events: Vec::new() }
+    }
+
+    fn card(&self) -> Card {
+        self.mesh.me.hello.card.clone()
+    }
+
+    fn dial(&mut self, card: &Card) {
+        self.mesh.dial(self.now, &postcard::to_stdvec(card).unwrap());
+    }
+
+    fn turn(&mut self) {
+        let mut ready = Events::with_capacity(256);
+        self.poll.poll(&mut ready, Some(Duration::from_millis(1))).unwrap();
+        ready.iter().for_each(|it| self.events.extend(self.mesh.serve(self.now, it.token())));
+        self.mesh.tend(self.now);
+    }
+
+    fn say(&mut self, number: u64) {
+        self.mesh.send(&[1 - self.card().rank], &Message::Ask { after: number });
+    }
+
+    fn heard(&self) -> Vec<u64> {
+        let number = |event: &Event| match event {
+            Event::Heard(_, Message::Ask { after }) => Some(*after),
+            _ => None,
+        };
+        self.events.iter().filter_map(number).collect()
+    }
+
+    fn obstacle(&self) -> Option<Obstacle> {
+        self.events.iter().find_map(|event| match event {
+            Event::Obstructed(obstacle) => Some(*obstacle),
+            _ => None,
+        })
+    }
+
+    fn linkings(&self) -> (usize, usize) {
+        let count = |test: fn(&&Event) -> bool| self.events.iter().filter(test).count();
+        (count(|it| matches!(it, Event::Linked(_))), count(|it| matches!(it, Event::Unlinked(_))))
+    }
+
+    fn call(&self) -> TcpStream {
+        let socket = TcpStream::connect(self.card().address).unwrap();
+        socket.set_nonblocking(true).unwrap();
+        socket
+    }
+}
+
+#[track_caller]
+fn until<const N: usize>(
+    mut keepers: [&mut Keeper; N],
+    mut done: impl FnMut(&[&mut Keeper; N]) -> bool,
+) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !done(&keepers) {
+        assert!(Instant::now() < deadline, "it never happened");
+        keepers.iter_mut().for_each(|keeper| keeper.turn());
+    }
+}
+
+fn all_linked<const N: usize>(keepers: &[&mut Keeper; N]) -> bool {
+    keepers.iter().all(|keeper| keeper.linkings().0 > 0)
+}
+
+fn pair() -> (Keeper, Keeper) {
+    let (mut a, mut b) = (Keeper::new(0, "token"), Keeper::new(1, "token"));
+    a.dial(&b.card());
+    until([&mut a, &mut b], all_linked);
+    (a, b)
+}
+
+/// Reads what has come into `into`, and says whether the other end has hung up.
+fn has_ended(mut socket: &TcpStream, into: &mut Vec<u8>) -> bool {
+    !socket.read_to_end(into).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+}
+
+#[test]
+fn broken_connections_lose_nothing_and_repeat_nothing() {
+    let (mut a, mut b) = pair();
+    let mut random = fastrand::Rng::with_seed(5);
+    for number in 0..600 {
+        for keeper in [&mut a, &mut b] {
+            keeper.now += Duration::from_millis(20);
+            keeper.say(number);
+            for (_, connection) in keeper.mesh.connections.values() {
+                if random.u8(..20) == 0 {
+                    let _ = connection.socket.shutdown(Shutdown::Both);
+                }
+            }
+            if random.bool() {
+                keeper.turn();
+            }
+        }
+    }
+    assert!(a.mesh.last_token > LISTENER.0 + 20, "few connections broke");
+    for keeper in [&mut a, &mut b] {
+        keeper.now += Duration::from_millis(200);
+    }
+    until([&mut a, &mut b], |all| all.iter().all(|it| it.heard().len() >= 600));
+    for keeper in [a, b] {
+        assert_eq!(keeper.heard(), Vec::from_iter(0..600));
+        assert_eq!(keeper.linkings(), (1, 0));
+    }
+}
+
+#[test]
+fn a_dead_keeper_is_known_with_no_time_passing_and_after_its_last_words() {
+    for dialler_dies in [true, false] {
+        let (a, b) = pair();
+        let (mut dying, mut survivor) = if dialler_dies { (a, b) } else { (b, a) };
+        dying.say(7);
+        drop(dying);
+        until([&mut survivor], |[it]| it.linkings() == (1, 1));
+        assert_eq!(survivor.heard(), [7]);
+    }
+}
+
+#[test]
+fn a_keeper_of_another_attempt_is_not_taken_for_the_old_one() {
+    let (mut a, b) = pair();
+    let port = b.card().address.port();
+    drop(b);
+    let mut successor = Keeper::at(1, "token", Some(port));
+    successor.dial(&a.card());
+    until([&mut a, &mut successor], |[a, successor]| {
+        a.linkings().1 == 1 && successor.mesh.connections.is_empty()
+    });
+    assert_eq!((a.linkings(), successor.linkings()), ((1, 1), (0, 0)));
+
+    let mut fresh = Keeper::new(0, "token");
+    fresh.dial(&successor.card());
+    until([&mut fresh, &mut successor], all_linked);
+}
+
+#[test]
+fn a_card_that_leads_to_another_job_links_nobody() {
+    let (mut a, mut other) = (Keeper::new(0, ""), Keeper::new(1, ""));
+    a.dial(&Card { key: [3; 32], ..other.card() });
+    until([&mut a, &mut other], |[a, _]| a.mesh.links.is_empty());
+    assert!(a.events.is_empty() && other.events.is_empty());
+}
+
+#[test]
+fn both_ends_learn_that_their_tokens_differ() {
+    let (mut a, mut b) = (Keeper::new(0, "one"), Keeper::new(1, "another"));
+    a.dial(&b.card());
+    until([&mut a, &mut b], |all| all.iter().all(|it| it.obstacle() == Some(Obstacle::Token)));
+    assert_eq!((a.linkings(), b.linkings()), ((0, 0), (0, 0)));
+}
+
+#[test]
+fn another_version_is_told_so() {
+    let mut keeper = Keeper::new(1, "");
+    let mut knock = Knock::write(&keeper.card());
+    *knock.last_mut().unwrap() ^= 1;
+    let (mut socket, mut answer) = (keeper.call(), Vec::new());
+    socket.write_all(&[&[knock.len() as u8, 0], &knock[..]].concat()).unwrap();
+    until([&mut keeper], |_| has_ended(&socket, &mut answer));
+    assert_eq!(answer, [1, 0, b'V']);
+    assert_eq!(keeper.obstacle(), Some(Obstacle::Version));
+}
+
+/// All that a dialler sends up to its first message, which reaches the listener.
+fn record(listener: &mut Keeper) -> Vec<u8> {
+    let relay = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut dialler = Keeper::new(0, "");
+    dialler.dial(&Card { address: relay.local_addr().unwrap(), ..listener.card() });
+    let (near, far) = (relay.accept().unwrap().0, listener.call());
+    near.set_nonblocking(true).unwrap();
+    let (mut recording, mut said) = (Vec::new(), false);
+    while listener.heard().is_empty() {
+        dialler.turn();
+        listener.turn();
+        // The listener's own card names its true address, so the dialler is shown that.
+        dialler.mesh.links.get_mut(&1).unwrap().card = listener.card();
+        if dialler.linkings().0 == 1 && !std::mem::replace(&mut said, true) {
+            dialler.say(7);
+        }
+        let (mut out, mut back) = (Vec::new(), Vec::new());
+        assert!(!has_ended(&near, &mut out) && !has_ended(&far, &mut back));
+        (&far).write_all(&out).unwrap();
+        (&near).write_all(&back).unwrap();
+        recording.extend(out);
+    }
+    recording
+}
+
+#[test]
+fn a_recording_is_refused_whole_or_mutated() {
+    let mut keeper = Keeper::new(1, "");
+    let recording = record(&mut keeper);
+    until([&mut keeper], |[it]| it.linkings() == (1, 1));
+    // With the link forgotten, only the cryptography stands in the way.
+    keeper.mesh.links.clear();
+    keeper.events.clear();
+    let mut random = fastrand::Rng::with_seed(1);
+    for round in 0..120 {
+        let mut bytes = recording.clone();
+        for _ in 0..round % 3 {
+            bytes[random.usize(..recording.len())] = random.u8(..);
+        }
+        let mut socket = keeper.call();
+        socket.write_all(&bytes).unwrap();
+        socket.shutdown(Shutdown::Write).unwrap();
+        until([&mut keeper], |_| has_ended(&socket, &mut Vec::new()));
+    }
+    assert!(keeper.heard().is_empty() && keeper.mesh.links.is_empty());
+}
+
+#[test]
+fn garbage_and_oversized_records_are_refused_with_no_time_passing() {
+    let mut keeper = Keeper::new(1, "");
+    let handshake = record(&mut keeper)[..2 + Knock::LENGTH + 2 + 48].to_vec();
+    let oversized = [&handshake[..], &[0xff, 0xff]].concat();
+    for bytes in [
+        &b"GET / HTTP/1.1\r\n\r\n"[..],
+        &[0xff; 2],
+        &[0; 2],
+        &[Knock::LENGTH as u8, 0].repeat(2000),
+        &oversized,
+    ] {
+        let mut socket = keeper.call();
+        socket.write_all(bytes).unwrap();
+        until([&mut keeper], |_| has_ended(&socket, &mut Vec::new()));
+    }
+}
+
+#[test]
+fn idle_callers_are_few_and_brief_and_keep_no_keeper_out() {
+    let (mut a, mut b) = (Keeper::new(0, ""), Keeper::new(1, ""));
+    let mut idlers = Vec::new();
+    for _ in 0..2 * MOST_STRANGERS {
+        idlers.push(b.call());
+        b.turn();
+        assert!(b.mesh.connections.len() <= MOST_STRANGERS);
+    }
+    a.dial(&b.card());
+    until([&mut a, &mut b], all_linked);
+    b.now += HANDSHAKE;
+    until([&mut a, &mut b], |_| idlers.iter().all(|it| has_ended(it, &mut Vec::new())));
+    a.say(7);
+    until([&mut a, &mut b], |[_, b]| b.heard() == [7]);
+}
+
+#[test]
+fn a_message_larger_than_a_turn_arrives() {
+    let (mut a, mut b) = pair();
+    let terms = rankwatch_core::terms::Terms { job: "x".repeat(1_500_000), ..Default::default() };
+    a.mesh.send(&[1], &Message::Terms(terms));
+    a.say(7);
+    until([&mut a, &mut b], |[_, b]| b.heard() == [7]);
+    assert!(
+        matches!(&b.events[1], Event::Heard(0, Message::Terms(it)) if it.job.len() == 1_500_000)
+    );
+}
