@@ -33,6 +33,17 @@ def eventually(condition, what, patience=PATIENCE):
     return result
 
 
+def environment_for(folder, backend="gloo"):
+    path = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {k: v for k, v in os.environ.items() if not k.startswith(_SETTINGS)} | {
+        "PYTHONPATH": ":".join(os.path.abspath(it) for it in ":".join(path).split(":")),
+        "KIT_FOLDER": str(folder),
+        "KIT_BACKEND": backend,
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+
+
 class Job:
     """`launcher` is "run" or "torchrun", or else one process a rank: "exec" or "python".
 
@@ -45,16 +56,7 @@ class Job:
         self.script = folder / "train.py"
         self.script.write_text(more.pop("prelude", "from kit import *\n") + textwrap.dedent(body))
         (folder / "notes").touch()
-        path = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-        environment = {k: v for k, v in os.environ.items() if not k.startswith(_SETTINGS)}
-        environment |= {
-            "PYTHONPATH": ":".join(os.path.abspath(it) for it in ":".join(path).split(":")),
-            "KIT_FOLDER": str(folder),
-            "KIT_BACKEND": backend,
-            "OMP_NUM_THREADS": "1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            **more.pop("env", {}),
-        }
+        environment = environment_for(folder, backend) | more.pop("env", {})
         options = ["--share-gpu", *options] if backend == "nccl" else list(options)
         program = [str(self.script), *more.pop("arguments", [])]
         stdin, prefix = more.pop("stdin", subprocess.DEVNULL), more.pop("prefix", [])
