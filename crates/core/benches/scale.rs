@@ -3,6 +3,7 @@
 #[path = "../tests/scale/fleet.rs"]
 mod fleet;
 #[path = "../tests/scale/trials.rs"]
+#[expect(dead_code, reason = "the tests lose hosts as well")]
 mod trials;
 
 use fleet::Plan;
