@@ -6,8 +6,8 @@ from support import parallel_cases
 pytestmark = pytest.mark.slow
 
 
-def test_results_and_compiled_graphs_are_those_of_stock_pytorch(run):
-    parallel_cases.assert_stock_results(run, programs=6)
+def test_results_and_compiled_graphs_are_those_of_stock_pytorch(start):
+    parallel_cases.assert_stock_results(start, programs=6)
 
 
 def test_a_fault_is_delivered_in_each(run):

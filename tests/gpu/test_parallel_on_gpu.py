@@ -11,8 +11,8 @@ BACKENDS = pytest.mark.parametrize(
 
 
 @BACKENDS
-def test_results_and_compiled_graphs_are_those_of_stock_pytorch(run, programs, setup):
-    parallel_cases.assert_stock_results(run, programs, setup)
+def test_results_and_compiled_graphs_are_those_of_stock_pytorch(start, programs, setup):
+    parallel_cases.assert_stock_results(start, programs, setup)
 
 
 @BACKENDS

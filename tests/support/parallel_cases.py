@@ -1,11 +1,11 @@
 """Tests of the programs in `parallel`. The same ones run on Gloo and on NCCL."""
 
 
-def assert_stock_results(run, programs, setup="", **more):
+def assert_stock_results(start, programs, setup=""):
     body = f"import parallel\n{setup}\nparallel.run_healthy()"
-    watched = run(body, ranks=4, **more)
-    watched.assert_healthy()
-    stock = run(body, ranks=4, launcher="python", **more)
+    watched, stock = start(body, ranks=4), start(body, ranks=4, launcher="python")
+    watched.finish().assert_healthy()
+    stock.finish().assert_healthy()
     compiled = [
         sorted((it["name"], it["rank"], it["counts"]) for it in job.notes("compiled"))
         for job in (watched, stock)
