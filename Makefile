@@ -11,13 +11,16 @@ PYTEST = -m pytest --numprocesses=$(JOBS)
 # pip compiles nothing here, and each of the tests' many processes imports torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install lint test test-core test-full test-gpu bench
+.PHONY: demo dist install lint test test-core test-full test-gpu bench
 
 demo: install
 	$(VENV)/bin/rankwatch drill recovery
 	$(VENV)/bin/rankwatch report rankwatch-reports
 
 install: $(VENV)/.installed
+
+# One wheel for every Python, which needs this machine's glibc or a later one, and an sdist.
+dist: dist/.built
 
 $(VENV)/.tools: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -27,6 +30,7 @@ $(VENV)/.tools: requirements-dev.txt
 dist/.built: $(SOURCES) | $(VENV)/.tools
 	rm -rf dist
 	$(VENV)/bin/maturin build --release --locked --interpreter $(VENV)/bin/python --out dist
+	$(VENV)/bin/maturin sdist --out dist
 	touch $@
 
 $(VENV)/.installed: dist/.built $(VENV)/.tools
