@@ -32,5 +32,5 @@ def test_a_restart_inside_the_launcher_gives_the_stock_result(start, tmp_path, f
     jobs = Trainings(start, tmp_path, framework, mishaps=[["train", 1, 1, "kill"]])
     job = jobs.run("--restarts=1", launcher=inside(framework))
     assert (job.statuses, faults(job)) == ([0], [("died", [1])])
-    assert job.said("warning") == []
+    assert job.said("warning") == job.said("the script runs again from the top") != []
     assert job.results == jobs.undisturbed().results

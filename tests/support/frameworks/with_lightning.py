@@ -1,4 +1,5 @@
 import importlib
+import os
 
 import recipe
 import torch
@@ -69,14 +70,16 @@ def make_callbacks(stage):
     if options.get("callback"):
         import rankwatch
 
-        callbacks.append(rankwatch.lightning.Callback(**options.get("limit", {})))
+        callbacks.append(rankwatch.lightning.Callback())
     return callbacks
 
 
 def fit(stage):
     ranks = options["ranks"]
-    # With --share-gpu each rank is the first of its host.
-    shape = {"devices": 1, "num_nodes": ranks} if recipe.on_gpu else {"devices": ranks}
+    shape = {"devices": ranks}
+    if recipe.on_gpu:
+        # With --share-gpu each rank is the first of its host.
+        shape, os.environ["NODE_RANK"] = {"devices": 1, "num_nodes": ranks}, os.environ["RANK"]
     arguments = {
         "accelerator": "gpu" if recipe.on_gpu else "cpu",
         "strategy": "ddp" if ranks > 1 else "auto",

@@ -21,7 +21,7 @@ def train(stage):
     if options.get("callback"):
         import rankwatch
 
-        callbacks.append(rankwatch.huggingface.Callback(**options.get("limit", {})))
+        callbacks.append(rankwatch.huggingface.Callback())
     if "patience" in options:
         callbacks.append(transformers.EarlyStoppingCallback(options["patience"], 1e9))
     arguments = {
@@ -47,10 +47,12 @@ def train(stage):
         eval_dataset=recipe.make_data(4),
         callbacks=callbacks,
     )
-    checkpoint = transformers.trainer_utils.get_last_checkpoint(f"out-{stage}")
+    checkpoint = None
+    if options.get("from checkpoint"):
+        checkpoint = transformers.trainer_utils.get_last_checkpoint(f"out-{stage}")
     try:
         with recipe.outcome():
-            trainer.train(resume_from_checkpoint=options.get("from checkpoint") and checkpoint)
+            trainer.train(resume_from_checkpoint=checkpoint)
     finally:
         if options.get("save on the way out"):
             trainer.save_model("last")

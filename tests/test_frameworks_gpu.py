@@ -1,0 +1,19 @@
+"""The callbacks on real NCCL. The model is a tiny one, so that no model hub is needed."""
+
+import pytest
+from support.trainers import Trainings, epochs, faults, resumed_after
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("framework", ["trainer", "lightning"])
+def test_restarts_give_the_weights_of_an_undisturbed_run(start, tmp_path, framework):
+    jobs = Trainings(start, tmp_path, framework, "nccl", tiny=True)
+    expected = jobs.start(launcher="exec")
+    mishaps = [["train", 2, 1, "late poison"], ["train", 4, 0, "late kill"]]
+    job = jobs.run("--restarts=2", launcher="exec", callback=True, mishaps=mishaps)
+    assert (job.statuses, faults(job)) == ([0, 0], [("cuda_error", [1]), ("died", [0])])
+    assert (resumed_after(job), job.said("warning")) == ([2, 4], [])
+    expected.finish().assert_healthy()
+    assert job.results == expected.results != []
+    assert epochs(job) == epochs(expected)
