@@ -1,7 +1,7 @@
 """Scripts that know nothing of rankwatch, under their frameworks' own launchers."""
 
 import pytest
-from support.trainers import Trainings, around, faults, inside
+from support.trainers import Trainings, faults, restarting, watching
 
 pytestmark = pytest.mark.slow
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 )
 def test_a_fault_reaches_the_other_rank(start, tmp_path, framework, culprit, mishap, kind):
     jobs = Trainings(start, tmp_path, framework, mishaps=[["train", 1, culprit, mishap]])
-    job = jobs.run(launcher=around(framework))
+    job = jobs.run(launcher=watching(framework))
     job.assert_fault(kind, [culprit])
     assert job.statuses != [0]
     assert "waiting in" in job.cohort(1 - culprit)["doing"]
@@ -30,7 +30,7 @@ def test_a_fault_reaches_the_other_rank(start, tmp_path, framework, culprit, mis
 @pytest.mark.parametrize("framework", ["accelerate", "deepspeed"])
 def test_a_restart_inside_the_launcher_gives_the_stock_result(start, tmp_path, framework):
     jobs = Trainings(start, tmp_path, framework, mishaps=[["train", 1, 1, "kill"]])
-    job = jobs.run("--restarts=1", launcher=inside(framework))
+    job = jobs.run(launcher=restarting(framework))
     assert (job.statuses, faults(job)) == ([0], [("died", [1])])
     assert job.said("warning") == job.said("the script runs again from the top") != []
     assert job.results == jobs.undisturbed().results

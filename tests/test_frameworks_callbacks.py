@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from support.trainers import Trainings, around, epochs, faults, inside, resumed_after
+from support.trainers import Trainings, epochs, faults, restarting, resumed_after, watching
 
 pytestmark = pytest.mark.slow
 both = pytest.mark.parametrize("framework", ["trainer", "lightning"])
@@ -18,14 +18,13 @@ def test_restarts_and_preemption_give_the_weights_of_an_undisturbed_run(start, t
         ["train", 6, 1, "preempt"],
     ]
     jobs = Trainings(start, tmp_path, framework, callback=True, mishaps=mishaps)
-    option = f"--state-dir={tmp_path}/state"
-    launcher = inside(framework) if framework == "trainer" else "run"
-    first = jobs.run("--restarts=3", option, launcher=launcher)
+    option = {"RANKWATCH_STATE_DIR": f"{tmp_path}/state"}
+    first = jobs.run(launcher=restarting(framework), env=option)
     assert faults(first) == [("died", [1]), ("exception", [0]), ("died", [1])]
     assert first.said("preempted: the last commit is saved")
     assert first.results == []
 
-    second = jobs.run(launcher=around(framework, option))
+    second = jobs.run(launcher=watching(framework), env=option)
     assert (second.statuses, second.incidents) == ([0], [])
     assert resumed_after(first, second) == [1, 3, 5, 7]
     assert {it["step"] for it in second.notes("train")} == {7, 8}
@@ -123,6 +122,7 @@ def test_a_save_resumes_on_fewer_ranks_and_not_into_another_run(start, tmp_path,
     option = f"--state-dir={tmp_path}/state"
     first = jobs.run(option, launcher="exec")
     assert (first.statuses, first.incidents) == ([143, 143], [])
+    assert "Traceback" not in first.stderr
 
     other = jobs.run(option, launcher="exec", ranks=1, samples=24)
     assert (other.statuses, other.notes("train")) == ([1], [])

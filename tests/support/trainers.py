@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from .jobs import RANKWATCH, free_port
+from .jobs import free_port
+from .manual import ROOT
 
 SCRIPTS = Path(__file__).parent / "frameworks"
 _PROGRAMS = Path(sys.executable).parent
+_DEEPSPEED = "deepspeed.launcher.runner"
 _PACKAGES = {"trainer": "transformers"}
 
 
@@ -51,30 +53,32 @@ class Trainings:
         return job
 
 
-def own_launcher(framework):
-    """The start of the framework's own launch line, for two ranks."""
+def _documented(framework, column):
+    """A launch line from the manual's table, for two ranks and without the script."""
+    name = "accelerate" if framework == "trainer" else framework
+    rows = (ROOT / "docs/frameworks.md").read_text().lower().splitlines()
+    (row,) = (it for it in rows if it.startswith(f"| {name}"))
+    words = row.split("|")[column].strip(" `").removesuffix(" train.py").split()
     port = free_port()
-    if framework == "lightning":
-        return [sys.executable]
-    if framework == "deepspeed":
-        return [
-            sys.executable,
-            "-m",
-            "deepspeed.launcher.runner",
-            "--num_gpus=2",
-            f"--master_port={port}",
-        ]
-    # Only in this mode does it start several processes itself. The scripts then choose the CPU.
-    shape = ["--multi_gpu", "--num_processes=2", f"--main_process_port={port}"]
-    return [str(_PROGRAMS / "accelerate"), "launch", *shape]
+    here = {
+        "rankwatch": [str(_PROGRAMS / "rankwatch")],
+        "python": [sys.executable],
+        "accelerate": [str(_PROGRAMS / "accelerate")],
+        # Only in this mode does it start several processes. The scripts then choose the CPU.
+        "launch": ["launch", "--multi_gpu", "--num_processes=2", f"--main_process_port={port}"],
+        "deepspeed": [sys.executable, "-m", _DEEPSPEED, "--num_gpus=2", f"--master_port={port}"],
+        "8": ["2", "--master-addr=127.0.0.1", f"--master-port={port}"],
+    }
+    return [it for word in words for it in here.get(word, [word])]
 
 
-def around(framework, *options):
-    return [*RANKWATCH, "exec", *options, "--", *own_launcher(framework)]
+def watching(framework):
+    return _documented(framework, 2)
 
 
-def inside(framework):
-    return [*own_launcher(framework), "--no_python", str(_PROGRAMS / "rankwatch"), "exec"]
+def restarting(framework):
+    """Allows three restarts."""
+    return _documented(framework, 3)
 
 
 def resumed_after(*jobs):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from .. import _delivery, _native, _saving, _worker
 from .._warn import say, warn_once
-from . import disk, preemption, snapshot
+from . import disk, objects, preemption, snapshot
 from .errors import StateError
 
 #: The status of a process that SIGTERM has ended.
@@ -67,13 +67,22 @@ class Committer:
         if self._probes is not None and self._writer.size >= _WORTH_A_PROBE:
             self._probe(self._probes)
 
+    def close(self) -> None:
+        """After the last commit, so that the values and the copy's buffers can be freed."""
+        _finish_copy(self._writer)
+        atexit.unregister(_finish_copy)
+
     def _hook(self, values: dict[str, Any]) -> None:
         """A GPU's copy ends after `commit()` has returned."""
         self._is_hooked = True
         atexit.register(_finish_copy, self._writer)
         for value in values.values():
-            if isinstance(value, torch.optim.Optimizer):
-                value.register_step_pre_hook(_before_step)
+            for it in (value, *objects.children(value).values()):
+                # Accelerate's wrapper is an Optimizer that takes no hooks.
+                if isinstance(it, torch.optim.Optimizer) and "_optimizer_step_pre_hooks" in vars(
+                    it
+                ):
+                    it.register_step_pre_hook(_before_step)
 
     def _probe(self, folder: Path) -> None:
         self._probes, allowed = None, self._commission.seconds_to_save

@@ -44,12 +44,11 @@ _LOOP = "_rankwatch_loop"
 def begin(trainer: Any) -> None:
     if loop := vars(trainer).get(_LOOP):
         loop.close()  # Its run failed before the first epoch.
-    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
-    if not run.can_begin([trainer.model_wrapped, optimizer], _obstacle(trainer)):
+    if not run.can_begin(trainer.model_wrapped, _obstacle(trainer)):
         return
     # A checkpoint that the script resumes from may leave no epoch in which to redo a step.
     if trainer.state.global_step < trainer.state.max_steps:
-        Loop(trainer, optimizer)
+        Loop(trainer)
 
 
 def _obstacle(trainer: Any) -> str | None:
@@ -78,11 +77,11 @@ def _picked(owner: Any, names: tuple[str, ...]) -> dict[str, Any]:
 class Loop:
     """Takes the epochs over, since the trainer has chosen its first before any callback runs."""
 
-    def __init__(self, trainer: Any, optimizer: Any) -> None:
+    def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         objects = {
             "model": trainer.model,
-            "optimizers": [optimizer],
+            "optimizers": [getattr(trainer.optimizer, "optimizer", trainer.optimizer)],
             "schedulers": [trainer.lr_scheduler],
             "scaler": trainer.accelerator.scaler,
         }

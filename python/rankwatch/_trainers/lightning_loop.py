@@ -39,7 +39,7 @@ def prepare(trainer: Any, standins: StandIns) -> None:
 
 
 def begin(trainer: Any, standins: StandIns) -> None:
-    if run.can_begin([trainer.strategy.model, *trainer.optimizers], _obstacle(trainer)):
+    if run.can_begin(trainer.strategy.model, _obstacle(trainer)):
         _warn_of_checkpoint_hooks(trainer)
         Loop(trainer, standins)
 

@@ -3,7 +3,6 @@
 import copy
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from .. import _native, _sidecar, _worker
@@ -14,11 +13,7 @@ from .._warn import say, warn_once
 #: Of the keywords and what they hold, which a save keeps.
 _FORMAT = 1
 #: Their `state_dict` gathers from all ranks, or leaves the sharded part out.
-_UNKEPT = {
-    "DeepSpeedEngine": "DeepSpeed",
-    "FullyShardedDataParallel": "FSDP1",
-    "ZeroRedundancyOptimizer": "ZeroRedundancyOptimizer",
-}
+_UNKEPT = {"DeepSpeedEngine": "DeepSpeed", "FullyShardedDataParallel": "FSDP1"}
 
 _begun = False
 
@@ -34,12 +29,12 @@ def is_wanted() -> bool:
     return saves() or (_native.is_watched() and _commission().followed)
 
 
-def can_begin(parts: list[Any], obstacle: str | None = None) -> bool:
-    """Whether this run is to make commits. `parts` are its wrapped model and its optimizers."""
+def can_begin(model: Any, obstacle: str | None = None) -> bool:
+    """Whether this run is to make commits. `model` is in its wrapper."""
     global _begun
     if not is_wanted():
         return False
-    kinds = (kind.__name__ for part in parts for kind in type(part).__mro__)
+    kinds = (kind.__name__ for kind in type(model).__mro__)
     if sharder := next((_UNKEPT[it] for it in kinds if it in _UNKEPT), None):
         obstacle = f"it cannot keep the state of {sharder}"
     # Were a later run to take the State over, a restart would load it into the first.
@@ -154,6 +149,5 @@ class Run:
         self._last = (step, ended)
         vars(self._state).update(values, run={**self._header, "step": step, "ended": ended})
         self._state.commit()
-        if ended and torch.cuda.is_initialized():
-            # The copy's buffers go with this object.
-            torch.cuda.synchronize()
+        if ended and self._state._committer is not None:
+            self._state._committer.close()

@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -92,7 +93,8 @@ def _suffer(what):
         case "preempt":
             os.kill(os.getpid(), signal.SIGTERM)
         case "preempt group":
-            os.killpg(0, signal.SIGTERM)
+            # From outside, since a loader's worker obeys its own rank.
+            subprocess.run(f"kill -s TERM -- -{os.getpgrp()}", shell=True, start_new_session=True)
         case "poison":
             torch.ones(1, device="cuda")[torch.tensor([7], device="cuda")] = 0
         case seconds:
