@@ -3,9 +3,8 @@
 import pytest
 from support.trainers import Trainings, faults, restarting, watching
 
-pytestmark = pytest.mark.slow
 
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("framework", "culprit", "mishap", "kind"),
     [
@@ -27,6 +26,7 @@ def test_a_fault_reaches_the_other_rank(start, tmp_path, framework, culprit, mis
     assert job.said("warning") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["accelerate", "deepspeed"])
 def test_a_restart_inside_the_launcher_gives_the_stock_result(start, tmp_path, framework):
     jobs = Trainings(start, tmp_path, framework, mishaps=[["train", 1, 1, "kill"]])
@@ -34,3 +34,13 @@ def test_a_restart_inside_the_launcher_gives_the_stock_result(start, tmp_path, f
     assert (job.statuses, faults(job)) == ([0], [("died", [1])])
     assert job.said("warning") == job.said("the script runs again from the top") != []
     assert job.results == jobs.undisturbed().results
+
+
+def test_a_rank_outlives_a_request_for_its_stack_after_lightning_has_reset_the_signals(run):
+    body = """
+        from rankwatch._native import DUMP_SIGNAL
+
+        signal.signal(DUMP_SIGNAL, signal.getsignal(DUMP_SIGNAL))
+        signal.raise_signal(DUMP_SIGNAL)
+    """
+    run(body, prelude="import signal\n", ranks=1).assert_healthy()

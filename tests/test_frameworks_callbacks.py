@@ -116,13 +116,14 @@ def test_other_ways_to_train_resume_exactly(start, tmp_path, name):
 @both
 def test_a_save_resumes_on_fewer_ranks_and_not_into_another_run(start, tmp_path, framework):
     workers = {"trainer": {"arguments": {"dataloader_num_workers": 1}}}
-    recipe = workers.get(framework, {"loader": {"num_workers": 1}})
+    recipe = workers.get(framework, {"loader": {"num_workers": 1}, "own handler": True})
     recipe["mishaps"] = [["train", 3, 1, "preempt group"]]
     jobs = Trainings(start, tmp_path, framework, callback=True, tiny=True, **recipe)
     option = f"--state-dir={tmp_path}/state"
     first = jobs.run(option, launcher="exec")
     assert (first.statuses, first.incidents) == ([143, 143], [])
     assert "Traceback" not in first.stderr
+    assert first.noted("own handler") == [1] * (framework == "lightning")
 
     other = jobs.run(option, launcher="exec", ranks=1, samples=24)
     assert (other.statuses, other.notes("train")) == ([1], [])

@@ -32,6 +32,8 @@ class Trainings:
         path = [str(SCRIPTS), *filter(None, [os.environ.get("PYTHONPATH")])]
         path = ":".join(map(os.path.abspath, [SCRIPTS.parent, *":".join(path).split(":")]))
         variables = {"RECIPE": json.dumps(recipe), "MISHAPS": str(self._folder), "PYTHONPATH": path}
+        # A progress bar leaves its line open, and rankwatch's next one would be missed.
+        variables["TQDM_DISABLE"] = "1"
         return self._start(
             (SCRIPTS / f"with_{self._framework}.py").read_text(),
             *options,

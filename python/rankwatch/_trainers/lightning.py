@@ -40,13 +40,11 @@ class Callback(_Base):
         self._timeout = phases.checked(timeout)
         self._evaluation = phases.Phase("evaluate", timeout)
         self._standins = StandIns()
+        self._lightnings_handler: Any = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> dict[str, Any]:
         """A copy, as a spawned rank gets, is tied to no trainer."""
-        return type(self), (), self._timeout
-
-    def __setstate__(self, timeout: phases.Timeout) -> None:
-        Callback.__init__(self, timeout=timeout)
+        return vars(self) | vars(Callback(timeout=self._timeout))
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._standins.close()
@@ -60,15 +58,17 @@ class Callback(_Base):
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             standins.wrap(loop, "run", self._evaluate)
         standins.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._evaluate)
-        if run.saves():
-            preemption.watch()
-            standins.wrap(trainer._signal_connector, "register_signal_handlers", _keep_sigterm)
         if stage == "fit":
             lightning_loop.prepare(trainer, standins)
+        if stage == "fit" and run.saves() and threading.current_thread() is threading.main_thread():
+            preemption.watch()
+            standins.wrap(trainer._signal_connector, "register_signal_handlers", self._take_sigterm)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if _native.is_watched():
-            lightning_loop.begin(trainer, self._standins)
+        commits = _native.is_watched() and lightning_loop.begin(trainer, self._standins)
+        if not commits and self._lightnings_handler is not None:
+            signal.signal(signal.SIGTERM, self._lightnings_handler)
+        self._lightnings_handler = None
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         self._evaluation.renew()
@@ -77,6 +77,20 @@ class Callback(_Base):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._standins.close()
+
+    def _take_sigterm(self, register: Any) -> None:
+        """Lightning's handler broadcasts wherever it strikes, and ranks stop at different steps."""
+        scripts = signal.getsignal(signal.SIGTERM)
+        register()
+
+        def relay(*details: Any) -> None:
+            _native.preempt()
+            scripts(*details)  # type: ignore[operator, misc]
+
+        preemption.is_relayed = callable(scripts)
+        ours = relay if callable(scripts) else signal.SIG_DFL
+        self._lightnings_handler = signal.signal(signal.SIGTERM, ours)
+        _native.watch_sigterm()
 
     def _evaluate(self, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self._evaluation.around():
@@ -102,22 +116,3 @@ def _on_the_way_out(real: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> No
             raise
         if trainer.is_global_zero:
             say(f"{real.__qualname__} was cut short: {error}")
-
-
-def _keep_sigterm(register: Any) -> None:
-    """Lightning's handler broadcasts wherever it strikes, and stops ranks at different steps."""
-    scripts = signal.getsignal(signal.SIGTERM)
-    register()
-    if threading.current_thread() is not threading.main_thread():
-        return
-    if callable(scripts):
-
-        def relay(*details: Any) -> None:
-            _native.preempt()
-            scripts(*details)
-
-        preemption.is_relayed = True
-        signal.signal(signal.SIGTERM, relay)
-    else:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        _native.watch_sigterm()

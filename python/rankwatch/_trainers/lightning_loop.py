@@ -38,10 +38,13 @@ def prepare(trainer: Any, standins: StandIns) -> None:
     standins.wrap(combined, "__iter__", open_epoch)
 
 
-def begin(trainer: Any, standins: StandIns) -> None:
-    if run.can_begin(trainer.strategy.model, _obstacle(trainer)):
-        _warn_of_checkpoint_hooks(trainer)
-        Loop(trainer, standins)
+def begin(trainer: Any, standins: StandIns) -> bool:
+    """Says whether this run makes commits."""
+    if not run.can_begin(trainer.strategy.model, _obstacle(trainer)):
+        return False
+    _warn_of_checkpoint_hooks(trainer)
+    Loop(trainer, standins)
+    return True
 
 
 def _obstacle(trainer: Any) -> str | None:

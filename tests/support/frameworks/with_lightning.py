@@ -1,5 +1,6 @@
 import importlib
 import os
+import signal
 
 import recipe
 import torch
@@ -98,6 +99,8 @@ def fit(stage):
     recipe.note("result", name=stage, value=[recipe.fingerprint(module), trainer.global_step])
 
 
+if options.get("own handler"):
+    signal.signal(signal.SIGTERM, lambda *_: recipe.note("own handler"))
 module = Module()
 for stage in range(options.get("stages", 1)):
     fit(stage)
