@@ -34,6 +34,8 @@ class Trainings:
         variables = {"RECIPE": json.dumps(recipe), "MISHAPS": str(self._folder), "PYTHONPATH": path}
         # A progress bar leaves its line open, and rankwatch's next one would be missed.
         variables["TQDM_DISABLE"] = "1"
+        # Lightning starts its second rank late, and that rank's imports can be slow.
+        variables["RANKWATCH_WARN_AFTER"] = "never"
         return self._start(
             (SCRIPTS / f"with_{self._framework}.py").read_text(),
             *options,

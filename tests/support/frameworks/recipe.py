@@ -79,13 +79,20 @@ def reach(where, step):
         mark = Path(os.environ["MISHAPS"], f"mishap-{number}")
         if place == [where, step, rank()] and not mark.exists():
             mark.touch()
-            _suffer(what)
+            if what.startswith("late "):
+                _let_others_block(where, step)
+            _suffer(what.removeprefix("late "))
+
+
+def _let_others_block(where, step):
+    lines = [json.dumps({"event": where, "rank": it, "step": step}) for it in range(2)]
+    while not all(it in (folder / "notes").read_text() for it in lines):
+        time.sleep(0.01)
+    time.sleep(2)
 
 
 def _suffer(what):
-    if what.startswith("late "):
-        time.sleep(2)  # The others are inside their next call by then.
-    match what.removeprefix("late "):
+    match what:
         case "raise":
             raise ValueError("a bad batch")
         case "kill":
