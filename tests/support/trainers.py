@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from .jobs import free_port
+from .jobs import PATIENCE, eventually, free_port
 from .manual import ROOT
 
 SCRIPTS = Path(__file__).parent / "frameworks"
@@ -47,7 +47,11 @@ class Trainings:
         )
 
     def run(self, *options, **more):
-        return self.start(*options, **more).finish()
+        job = self.start(*options, **more)
+        eventually(lambda: None not in job.statuses, "the job to end", 3 * PATIENCE)
+        # A sidecar writes the last save after its rank has gone.
+        eventually(lambda: not job.living(), "the job's last process to end")
+        return job
 
     def undisturbed(self, **more):
         """Without rankwatch and without the callback."""
