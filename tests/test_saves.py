@@ -139,7 +139,8 @@ def test_weights_that_differ_by_rank_are_not_resharded(tmp_path):
 
 
 def sample_values(rank):
-    layer = torch.distributed.fsdp.fully_shard(torch.nn.Linear(2, 3, bias=False))
+    mesh = torch.distributed.init_device_mesh("cpu", (2,))
+    layer = torch.distributed.fsdp.fully_shard(torch.nn.Linear(2, 3, bias=False), mesh=mesh)
     return {"layer": layer, "step": 0, "own": None, "scale": torch.nn.Parameter(torch.zeros(()))}
 
 

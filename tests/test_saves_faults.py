@@ -15,7 +15,7 @@ import pytest
 import torch
 from rankwatch._state import disk, saver
 from rankwatch._state.errors import StateError
-from support.slots import Forked, Slots
+from support.slots import Forked, Slots, forked
 from support.training import Net, make, train
 
 
@@ -158,6 +158,7 @@ def test_any_damage_is_found_and_left_alone(tmp_path):
     assert step_in(tmp_path, 2) == 5
 
 
+@forked
 def test_a_save_that_does_not_fit_is_refused(tmp_path, monkeypatch):
     Slots().commit(train(make(), 1) | {"stage": Net}).save(tmp_path)
     other = torch.optim.AdamW(Net(5).parameters())

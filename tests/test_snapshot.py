@@ -14,7 +14,7 @@ import pytest
 import torch
 from rankwatch._state import buckets, snapshot
 from rankwatch._state.errors import StateError
-from support.slots import Slots, assert_same, on_ranks
+from support.slots import Slots, assert_same, forked, on_ranks
 from support.training import Net, fingerprint, make, spread, train
 from torch import nn
 
@@ -84,6 +84,7 @@ def test_tensors_of_every_kind_come_back():
     assert found[12].is_contiguous(memory_format=torch.channels_last)
 
 
+@forked
 def test_values_are_those_of_the_call():
     def build():
         values = make()
@@ -140,6 +141,7 @@ def test_the_scripts_other_names_for_its_objects_stay_good():
 
 
 @pytest.mark.parametrize("knows_given", [True, False])
+@forked
 def test_an_old_copy_of_the_weights_does_not_overwrite_the_model(knows_given):
     def build():
         values = make()
@@ -160,6 +162,7 @@ def test_a_constant_that_a_keyword_began_as_is_left_alone():
     assert defaults == {"rate": 1}
 
 
+@forked
 def test_every_change_to_a_model_or_an_optimizer_shows():
     """A commit reuses what it knows of their tensors from the one before."""
     changes = [
@@ -243,6 +246,7 @@ def test_a_value_that_cannot_be_kept_is_named():
             Slots().commit({"step": 1, "odd": value})
 
 
+@forked
 def test_a_commit_that_does_not_fit_is_refused():
     slots = Slots().commit(train(make(), 1))
     sgd = torch.optim.SGD(Net().parameters())

@@ -1,6 +1,7 @@
 """Commits, resumes and saves with no keeper: memory of the test's own, and forked ranks."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import tempfile
@@ -85,6 +86,18 @@ class Forked:
         self.process.join()
 
 
+def forked(test):
+    """For a test that trains. Where there is a GPU, a process that has done so cannot fork."""
+
+    @functools.wraps(test)
+    def wrapper(**fixtures):
+        child = Forked(lambda: [test(**fixtures)])
+        returned, error = child.outcome()
+        assert returned, error or f"it ended with status {child.process.exitcode}"
+
+    return wrapper
+
+
 def on_ranks(size, function, backend="gloo"):
     """Runs `function(rank)` on each rank of a new group, and returns the results."""
 
@@ -98,14 +111,19 @@ def on_ranks(size, function, backend="gloo"):
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
         result = function(rank)
         dist.barrier()
-        return result
+        return [result]
 
     with tempfile.TemporaryDirectory() as folder:
-        outcomes = [it.outcome() for it in [Forked(main, rank) for rank in range(size)]]
-    errors = [f"rank {rank}: {error}" for rank, (_, error) in enumerate(outcomes) if error]
+        children = [Forked(main, rank) for rank in range(size)]
+        try:
+            outcomes = [it.outcome() for it in children]
+        finally:
+            for child in children:
+                child.kill()
+    errors = [f"rank {n}: {error or 'killed'}" for n, (it, error) in enumerate(outcomes) if not it]
     if errors:
         raise AssertionError("\n".join(errors))
-    return [result for result, _ in outcomes]
+    return [result for (result,), _ in outcomes]
 
 
 def assert_same(found, expected):
