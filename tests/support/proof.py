@@ -103,7 +103,7 @@ def prove(start, how, ranks, backend="gloo", workers=0):
         plan += [("poison", [1], "commit", 14), ("poison", everyone, "backward", 16)]
     script = _PLANNED.format(plan=plan, how=how, workers=workers, steps=plan[-1][3] + 3)
     job = start(_HEAD + script, f"--restarts={len(plan)}", ranks=ranks)
-    _check(job, len(plan), how, backend)
+    _check(job, len(plan), how, backend, workers)
     kinds = {"kill": "died", "tear": "died", "throw": "exception", "poison": "cuda_error"}
     incidents = sorted(job.incidents, key=lambda it: it["time"])
     assert [it["kind"] for it in incidents] == [kinds[it[0]] for it in plan]
@@ -118,7 +118,7 @@ def soak(start, how, ranks, faults, *options, backend="gloo"):
     return job
 
 
-def _check(job, faults, how, backend):
+def _check(job, faults, how, backend, workers=0):
     def has_passed(attempt):
         begun = [it["attempt"] for it in job.notes("resumed")]
         return max(begun, default=-1) >= attempt or None not in job.statuses
@@ -136,7 +136,7 @@ def _check(job, faults, how, backend):
 
     def undisturbed(_):
         device = "cuda" if backend == "nccl" else "cpu"
-        values = training.make(how, device) | training.make_loader(0)
+        values = training.make(how, device) | training.make_loader(workers)
         state = types.SimpleNamespace(**values)
         training.run(state, weights[0]["step"], lambda: None, lambda: None)
         return training.fingerprint(state.model)
