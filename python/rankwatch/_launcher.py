@@ -16,13 +16,19 @@ from typing import Any
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing import api
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
+from torch.distributed.elastic.rendezvous.utils import _parse_rendezvous_config
 
 from ._cli import PACKAGE, fail
 from ._patching import wrap
+from ._warn import say
 
 RELAY = "_RANKWATCH_RELAY"
 HOLD = "_RANKWATCH_HOLD"
 PREEMPTED = 143
+#: torchrun's default, in seconds.
+_READ_TIMEOUT = 60
+_ONE_HOST = ("1", "1:1")
 
 
 def run(arguments: list[str]) -> None:
@@ -44,8 +50,13 @@ def run(arguments: list[str]) -> None:
     options.training_script = sys.executable
     options.no_python, options.module, options.run_path = True, False, False
 
+    if options.rdzv_backend == "c10d" and options.max_restarts and options.nnodes not in _ONE_HOST:
+        # A store that outlives an attempt holds the old ranks' addresses, and torchrun never tells
+        # a host that joins later where it is.
+        os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     _start_relay()
     _outwait_killed_keepers(float(os.environ.pop(HOLD)))
+    _outlive_the_store(_parse_rendezvous_config(options.rdzv_conf).get("read_timeout", ""))
     was_preempted = _notice_preemption()
     try:
         # A scheduler may have asked torchrun for an error file of its own.
@@ -106,6 +117,40 @@ def _outwait_killed_keepers(seconds: float) -> None:
             if now < since.setdefault(killed[0], now) + seconds:
                 return None
         return real(context)
+
+
+def _outlive_the_store(read_timeout: str) -> None:
+    """Ends torchrun if its store's host has vanished and the keepers have gone.
+
+    A wait in the store that times out then waits for the store to confirm that, for as long as
+    TCP tries: a quarter of an hour.
+    """
+    limit = int(read_timeout) if read_timeout.isdecimal() else _READ_TIMEOUT
+    keepers: list[Any] = []
+    asked_at: list[float] = []
+
+    @wrap(api.SubprocessContext, "_poll")
+    def poll(real: Any, context: Any) -> Any:
+        keepers[:] = [it.proc for it in context.subprocess_handlers.values()]
+        return real(context)
+
+    @wrap(DynamicRendezvousHandler, "num_nodes_waiting")
+    def ask(real: Any, handler: Any) -> Any:
+        asked_at.append(time.monotonic())
+        try:
+            return real(handler)
+        finally:
+            asked_at.clear()
+
+    def watch() -> None:
+        while True:
+            time.sleep(1)
+            stuck = any(time.monotonic() > since + limit for since in asked_at)
+            if stuck and None not in (statuses := [keeper.poll() for keeper in keepers]):
+                say(f"torchrun's store has not answered for {limit} s, and all ranks have ended")
+                os._exit(1 if any(statuses) else 0)
+
+    threading.Thread(target=watch, name="rankwatch-store", daemon=True).start()
 
 
 def _start_relay() -> None:
