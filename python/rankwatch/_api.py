@@ -17,14 +17,11 @@ if TYPE_CHECKING:
 
 Callback = TypeVar("Callback", bound=Callable[["Fault"], object])
 
-#: Set in a rank's environment, so that its data-loader workers do not warn.
-JOINED = "_RANKWATCH_JOINED"
-
 _phase_ids = itertools.count()
 
 
 def is_watched() -> bool:
-    if not (_native.is_watched() or _sidecar.is_due or JOINED in os.environ):
+    if not (_native.is_watched() or _sidecar.is_due or _sidecar.JOINED in os.environ):
         warn_once(
             "nothing watches this process, so rankwatch's calls do nothing: "
             "launch it with `rankwatch run` or `rankwatch exec`, or call rankwatch.install()",

@@ -37,7 +37,7 @@ def install() -> None:
 
     # For scripts that replace the hook. This runs before Python waits for other threads.
     threading._register_atexit(_report_uncaught)  # type: ignore[attr-defined]
-    atexit.register(_wind_down)
+    atexit.register(wind_down)
 
 
 def _report_uncaught() -> None:
@@ -61,6 +61,18 @@ def report_early(error: BaseException) -> None:
         _native.await_echo()
 
 
+def report_caught() -> None:
+    """For the exception that is being handled, by a launcher that ends the rank for it."""
+    global _reported
+    error = sys.exc_info()[1]
+    if error is not None and not isinstance(error, SystemExit) and _native.is_watched():
+        _reported = True
+        _report(error)
+        _native.tell_exiting(True)
+        # The launcher is about to end the other ranks, so they must have heard by then.
+        _native.await_echo()
+
+
 def _report(error: BaseException) -> None:
     _native.serve(threading.get_ident())
     if _native.fault_is_open() and _delivery.follows_from_a_fault(error):
@@ -70,7 +82,7 @@ def _report(error: BaseException) -> None:
     _native.fail(_stacks.of_exception(error))
 
 
-def _wind_down() -> None:
+def wind_down() -> None:
     if _native.is_watched():
         _native.serve(threading.get_ident())
         # The last kernels of a script that never waits for them may have failed.

@@ -1,7 +1,9 @@
-"""Wraps other modules' functions as those modules are imported, before anyone has bound them."""
+"""Wraps other modules' functions as those modules are imported, or at once if they have been."""
 
 import functools
+import signal
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -30,9 +32,6 @@ def wrap(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
 
 def is_from_a_handler(error: BaseException) -> bool:
     """A script's signal handler can raise in the midst of our code, and the error is its own."""
-    import signal
-    import traceback
-
     handlers = (signal.getsignal(it) for it in signal.valid_signals())
     codes = {getattr(getattr(it, "func", it), "__code__", None) for it in handlers}
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
@@ -45,6 +44,25 @@ def _apply(patch: Patch, module: ModuleType) -> None:
         if is_from_a_handler(error):
             raise
         warn_once(f"{module.__name__} is not as expected, and is left alone: {error!r}")
+
+
+def _apply_late(patch: Patch, module: ModuleType) -> None:
+    """Also reaches the global names to which ``from module import name`` has bound a function."""
+    before = dict(vars(module))
+    _apply(patch, module)
+    now = vars(module)
+    replaced = {id(old): now[name] for name, old in before.items() if now[name] is not old}
+    if not replaced:
+        return
+    # A lazy module would load if it were asked in the usual way.
+    modules = [it for it in list(sys.modules.values()) if issubclass(type(it), ModuleType)]
+    scopes = [object.__getattribute__(it, "__dict__") for it in modules]
+    # A function that was pickled, as Ray's training function is, has globals of its own.
+    scopes += [frame.f_globals for frame, _ in traceback.walk_stack(None)]
+    for scope in scopes:
+        scope.update(
+            {name: replaced[id(it)] for name, it in scope.copy().items() if id(it) in replaced}
+        )
 
 
 class _Finder:
@@ -82,7 +100,7 @@ _finder = _Finder()
 
 def after_import(name: str, patch: Patch) -> None:
     if name in sys.modules:
-        _apply(patch, sys.modules[name])
+        _apply_late(patch, sys.modules[name])
         return
     _finder.patches[name] = patch
     if _finder not in sys.meta_path:

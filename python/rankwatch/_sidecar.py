@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
+from importlib import import_module
 
 from . import _native, _worker
 from ._warn import warn_once
@@ -20,6 +21,9 @@ _FROM_THE_LAUNCH = (
     "TORCH_NCCL_ENABLE_MONITORING",
 )
 
+#: Set in a rank's environment, so that its data-loader workers do not warn.
+JOINED = "_RANKWATCH_JOINED"
+
 #: A keeper is to be started when one is needed.
 is_due = False
 _lock = threading.Lock()
@@ -28,7 +32,16 @@ _lock = threading.Lock()
 def expect() -> None:
     global is_due
     is_due = _worker.connection is None
+    # The forks of a rank are its data-loader workers.
+    if not (is_due or _native.is_watched() or JOINED in os.environ):
+        warn_once(
+            "a process that a watched one has forked cannot be watched: "
+            "start it with the method `spawn`, or launch with `rankwatch exec -- python SCRIPT`",
+            on_each_rank=True,
+        )
     _worker.prepare()
+    if lifecycle := sys.modules.get("rankwatch._torch.lifecycle"):
+        lifecycle.adopt()
 
 
 def start_if_due() -> bool:
@@ -39,6 +52,7 @@ def start_if_due() -> bool:
             try:
                 if is_due:
                     _worker.connect(_start())
+                    import_module("rankwatch._catchers").install()
             except (OSError, subprocess.SubprocessError) as error:
                 warn_once(f"this rank is not watched: {error}", on_each_rank=True)
             finally:

@@ -12,6 +12,7 @@ use std::process::Command;
 use rankwatch_keeper::{Charge, Settings};
 
 use crate::options::Options;
+use crate::place::Place;
 use crate::run::ANNOUNCED;
 use crate::{Installation, Next};
 
@@ -25,6 +26,13 @@ pub fn exec(
 ) -> Result<Next, String> {
     let state_dir = options.state_dir()?;
     let adopted = env::var(ADOPT).ok().and_then(|pid| pid.parse().ok());
+    let place = Place::find();
+    if let Some(place) = place.as_ref().filter(|_| adopted.is_none()) {
+        for (name, value) in place.missing(installation)? {
+            // SAFETY: this process has no other thread yet.
+            unsafe { env::set_var(name, value) };
+        }
+    }
     let is_first =
         env::var("LOCAL_RANK").or_else(|_| env::var("RANK")).ok().is_none_or(|it| it == "0");
     let announces = env::var_os(ANNOUNCED).is_none() && is_first;
@@ -53,8 +61,11 @@ pub fn exec(
     if adopted.is_some() {
         terms.restarts = 0;
     }
+    // Whoever sets the grace knows of a longer notice, such as that of `sbatch --signal`.
+    terms.notice = place.as_ref().filter(|_| !options.has_grace()).and_then(Place::notice);
     let settings = Settings {
         terms,
+        launch: place.and_then(|it| it.launch()),
         report_dir: options.report_dir(),
         ports: options.ports(),
         token: env::var_os("RANKWATCH_TOKEN"),

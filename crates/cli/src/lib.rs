@@ -2,6 +2,7 @@
 
 mod exec;
 mod options;
+mod place;
 mod run;
 mod status;
 

@@ -253,6 +253,10 @@ impl Options {
         }
     }
 
+    pub fn has_grace(&self) -> bool {
+        self.grace.is_some()
+    }
+
     /// Absolute, since the script may change its working folder.
     pub fn report_dir(&self) -> PathBuf {
         absolute(&self.report_dir)

@@ -9,7 +9,7 @@ use crate::cause::{Cause, Claim};
 use crate::diagnose::deadlock::{self, Cycle};
 use crate::diagnose::{chain, left, liveness, mismatch, taint};
 use crate::duration::spent;
-use crate::mesh_message::{Alarm, Fate, FaultRuling, Question, Ruling, Warning};
+use crate::mesh_message::{Alarm, Fate, FaultRuling, Question, Ruling};
 use crate::picture::{Lost, Picture, Trait};
 use crate::ranks::RankSet;
 use crate::terms::{Policy, Terms};
@@ -112,15 +112,9 @@ impl Judge {
         decision.ruling.vouched = (unheard | &case.picture.quiet) & &case.picture.covered;
         let mut finding = Finding::Nothing;
         match liveness::find(case.picture, case.terms.unreachable) {
-            // A worker can outlive its sidecar, and does for as long as no call fails.
-            Some(Claim { cause: Cause::KeeperDied, culprits })
-                if case.terms.sidecar && case.picture.backend_error.is_none() =>
-            {
-                let text = format!(
-                    "the sidecar of {culprits} has gone, so faults there are only noticed as on stock PyTorch"
-                );
-                decision.ruling.warning = Some(Warning { key: text.clone(), text });
-            }
+            // A worker can outlive its sidecar, and says so. It lives for as long as no call fails.
+            Some(Claim { cause: Cause::KeeperDied, .. })
+                if case.terms.sidecar && case.picture.backend_error.is_none() => {}
             Some(claim) => finding = Finding::Fault(claim),
             None => {}
         }
@@ -276,7 +270,7 @@ impl Judge {
                     late: chain.late.clone(),
                 };
                 return Finding::Fault(Claim { culprits: chain.late - &foreign, cause });
-            } else if slow && (ruling.warning.is_none() || case.terms.sidecar) {
+            } else if slow && ruling.warning.is_none() {
                 self.warned.insert(wait.spot);
                 ruling.warning = Some(verdict::warning(picture, wait, waiters, &chain));
             }

@@ -29,12 +29,14 @@ pub fn under_torchrun() -> bool {
 }
 
 /// Fills in what the launcher's variables say.
-pub fn complete(terms: &mut Terms, report_dir: &Path) {
+pub fn complete(terms: &mut Terms, launch: Option<String>, report_dir: &Path) {
     // Each of torchrun's attempts has room for its warm restarts, so that the count only rises.
     terms.attempt = number(RESTART_COUNT).unwrap_or(0).saturating_mul(terms.restarts + 1);
-    terms.job = name(report_dir, terms.attempt);
-    let notice = number("TORCH_ELASTIC_SHUTDOWN_TIMEOUT").unwrap_or(TORCHRUN_NOTICE);
-    terms.notice = under_torchrun().then(|| Duration::from_secs(notice.into()));
+    terms.job = name(launch.or_else(torchruns_launch), report_dir, terms.attempt);
+    if under_torchrun() {
+        let notice = number("TORCH_ELASTIC_SHUTDOWN_TIMEOUT").unwrap_or(TORCHRUN_NOTICE);
+        terms.notice = Some(Duration::from_secs(notice.into()));
+    }
 }
 
 /// What tells a worker about warm restarts.
@@ -50,22 +52,20 @@ pub fn error_file() -> Option<PathBuf> {
     env::var_os("TORCHELASTIC_ERROR_FILE").filter(|path| !path.is_empty()).map(PathBuf::from)
 }
 
-/// Names the job. The ranks of one torchrun get the same name, so they share an incident even if
-/// they fail before they have met.
-fn name(report_dir: &Path, attempt: u32) -> String {
+fn torchruns_launch() -> Option<String> {
     // The error file is <folder of this launch>/attempt_<n>/<local rank>/error.json.
-    let launch = error_file().and_then(|file| {
-        let attempt = file.ancestors().nth(2)?;
-        attempt
-            .file_name()?
-            .to_str()?
-            .starts_with("attempt_")
-            .then_some(attempt.parent()?.to_owned())
+    let file = error_file()?;
+    let attempt = file.ancestors().nth(2)?;
+    let folder = attempt.parent()?.display();
+    attempt.file_name()?.to_str()?.starts_with("attempt_").then(|| format!("{} {folder}", host()))
+}
+
+/// Names the job. The ranks of one launch get the same name, so they share an incident even if
+/// they fail before they have met.
+fn name(launch: Option<String>, report_dir: &Path, attempt: u32) -> String {
+    let seed = launch.unwrap_or_else(|| {
+        format!("{} {} {}", host(), std::process::id(), crate::clock::unix_time())
     });
-    let seed = match launch {
-        Some(folder) => format!("{} {}", host(), folder.display()),
-        None => format!("{} {} {}", host(), std::process::id(), crate::clock::unix_time()),
-    };
     let mut digest = Blake2s256::digest(seed);
     loop {
         let name: String = digest[..4].iter().map(|byte| format!("{byte:02x}")).collect();

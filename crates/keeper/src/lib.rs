@@ -42,6 +42,8 @@ pub enum Charge {
 pub struct Settings {
     /// What the launcher's variables say is filled in.
     pub terms: Terms,
+    /// A text that the ranks of this job share, and no other job has.
+    pub launch: Option<String>,
     /// An absolute path.
     pub report_dir: PathBuf,
     pub ports: Option<RangeInclusive<u16>>,

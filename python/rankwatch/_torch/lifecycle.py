@@ -53,15 +53,44 @@ def _epoch() -> str | None:
     return _worker.connection.commission.epoch if _worker.connection else None
 
 
+def _join(backend: object, store: Any, rank: int, size: int) -> bool:
+    """Says whether this default group can be watched."""
+    from . import mesh
+
+    if str(backend) == "mpi":
+        warn_once("rankwatch cannot watch the MPI backend, so it runs as on stock PyTorch")
+    return str(backend) not in ("mpi", "fake") and mesh.join(store, rank, size) and _attach()
+
+
+def adopt() -> None:
+    """Watches the groups that were formed before ``install()``."""
+    c10d = sys.modules["torch.distributed.distributed_c10d"]
+    if not (_sidecar.is_due and c10d.is_initialized() and _sidecar.start_if_due()):
+        return
+    from . import attach, world
+
+    with _or_stock():
+        # A group's own store is a part of the one that it was formed with.
+        store, rank = c10d._get_default_store().underlying_store, c10d.get_rank()
+        if not _join(c10d.get_backend(), store, rank, c10d.get_world_size()):
+            return
+        world.current = here = world.World("0.0", rank)
+        _begun[0] += 1
+        for group in list(c10d._world.pg_map):
+            is_default = group is c10d.GroupMember.WORLD
+            name = "" if is_default else _shown_name(group.group_desc, group.group_name)
+            with _or_stock():
+                timeout = attach.backends_of(group)[0].options._timeout
+                here.watch(group, name, c10d.get_process_group_ranks(group), timeout)
+
+
 def _begin_world(c10d: Any, call: inspect.BoundArguments) -> None:
-    from . import mesh, world
+    from . import world
 
     world.current = None
     given = call.arguments
-    rank, size, backend = given["group_rank"], given["group_size"], str(given["backend"])
-    if backend == "mpi":
-        warn_once("rankwatch cannot watch the MPI backend, so it runs as on stock PyTorch")
-    if backend in ("mpi", "fake") or not mesh.join(given["store"], rank, size) or not _attach():
+    rank, size = given["group_rank"], given["group_size"]
+    if not _join(given["backend"], given["store"], rank, size):
         return
     _native.await_echo()
     if _native.fault_is_abandoned() and _native.policy() != "observe":

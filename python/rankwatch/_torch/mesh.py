@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from .. import _native
-from .._api import JOINED
+from .._sidecar import JOINED
 from .._warn import warn_once
 from . import flight_recorder
 

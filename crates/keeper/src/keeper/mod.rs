@@ -90,8 +90,16 @@ pub struct Keeper {
 
 impl Keeper {
     pub fn start(settings: Settings) -> io::Result<Self> {
-        let Settings { mut terms, report_dir, ports, token, state_dir, on_incident, charge } =
-            settings;
+        let Settings {
+            mut terms,
+            launch,
+            report_dir,
+            ports,
+            token,
+            state_dir,
+            on_incident,
+            charge,
+        } = settings;
         let is_parent = matches!(charge, Charge::Start(_));
         let launcher = (is_parent && job::under_torchrun()).then(getppid);
         let signals = Signals::block()?;
@@ -104,7 +112,7 @@ impl Keeper {
         registry.register(&mut SourceFd(&descriptor), LOCAL, Interest::READABLE)?;
 
         (terms.saves, terms.sidecar) = (state_dir.is_some(), !is_parent);
-        job::complete(&mut terms, &report_dir);
+        job::complete(&mut terms, launch, &report_dir);
         let me = Peer {
             rank: job::number("RANK").unwrap_or(0),
             host: job::host(),
