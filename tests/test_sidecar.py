@@ -152,7 +152,15 @@ def test_without_its_sidecar_a_job_goes_on(start, victim):
     job.finish()
     assert [it["is_right"] for it in job.notes("done")] == [True, True]
     assert job.statuses == [0, 0]
-    assert len(job.said()) == len(job.said("keeper has died")) == 1
+    assert len(job.said("keeper has died")) == 1
+    assert len(job.said("warning")) == 1 + len(job.said("commits are skipped"))
+    # A real timeout is still raised: by torch, or by a keeper that is left.
+    if victim == 0:
+        assert "Timed out" in job.notes("error")[0]["text"]
+        assert job.incidents == []
+    else:
+        job.assert_fault("timeout", [1])
+        assert "rank 1 has no keeper" in job.incident["summary"]
 
 
 @pytest.mark.slow
@@ -166,10 +174,13 @@ def test_a_sidecar_that_cannot_start_leaves_the_job_as_it_is(run):
 
 def test_a_preempted_job_saves_and_the_next_resumes(start, run, tmp_path):
     how = {"prelude": INSTALLED, "launcher": "python", "ranks": 2}
-    how["env"] = {"RANKWATCH_STATE_DIR": str(tmp_path / "state")}
+    how["env"] = {"RANKWATCH_STATE_DIR": str(tmp_path / "state"), "RANKWATCH_GRACE": "2m"}
     job = start("count(10**6, pause=0.02)", **how).wait_for("step")
     for pid in job.living():
         os.kill(pid, signal.SIGTERM)
+    # A launcher may end the sidecars as soon as a worker has gone.
+    eventually(lambda: job.statuses != [None, None], "a worker's end")
+    assert list(tmp_path.glob("state/save-*"))
     job.finish()
     assert (job.statuses, job.incidents) == ([143, 143], [])
     assert job.said("the last commit is saved")

@@ -108,13 +108,16 @@ fn whereabouts(picture: &Picture, ranks: &RankSet) -> String {
         let (is, loader) = (these.verb("is", "are"), loader.unwrap_or_default());
         format!("{these} {is}{}, {}{loader}", at(&scene.stack), scene.doing)
     });
-    let cut_off = ranks & &picture.cut_off();
-    let unseen = ranks - &picture.covered - &cut_off;
+    let bereft = ranks & &picture.gone(Lost::Closed);
+    let cut_off = (ranks & &picture.cut_off()) - &bereft;
+    let unseen = ranks - &picture.covered - &cut_off - &bereft;
+    let bereft = (!bereft.is_empty())
+        .then(|| format!("{bereft} {} no keeper any more", bereft.verb("has", "have")));
     let cut_off = (!cut_off.is_empty())
         .then(|| format!("{cut_off} {} out of reach", cut_off.verb("is", "are")));
     let unseen = (!unseen.is_empty())
         .then(|| format!("{unseen} {} not reached init_process_group", unseen.verb("has", "have")));
-    list(seen.chain(cut_off).chain(unseen))
+    list(seen.chain(bereft).chain(cut_off).chain(unseen))
 }
 
 fn summary(picture: &Picture, claim: &Claim) -> String {

@@ -127,7 +127,14 @@ impl Node {
             self.commits.good = Some((count, pending.slot));
             self.commits.counted += 1;
         }
-        self.release_worker(count.verdict);
+        // A sidecar cannot hold the launcher back until the save is done, but its worker can.
+        self.saves.holds_worker =
+            count.verdict == Verdict::Last && self.terms.sidecar && self.terms.saves;
+        if self.saves.holds_worker {
+            self.journal.end_commit_wait();
+        } else {
+            self.release_worker(count.verdict);
+        }
         for child in commit::children(self.me.rank, self.world_size) {
             self.send(child, Message::Count(count));
         }
@@ -136,7 +143,7 @@ impl Node {
         }
     }
 
-    fn release_worker(&mut self, verdict: Verdict) {
+    pub(super) fn release_worker(&mut self, verdict: Verdict) {
         self.commits.paused = false;
         self.journal.end_commit_wait();
         let next = self.claim_free_slot();

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use crate::Time;
-use crate::commit::{Mark, Slot};
+use crate::commit::{Mark, Slot, Verdict};
 use crate::duration::{Limit, show, spent};
 use crate::mesh_message::{Message, SaveOrder};
 use crate::ranks::Rank;
@@ -35,6 +35,8 @@ pub(super) struct Saves {
     pub preempted_at: Option<Time>,
     /// The worker has been told to stop at a commit.
     pub stopped: bool,
+    /// But it only hears that once the commit is saved.
+    pub holds_worker: bool,
 }
 
 impl Saves {
@@ -122,7 +124,11 @@ impl Node {
         }
         (save.ended, save.slot) = (Some(error.clone()), None);
         let (mark, took) = (save.order.count.mark, self.now.saturating_sub(save.begun_at));
+        let is_last = save.order.count.verdict == Verdict::Last;
         self.actions.push(Action::StopSaving);
+        if is_last && std::mem::take(&mut self.saves.holds_worker) {
+            self.release_worker(Verdict::Last);
+        }
         self.flood(from, &Message::Saved { number, error: error.clone() });
         if self.worker.reaped_at.is_some() {
             self.ask();

@@ -1,0 +1,86 @@
+"""Open MPI's and MPICH's mpirun, on one host and on several."""
+
+import shlex
+
+import pytest
+from support import cluster as jobs
+from support.cluster import NODES, cluster, need
+from support.jobs import RANKWATCH
+
+pytestmark = pytest.mark.slow
+
+EXEC = [*RANKWATCH, "exec"]
+WIRE = {"GLOO_SOCKET_IFNAME": "wire"}
+SHOW = "import os; os.write(1, '{MASTER_ADDR} {MASTER_PORT}\\n'.format(**os.environ).encode())"
+
+
+@pytest.fixture(scope="module")
+def mpirun(tmp_path_factory):
+    need("mpirun.openmpi", "mpirun.mpich")
+    with cluster(tmp_path_factory.mktemp("mpi")) as hosts:
+        ssh = hosts.folder / "remote"
+        cases = "".join(f'{it}) exec {shlex.join(hosts.on(it))} sh -c "$*";; ' for it in NODES)
+        ssh.write_text(f'#!/bin/sh\nhost=$1; shift\ncase "$host" in {cases}esac\n')
+        ssh.chmod(0o755)
+        programs = {
+            "openmpi": [
+                *["mpirun.openmpi", "--allow-run-as-root", "--bind-to", "none"],
+                *["--mca", "plm_rsh_agent", str(ssh), "--mca", "plm_rsh_no_tree_spawn", "1"],
+                *["--mca", "orte_tmpdir_base", str(hosts.folder)],
+            ],
+            "mpich": ["mpirun.mpich", "-launcher", "rsh", "-launcher-exec", str(ssh)],
+        }
+
+        def mpirun(kind, on, places="node08:2,node09:1"):
+            return [*hosts.on(on), *programs[kind], "-host", places, "-n", "3"]
+
+        yield mpirun
+
+
+@pytest.mark.parametrize(("kind", "on"), [("openmpi", "head"), ("mpich", "node08")])
+def test_a_killed_rank_is_reported(run, mpirun, kind, on):
+    jobs.assert_killed(run(jobs.KILLED, launcher=[*mpirun(kind, on), *EXEC], env=WIRE))
+
+
+@pytest.mark.parametrize(("kind", "on"), [("openmpi", "node09"), ("mpich", "node08")])
+def test_warm_restarts_work_across_hosts(run, mpirun, kind, on):
+    how = {"launcher": [*mpirun(kind, on), *EXEC], "prelude": "from counting import *\n"}
+    jobs.assert_restarted(run(jobs.RESTARTED, "--restarts=2", env=WIRE, **how))
+
+
+@pytest.mark.parametrize("kind", ["openmpi", "mpich"])
+def test_each_job_has_one_port_of_its_own(run, mpirun, kind):
+    launcher = [*mpirun(kind, "node08", "node08:3"), *EXEC]
+    seen = [set(run(SHOW, launcher=launcher, prelude="").stdout.splitlines()) for _ in range(3)]
+    assert [len(it) for it in seen] == [1, 1, 1]
+    # Two of these may be the same by chance.
+    assert len(set.union(*seen)) > 1
+    assert all(it.startswith("127.0.0.1 ") for it in set.union(*seen))
+
+
+def test_the_script_can_still_use_mpi(run, mpirun):
+    job = run(
+        """
+        import ctypes, os
+        mpi = ctypes.CDLL("libmpi.so.40", ctypes.RTLD_GLOBAL)
+        rank, world = ctypes.c_int(), ctypes.byref(ctypes.c_int.in_dll(mpi, "ompi_mpi_comm_world"))
+        mpi.MPI_Init(None, None), mpi.MPI_Comm_rank(world, ctypes.byref(rank)), mpi.MPI_Finalize()
+        os.write(1, f"{rank.value}={os.environ['RANK']}@{os.environ['MASTER_ADDR']} ".encode())
+        """,
+        launcher=[*mpirun("openmpi", "head"), "--mca", "btl", "self,tcp", *EXEC],
+        prelude="",
+    )
+    assert sorted(job.stdout.split()) == [f"{it}={it}@node08" for it in range(3)]
+    job.assert_healthy()
+
+
+def test_without_pmix_rank_0_may_be_where_mpirun_is(run, mpirun):
+    launcher = [*mpirun("openmpi", "node08"), "env", "-u", "PMIX_NAMESPACE", *EXEC]
+    job = run(SHOW, launcher=launcher, prelude="")
+    assert job.stdout.split()[::2] == [jobs.ADDRESSES["node08"]] * 3
+
+
+def test_a_master_that_cannot_be_found_ends_the_job_with_advice(run, mpirun):
+    job = run("init()", launcher=[*mpirun("mpich", "head"), *EXEC], env=WIRE)
+    assert job.said("set MASTER_ADDR")
+    assert job.statuses != [0]
