@@ -32,17 +32,18 @@ def mpirun(tmp_path_factory):
         }
 
         def mpirun(kind, on, places="node08:2,node09:1"):
-            return [*hosts.on(on), *programs[kind], "-host", places, "-n", "3"]
+            start = [*hosts.on(on), "env", f"XDG_CACHE_HOME={hosts.folder}"]
+            return [*start, *programs[kind], "-host", places, "-n", "3"]
 
         yield mpirun
 
 
-@pytest.mark.parametrize(("kind", "on"), [("openmpi", "head"), ("mpich", "node08")])
+@pytest.mark.parametrize(("kind", "on"), [("openmpi", "head"), ("mpich", "head")])
 def test_a_killed_rank_is_reported(run, mpirun, kind, on):
     jobs.assert_killed(run(jobs.KILLED, launcher=[*mpirun(kind, on), *EXEC], env=WIRE))
 
 
-@pytest.mark.parametrize(("kind", "on"), [("openmpi", "node09"), ("mpich", "node08")])
+@pytest.mark.parametrize(("kind", "on"), [("openmpi", "node08"), ("mpich", "node08")])
 def test_warm_restarts_work_across_hosts(run, mpirun, kind, on):
     how = {"launcher": [*mpirun(kind, on), *EXEC], "prelude": "from counting import *\n"}
     jobs.assert_restarted(run(jobs.RESTARTED, "--restarts=2", env=WIRE, **how))
@@ -74,13 +75,8 @@ def test_the_script_can_still_use_mpi(run, mpirun):
     job.assert_healthy()
 
 
-def test_without_pmix_rank_0_may_be_where_mpirun_is(run, mpirun):
-    launcher = [*mpirun("openmpi", "node08"), "env", "-u", "PMIX_NAMESPACE", *EXEC]
-    job = run(SHOW, launcher=launcher, prelude="")
-    assert job.stdout.split()[::2] == [jobs.ADDRESSES["node08"]] * 3
-
-
-def test_a_master_that_cannot_be_found_ends_the_job_with_advice(run, mpirun):
-    job = run("init()", launcher=[*mpirun("mpich", "head"), *EXEC], env=WIRE)
-    assert job.said("set MASTER_ADDR")
-    assert job.statuses != [0]
+def test_with_no_shared_home_rank_0_is_taken_to_be_where_mpirun_is(run, mpirun):
+    apart = ["sh", "-c", 'XDG_CACHE_HOME=$PWD/$(hostname) exec "$@"', "sh"]
+    job = run(SHOW, launcher=[*mpirun("openmpi", "node08"), *apart, *EXEC], prelude="")
+    assert sorted(job.stdout.split()[::2]) == [jobs.ADDRESSES["node08"], "node08", "node08"]
+    assert len(job.said("Set MASTER_ADDR")) == 1

@@ -28,7 +28,7 @@ pub fn exec(
     let adopted = env::var(ADOPT).ok().and_then(|pid| pid.parse().ok());
     let place = Place::find();
     if let Some(place) = place.as_ref().filter(|_| adopted.is_none()) {
-        for (name, value) in place.missing(installation)? {
+        for (name, value) in place.missing()? {
             // SAFETY: this process has no other thread yet.
             unsafe { env::set_var(name, value) };
         }

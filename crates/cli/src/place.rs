@@ -1,14 +1,13 @@
 //! Gives a task of Slurm or MPI the variables that torchrun would have set.
 
 mod mpi;
+mod note;
 mod slurm;
 
 use std::collections::BTreeMap;
 use std::env;
 use std::ops::Range;
 use std::time::Duration;
-
-use crate::Installation;
 
 /// Below torch's own defaults, Kubernetes' node ports and what the kernel hands out.
 const PORTS: Range<u64> = 15_000..29_009;
@@ -84,7 +83,7 @@ impl Place {
     }
 
     /// torch's variables, but for those that are set.
-    pub fn missing(&self, installation: &Installation) -> Result<Vec<(&str, String)>, String> {
+    pub fn missing(&self) -> Result<Vec<(&str, String)>, String> {
         let Self { variables, task } = self;
         let numbers = [
             ("RANK", Some(task.rank)),
@@ -98,7 +97,7 @@ impl Place {
             .filter_map(|(name, it)| Some((name, it.filter(|_| lacks(name))?.to_string())))
             .collect();
         if lacks("MASTER_ADDR") {
-            missing.push(("MASTER_ADDR", self.master(installation)?));
+            missing.push(("MASTER_ADDR", self.master()?));
         }
         if lacks("MASTER_PORT") {
             let (_, number) = task.launch.as_ref().ok_or(
@@ -112,13 +111,12 @@ impl Place {
     }
 
     /// The host of rank 0.
-    fn master(&self, installation: &Installation) -> Result<String, String> {
+    fn master(&self) -> Result<String, String> {
         let Self { variables, task } = self;
         let found = match &task.launcher {
             _ if task.local_size == Some(task.size) => Some("127.0.0.1".to_owned()),
             Launcher::Slurm => slurm::first_host(variables),
-            Launcher::Mpi(head) => mpi::first_host(variables, installation)
-                .or_else(|| head.clone().filter(|it| task.rank != 0 || mpi::is_this_host(it))),
+            Launcher::Mpi(head) => mpi::first_host(task, head.as_deref(), variables),
         };
         let advice = "the launcher does not say which host has rank 0: set MASTER_ADDR to that \
                       host for all ranks";
@@ -140,7 +138,7 @@ mod tests {
         let pairs = line.split_whitespace().filter_map(|it| it.split_once('='));
         let variables = Variables(pairs.map(|(a, b)| (a.to_owned(), b.to_owned())).collect());
         let Some(place) = Place::given(variables) else { return Ok(String::new()) };
-        let missing = place.missing(&Installation { python: "".into(), package: "".into() })?;
+        let missing = place.missing()?;
         Ok(missing.iter().map(|(name, it)| format!("{name}={it} ")).collect())
     }
 

@@ -2,12 +2,10 @@
 
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::net::UdpSocket;
 use std::os::unix::process::parent_id;
-use std::process::{Command, Stdio};
 
+use super::note::{self, Note};
 use super::{Launcher, Task, Variables};
-use crate::Installation;
 
 pub fn task(variables: &Variables) -> Option<Task> {
     open_mpi(variables).or_else(|| variables.text("MPI_LOCALRANKID").and(bare_task(variables)))
@@ -15,17 +13,20 @@ pub fn task(variables: &Variables) -> Option<Task> {
 
 fn open_mpi(variables: &Variables) -> Option<Task> {
     let names = ["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_hnp_uri"];
-    // Version 4 has mpirun's addresses here, as in `7.0;tcp://10.0.0.1,172.17.0.1:40123`.
-    let addresses = variables.text("OMPI_MCA_orte_hnp_uri").and_then(|it| it.split_once("tcp://"));
-    let head = addresses.and_then(|(_, it)| it.split([',', ':']).next());
     Some(Task {
-        launcher: Launcher::Mpi(head.map(str::to_owned)),
+        launcher: Launcher::Mpi(address_in(variables, "OMPI_MCA_orte_hnp_uri")),
         rank: variables.number("OMPI_COMM_WORLD_RANK")?,
         size: variables.number("OMPI_COMM_WORLD_SIZE")?,
         local_rank: variables.number("OMPI_COMM_WORLD_LOCAL_RANK"),
         local_size: variables.number("OMPI_COMM_WORLD_LOCAL_SIZE"),
         launch: Some(variables.joined(&names)).filter(|it| !it.is_empty()).map(launch),
     })
+}
+
+/// Open MPI 4 has values such as `7.0;tcp://10.0.0.1,172.17.0.1:40123`.
+fn address_in(variables: &Variables, name: &str) -> Option<String> {
+    let (_, addresses) = variables.text(name)?.split_once("tcp://")?;
+    addresses.split([',', ':']).next().map(str::to_owned)
 }
 
 /// `srun --mpi=pmi2` sets the first two of these variables as well.
@@ -64,15 +65,27 @@ fn hydras_control_port() -> Option<String> {
     })
 }
 
-/// Asks the launcher, from another process: the library starts threads, and a keeper forks.
-pub fn first_host(variables: &Variables, installation: &Installation) -> Option<String> {
-    variables.text("PMIX_NAMESPACE")?;
-    let mut python = Command::new(&installation.python);
-    python.args(["-I", "-S"]).arg(installation.package.join("_pmix.py")).stdin(Stdio::null());
-    let answer = python.output().ok().filter(|it| it.status.success())?.stdout;
-    Some(String::from_utf8(answer).ok()?.lines().last()?.to_owned())
-}
-
-pub fn is_this_host(host: &str) -> bool {
-    UdpSocket::bind((host, 0)).is_ok()
+/// The host of rank 0. `head` is that of mpirun.
+pub fn first_host(task: &Task, head: Option<&str>, variables: &Variables) -> Option<String> {
+    let note = task.launch.as_ref().and_then(|(_, number)| Note::of_job(*number, variables))?;
+    if task.rank == 0 {
+        let name = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+        let address = address_in(variables, "OMPI_MCA_orte_local_daemon_uri");
+        let names = format!("{name} {}", address.unwrap_or_default());
+        // The other ranks say so if they miss it.
+        let _ = note.write(&names);
+        return note::usable(&names).or(Some("127.0.0.1".to_owned()));
+    }
+    note.wait().or_else(|| {
+        let head = head?;
+        if task.local_rank == Some(0) {
+            rankwatch_keeper::say(&[format!(
+                "warning: rank 0 has left no usable note in the home folder in {} s, so it is \
+                 taken to be where mpirun is, on {head}. If it is not, the ranks cannot meet. \
+                 Set MASTER_ADDR for all ranks.",
+                note::PATIENCE.as_secs()
+            )]);
+        }
+        Some(head.to_owned())
+    })
 }
