@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 import pytest
 from support.cluster import cluster
+from support.jobs import PATIENCE
 
 pytestmark = pytest.mark.slow
 
@@ -18,8 +19,7 @@ def train():
 
     rankwatch.install()
     attempt = sum(1 for _ in kit.folder.glob("failed*"))
-    kit.note("started", attempt=attempt)
-    model = ray.train.torch.prepare_model(torch.nn.Linear(2, 2))
+    total = torch.ones(2)
     try:
         for step in range(5):
             if (kit.rank, step) == (1, 3) and attempt < 2:
@@ -29,11 +29,11 @@ def train():
                 kit.die() if attempt == 0 else 1 / 0  # fails
             if step == 3:
                 kit.note(f"stepped {attempt}")
-            model(torch.ones(2)).sum().backward()
+            torch.distributed.all_reduce(total)
     except rankwatch.Fault as fault:
         kit.note("fault", kind=fault.kind)
         try:
-            save(model.state_dict(), kit.folder / "garbage")
+            save(total, kit.folder / "garbage")
         finally:
             kit.note("handled")
     kit.note("done")
@@ -41,7 +41,7 @@ def train():
 # Even with no dashboard, this server would ask clouds for their metadata.
 ray._private.node.Node.start_api_server = lambda *_, **__: None
 ray.init(
-    "local", num_cpus=3, include_dashboard=False, object_store_memory=80 << 20,
+    "local", num_cpus=2, include_dashboard=False, object_store_memory=80 << 20,
     _temp_dir=os.environ["RAY_TMPDIR"],
 )
 failures = ray.train.FailureConfig(max_failures=2)
@@ -68,7 +68,7 @@ def test_a_killed_rank_and_an_exception_are_reported_and_a_clean_end_is_not(star
         job = start(
             SCRIPT, launcher=[*hosts.on("head"), sys.executable], prelude="", env=env, ranks=2
         )
-        job.processes[0].wait(timeout=540)
+        job.processes[0].wait(timeout=8 * PATIENCE)
         job.finish()
     assert (job.statuses, job.noted("done")) == ([0], [0, 1])
     died, raised = sorted(job.incidents, key=lambda it: it["time"])

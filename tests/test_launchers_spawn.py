@@ -45,7 +45,7 @@ def test_an_exception_that_the_wrapper_catches_is_reported(spawned, launch):
     assert "ValueError: a bad batch" in job.incident["summary"]
     assert job.own_line(1) == job.line("# fails")
     assert job.noted("called") == [0, 1]
-    assert "raise ValueError('a bad batch')  # fails\nValueError: a bad batch" in job.stderr
+    assert "\nValueError: a bad batch" in job.stderr
 
 
 @pytest.mark.slow

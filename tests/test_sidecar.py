@@ -172,7 +172,7 @@ def test_a_sidecar_that_cannot_start_leaves_the_job_as_it_is(run):
     assert len(job.said("this rank is not watched")) == 2
 
 
-def test_a_preempted_job_saves_and_the_next_resumes(start, run, tmp_path):
+def test_a_preempted_job_saves_and_the_next_resumes(start, tmp_path):
     how = {"prelude": INSTALLED, "launcher": "python", "ranks": 2}
     how["env"] = {"RANKWATCH_STATE_DIR": str(tmp_path / "state"), "RANKWATCH_GRACE": "2m"}
     job = start("count(10**6, pause=0.02)", **how).wait_for("step")
@@ -186,6 +186,7 @@ def test_a_preempted_job_saves_and_the_next_resumes(start, run, tmp_path):
     assert job.said("the last commit is saved")
     last = max(it["step"] for it in job.notes("step"))
 
-    job = run(f"count({last + 2})", **how)
+    job = start(f"count({last + 2})", **how)
+    eventually(lambda: job.notes("done") and not job.living(), "the sidecars' last save")
     assert [it["step"] for it in job.notes("resumed")] == [last, last]
     assert [it["is_right"] for it in job.notes("done")] == [True, True]
