@@ -53,8 +53,10 @@ test: install
 test-core: install
 	$(VENV)/bin/python $(PYTEST) -m 'core and not gpu'
 
-# Also the drills, the report in Chromium, and the core on the oldest torch.
+# Also the drills, the launchers, the report in Chromium, and the core on the oldest torch.
 test-full: test
+	.ci/full-needs
+	$(PIP) --requirement requirements-full.txt
 	$(VENV)/bin/python $(PYTEST) -m 'slow and not gpu'
 	$(MAKE) test-core VENV=.venv-oldest TORCH='torch==2.8.*'
 
