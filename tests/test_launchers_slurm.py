@@ -107,7 +107,7 @@ def test_sigusr1_arrives_once_and_scancel_saves(start, run, slurm, srun, tmp_pat
         note("job", id=os.environ["SLURM_JOB_ID"])
         count(10**6, pause=0.05)
         """
-    job = start(body, f"--state-dir={tmp_path}/state", **how).wait_for("step")
+    job = start(body, f"--state-dir={tmp_path}/state", "--save-every=3s", **how).wait_for("step")
     number = job.notes("job")[0]["id"]
 
     def after_some_steps(line):
@@ -119,6 +119,8 @@ def test_sigusr1_arrives_once_and_scancel_saves(start, run, slurm, srun, tmp_pat
     job.wait_for("signalled")
     assert [len(it.read_bytes()) for it in job.folder.glob("signals*")] == [1, 1, 1]
 
+    # On a busy machine, the savers' imports alone can take longer than KillWait.
+    eventually(lambda: list(tmp_path.glob("state/save-*")), "a first save")
     subprocess.run(slurm(f"scancel {number}"), check=True)
     eventually(lambda: not job.living(), "the job to end")
     assert job.incidents == []
