@@ -42,6 +42,10 @@ class Clean:
         # The checkout's own folder spares cargo the dependencies.
         target = os.environ.get("CARGO_TARGET_DIR", str(ROOT / "target"))
         tools = {"PATH": os.environ["PATH"], "CARGO_TARGET_DIR": target}
+        # Optimising rankwatch's own crates would take most of the time.
+        crates = [f"rankwatch-{it.parent.name}" for it in ROOT.glob("crates/*/Cargo.toml")]
+        quick = (f"--config=profile.release.package.{it}.opt-level=0" for it in crates)
+        tools["MATURIN_PEP517_ARGS"] = " ".join(quick)
         self.run(self.folder / "venv/bin/pip", "install", "--no-cache-dir", source, **tools)
 
     def assert_a_drill_passes(self):
