@@ -38,6 +38,8 @@ pub(super) struct Commits {
     pub counted: u64,
     latest: Option<Count>,
     pending: Option<Pending>,
+    /// The worker's last commit, if it was skipped.
+    skipped: Option<Mark>,
     /// The slot that the worker was told to use next.
     next: Slot,
     from_children: BTreeMap<Rank, Ballot>,
@@ -56,6 +58,7 @@ impl Node {
     pub(super) fn hear_commit(&mut self, commit: Commit) {
         let Commit { mark, ticket, origin, last, written } = commit;
         self.journal.note_commit(mark.count, self.world_size);
+        self.commits.skipped = (!written).then_some(mark);
         if !written {
             return;
         }
@@ -163,7 +166,11 @@ impl Node {
     }
 
     pub(super) fn draw_commits(&self) -> Poll {
-        let Some(pending) = &self.commits.pending else { return Poll::default() };
+        let Some(pending) = &self.commits.pending else {
+            // A rank that did not skip it would wait for this one's ballot for ever.
+            let latest = self.commits.skipped.map(|mark| Mark { count: mark.count + 1, ..mark });
+            return Poll { latest, ..Poll::default() };
+        };
         // A spoiled commit is as good as passed over.
         let mark = pending.ballot.mark;
         let count = mark.count + u64::from(pending.stage == Stage::Spoiled);

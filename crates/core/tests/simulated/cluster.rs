@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use rankwatch_core::Time;
 use rankwatch_core::cause::{Claim, Exit};
+use rankwatch_core::commit::Mark;
 use rankwatch_core::incident::Incident;
 use rankwatch_core::links::{Peer, neighbours};
 use rankwatch_core::mesh_message::Message;
@@ -32,6 +33,10 @@ pub struct Keeper {
     seen: usize,
     open: Vec<usize>,
     dead: bool,
+    /// Its next worker has yet to start.
+    restarting: bool,
+    /// The commit in the slot that each later worker was given.
+    pub resumed: Vec<Option<Mark>>,
     pub notices: Vec<(Time, Notice)>,
     /// For each fault, whether it was settled as clean.
     pub settled: Vec<bool>,
@@ -84,6 +89,8 @@ impl<'a> Cluster<'a> {
                 seen: 0,
                 open: Vec::new(),
                 dead: false,
+                restarting: false,
+                resumed: Vec::new(),
                 notices: Vec::new(),
                 settled: Vec::new(),
                 terminated_at: None,
@@ -134,6 +141,25 @@ impl<'a> Cluster<'a> {
         self.now = end;
     }
 
+    pub fn all_are_restarting(&self) -> bool {
+        self.keepers.iter().all(|keeper| keeper.restarting)
+    }
+
+    /// Starts the next workers, and returns the last.
+    pub fn restart_with(&mut self, program: &'a Program) -> World<'a> {
+        let old = std::mem::replace(&mut self.world, World::new(program));
+        let workers = self.world.workers.iter_mut().zip(&old.workers);
+        for (keeper, (worker, last)) in self.keepers.iter_mut().zip(workers) {
+            let ToWorker::Welcome(commission) = keeper.node.welcome(None) else { panic!() };
+            worker.ledger = last.ledger.hand_on(&commission);
+            let whole = |slot| worker.ledger.slots[usize::from(slot)].expect("the slot is torn");
+            keeper.resumed.push(commission.resume.map(whole));
+            (keeper.restarting, keeper.seen, keeper.open) = (false, 0, Vec::new());
+        }
+        self.world_due = Some(self.now);
+        old
+    }
+
     pub fn first_notice(&self) -> Option<&(Time, Notice)> {
         self.keepers.iter().filter_map(|keeper| keeper.notices.first()).min_by_key(|(at, _)| *at)
     }
@@ -179,7 +205,7 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    fn end_worker(&mut self, rank: Rank, signal: i32) {
+    pub fn end_worker(&mut self, rank: Rank, signal: i32) {
         self.world.workers[rank as usize].die(Exit::Signal(signal));
         self.world_due = Some(self.now);
     }
@@ -223,7 +249,7 @@ impl<'a> Cluster<'a> {
 
     fn run_keeper(&mut self, rank: Rank) {
         let (keeper, worker) =
-            (&mut self.keepers[rank as usize], &self.world.workers[rank as usize]);
+            (&mut self.keepers[rank as usize], &mut self.world.workers[rank as usize]);
         if keeper.dead {
             return;
         }
@@ -233,9 +259,15 @@ impl<'a> Cluster<'a> {
             keeper.node.journal.record(self.now, record.call, record.status);
         }
         keeper.seen = worker.records.len();
-        keeper.open.extend(&worker.open);
+        keeper.open.extend(worker.open.iter().filter(|_| !keeper.restarting));
         keeper.node.journal.gpu_wait = worker.gpu_wait();
         keeper.inbox.drain(..).for_each(|event| keeper.node.handle(event));
+        if worker.exit.is_none() {
+            worker.ledger.finish_copy(&worker.open);
+        }
+        if keeper.node.awaited_seal().is_some_and(|awaited| worker.ledger.is_sealed(awaited)) {
+            keeper.node.handle(Event::Sealed);
+        }
         let actions = keeper.node.poll();
         let due = self.now + keeper.node.patience();
         if keeper.due <= self.now || due < keeper.due {
@@ -272,7 +304,11 @@ impl<'a> Cluster<'a> {
                 keeper.notices.push((self.now, notice));
             }
             Action::Tell(ToWorker::Settled { clean, .. }) => keeper.settled.push(clean),
-            Action::Tell(_) => {}
+            Action::Tell(message) => {
+                if worker.ledger.hear(&message) {
+                    self.world_due = Some(self.now);
+                }
+            }
             Action::Look => {
                 let (sighting, pause) = (worker.sighting(), ms(self.rng.u64(1..30)));
                 self.post(self.now + pause, rank, Some(Event::Sighted(sighting)));
@@ -293,7 +329,12 @@ impl<'a> Cluster<'a> {
                 self.files.insert(name, *incident);
             }
             Action::Say(_) | Action::Status(_) => {}
-            Action::Restart | Action::Save { .. } | Action::StopSaving => unreachable!(),
+            Action::Restart => {
+                assert!(worker.exit.is_some(), "rank {rank} restarts beside its old worker");
+                keeper.open.clear();
+                keeper.restarting = true;
+            }
+            Action::Save { .. } | Action::StopSaving => unreachable!("there is no state folder"),
             Action::Finish(outcome) => {
                 keeper.outcome = Some(outcome);
                 self.close_links(rank);

@@ -68,7 +68,7 @@ fn chain_behind(first: Vec<Step>, on_gpu: bool) -> Program {
     program
 }
 
-fn declare(number: u32) -> Step {
+pub fn declare(number: u32) -> Step {
     let raised = Raised { text: "bad batch".into(), ..Raised::default() };
     Step::Say(FromWorker::Failed(number, Cause::Declared(raised)))
 }

@@ -58,6 +58,8 @@ pub enum Step {
     Start(Vec<Request>),
     /// Waits for everything that this thread has started.
     Wait,
+    /// Waits until the last commit is decided, and begins the next.
+    Commit,
     Say(FromWorker),
     Exit(Exit),
 }

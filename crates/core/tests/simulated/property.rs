@@ -152,7 +152,7 @@ impl Trial {
     }
 }
 
-fn chosen_seeds() -> Option<Range<u64>> {
+pub fn chosen_seeds() -> Option<Range<u64>> {
     let text = std::env::var("SEED").ok()?;
     let number = |text: &str| text.parse::<u64>().expect("SEED is a number or a range");
     Some(match text.split_once("..") {

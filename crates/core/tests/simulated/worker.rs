@@ -13,6 +13,7 @@ use rankwatch_core::stack::{Frame, Sighting};
 use rankwatch_core::worker_message::FromWorker;
 
 use crate::backend::Record;
+use crate::ledger::Ledger;
 use crate::program::{FOREVER, Program, Request, Script, Step, ms};
 
 /// Added to a group's id, this names the act of forming it.
@@ -38,6 +39,7 @@ pub struct Worker {
     pub outbox: Vec<Event>,
     pub exit: Option<Exit>,
     pub script: Script,
+    pub ledger: Ledger,
     threads: [Thread; 2],
     /// Each lane's count and digest.
     lanes: BTreeMap<Lane, (u64, u64)>,
@@ -112,11 +114,12 @@ impl Worker {
         let done = match &step {
             Step::Wait => self.wait(now, thread, program),
             Step::Start(batch) => self.groups.contains_key(&batch[0].group),
+            Step::Commit => self.ledger.commit(self.records.len(), &mut self.outbox),
             _ => true,
         };
         match step {
             _ if !done => self.threads[thread].steps.push_front(step),
-            Step::Wait => {}
+            Step::Wait | Step::Commit => {}
             Step::Form(id) => self.form(thread, program.group(id)),
             Step::Destroy(id) => {
                 self.closed.insert(id);
@@ -239,6 +242,7 @@ impl Worker {
                 if self.exiting { self.threads[0].busy_until } else { FOREVER };
             return;
         }
+        self.ledger.stop_waiting(&mut self.outbox);
         let uncaught = vec![Step::Say(FromWorker::Exiting), Step::Exit(Exit::Status(1))];
         let handler = self.script.handlers.get(number as usize).cloned().unwrap_or(uncaught);
         let steps = [Step::Say(FromWorker::Delivered)].into_iter().chain(handler).collect();

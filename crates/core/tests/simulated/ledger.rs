@@ -1,0 +1,82 @@
+//! A simulated worker's commits, and the slots that it copies them to.
+
+use rankwatch_core::commit::{Mark, Slot, Verdict};
+use rankwatch_core::node::Event;
+use rankwatch_core::worker_message::{Commission, Commit, FromWorker, ToWorker};
+
+#[derive(Default)]
+pub struct Ledger {
+    /// `None` while it is empty or being written.
+    pub slots: [Option<Mark>; 2],
+    /// The last commit that this worker was told to be good.
+    pub counted: Option<Mark>,
+    /// How many calls came before each commit.
+    pub calls_before: Vec<usize>,
+    round: u32,
+    next: Slot,
+    undecided: Option<Mark>,
+    paused: bool,
+    waiting: bool,
+}
+
+impl Ledger {
+    pub fn hand_on(&self, commission: &Commission) -> Self {
+        Self {
+            slots: self.slots,
+            round: commission.round,
+            next: commission.next,
+            ..Self::default()
+        }
+    }
+
+    /// False if it has to wait.
+    pub fn commit(&mut self, calls: usize, outbox: &mut Vec<Event>) -> bool {
+        if self.undecided.is_some() && !self.paused {
+            if !std::mem::replace(&mut self.waiting, true) {
+                outbox.push(Event::Worker(FromWorker::AwaitsCommit(true)));
+            }
+            return false;
+        }
+        self.stop_waiting(outbox);
+        self.calls_before.push(calls);
+        let mark = Mark { round: self.round, era: 0, count: self.calls_before.len() as u64 };
+        let written = self.undecided.is_none();
+        if written {
+            (self.undecided, self.slots[usize::from(self.next)]) = (Some(mark), None);
+        }
+        let commit = Commit { mark, ticket: calls as u64, origin: 0, last: false, written };
+        outbox.push(Event::Worker(FromWorker::Commit(commit)));
+        true
+    }
+
+    pub fn stop_waiting(&mut self, outbox: &mut Vec<Event>) {
+        if std::mem::take(&mut self.waiting) {
+            outbox.push(Event::Worker(FromWorker::AwaitsCommit(false)));
+        }
+    }
+
+    /// As on a GPU, the copy follows the calls before it, even if those were cancelled.
+    pub fn finish_copy(&mut self, open: &[usize]) {
+        let Some(mark) = self.undecided else { return };
+        if open.iter().all(|index| *index >= self.calls_before[mark.count as usize - 1]) {
+            self.slots[usize::from(self.next)] = Some(mark);
+        }
+    }
+
+    pub fn is_sealed(&self, (slot, seal): (Slot, u64)) -> bool {
+        self.slots[usize::from(slot)].is_some_and(|mark| mark.seal() == seal)
+    }
+
+    /// Says whether the message was about commits.
+    pub fn hear(&mut self, message: &ToWorker) -> bool {
+        match *message {
+            ToWorker::Counted { verdict, next } => {
+                let good = self.undecided.take().filter(|_| verdict == Verdict::Good);
+                (self.counted, self.next, self.paused) = (good.or(self.counted), next, false);
+            }
+            ToWorker::CommitsPaused => self.paused = true,
+            _ => return false,
+        }
+        true
+    }
+}
