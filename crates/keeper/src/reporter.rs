@@ -101,7 +101,8 @@ impl Desk {
                     if page && let Err(error) = self.pager.lock().page(&path) {
                         lines.push(format!("warning: the --on-incident command failed: {error}"));
                     }
-                    say(&lines);
+                    // A progress bar may have left its line open.
+                    print(&format!("\n{}", marked(&lines)));
                 }
             }
             Task::ErrorFile { name, incident, rank } => {
@@ -163,9 +164,16 @@ fn add_sources(incident: &mut Incident) {
     }
 }
 
-/// Prints lines on the launcher's stderr if it takes them, else on this process's.
 pub fn say(lines: &[String]) {
-    let text: String = lines.iter().map(|line| format!("rankwatch: {line}\n")).collect();
+    print(&marked(lines));
+}
+
+fn marked(lines: &[String]) -> String {
+    lines.iter().map(|line| format!("rankwatch: {line}\n")).collect()
+}
+
+/// Prints on the launcher's stderr if it takes the text, else on this process's.
+fn print(text: &str) {
     let relay = || -> io::Result<()> {
         let name = std::env::var(RELAY).map_err(io::Error::other)?;
         let mut socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;

@@ -66,6 +66,9 @@ impl Node {
             return;
         }
         self.warn_of_missing_links();
+        if exit == Exit::SUCCESS && self.fault.is_none() {
+            self.warn_of_nothing_to_save();
+        }
         self.flood(None, &Message::Goodbye);
         let failure =
             self.fault.as_ref().filter(|_| self.terms.policy.intervenes() || exit != Exit::SUCCESS);
@@ -81,7 +84,7 @@ impl Node {
             None if preempted => Exit::PREEMPTED,
             _ => exit,
         };
-        if exit == Exit::PREEMPTED && preempted && self.speaks() {
+        if exit == Exit::PREEMPTED && preempted && self.me.rank == 0 {
             let saved = self.commits.good.is_some();
             let how = if saved { "the last commit is saved" } else { "no commit was new" };
             self.actions.push(Action::Say(format!("preempted: {how}")));

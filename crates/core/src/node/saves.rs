@@ -16,6 +16,8 @@ use super::{Action, Node};
 
 /// A file system that hangs must not keep the job from ending.
 const LONGEST_SAVE: Duration = Duration::from_secs(3600);
+/// A script that has made no `State` by then probably has none.
+const LONGEST_SET_UP: Duration = Duration::from_secs(1800);
 
 struct Save {
     order: SaveOrder,
@@ -76,6 +78,16 @@ impl Node {
         let calm = self.saves.preempted_at.is_none() && self.saves.closing.is_none();
         if calm && self.has_unsaved_commit() && spent(self.terms.save_every, since) {
             self.order_save();
+        } else if self.now >= LONGEST_SET_UP && self.journal.recent().next().is_some() {
+            self.warn_of_nothing_to_save();
+        }
+    }
+
+    pub(super) fn warn_of_nothing_to_save(&mut self) {
+        let is_idle = self.me.rank == 0 && self.terms.saves && !self.commits.in_use;
+        if is_idle && self.warned.insert("nothing to save".to_owned()) {
+            let text = "the script has made no rankwatch.State, so nothing is saved to --state-dir";
+            self.actions.push(Action::Warn(text.to_owned()));
         }
     }
 

@@ -183,6 +183,11 @@ impl Node {
         let follows_from_the_fault = match cause {
             Cause::CudaError(_) => cancelled,
             Cause::Died { exit: Exit::Status(_), .. } | Cause::Declared(_) => fault.delivered,
+            // Nothing holds a sidecar's launcher back from ending the survivors.
+            Cause::Died { .. } if self.terms.sidecar => {
+                let blamed = fault.alarm.claim.culprits.contains(self.me.rank);
+                !blamed && (fault.delivered || cause.is_a_stop())
+            }
             _ => false,
         };
         let together = now.saturating_sub(fault.heard_at) < TOGETHER && !follows_from_the_fault;
