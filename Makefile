@@ -11,7 +11,7 @@ PYTEST = -m pytest --numprocesses=$(JOBS)
 # pip compiles nothing here, and each of the tests' many processes imports torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo dist install lint test test-core test-full test-gpu bench
+.PHONY: demo dist install lint test test-core test-full test-gpu bench bench-gpu
 
 demo: install
 	$(VENV)/bin/rankwatch drill recovery
@@ -68,4 +68,14 @@ test-gpu:
 	$(or $(GPU_PYTHON),$(VENV)/bin/python) $(PYTEST) -m gpu
 
 bench: install
+	$(PIP) --requirement requirements-bench.txt
 	$(VENV)/bin/python benchmarks/fault_latency.py
+	$(VENV)/bin/python benchmarks/overhead.py
+	$(VENV)/bin/python benchmarks/footprint.py
+	$(VENV)/bin/python benchmarks/recovery.py --plot docs/progress.png
+
+bench-gpu: install
+	$(VENV)/bin/python benchmarks/fault_latency.py --backend nccl
+	$(VENV)/bin/python benchmarks/overhead.py --backend nccl
+	$(VENV)/bin/python benchmarks/recovery.py --backend nccl --every 0 --tools rankwatch torchrun
+	$(VENV)/bin/python benchmarks/commit_cost.py

@@ -107,6 +107,11 @@ def test_a_state_that_nothing_watches_keeps_its_values_with_one_warning(command)
     assert (result.stdout, result.stderr.count("nothing watches")) == ("2 False\n", 1)
 
 
+def test_a_state_folder_with_no_state_gives_a_warning(command):
+    result = command("exec", "--state-dir=state", "show.py")
+    assert (result.returncode, result.stderr.count("nothing is saved")) == (0, 1)
+
+
 def test_bash_completes_options(command):
     script = command("completions", "bash").stdout
     script += "COMP_WORDS=(rankwatch run --res); COMP_CWORD=2; _rankwatch rankwatch --res run\n"
