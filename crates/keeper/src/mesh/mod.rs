@@ -177,7 +177,7 @@ impl Mesh {
                 };
                 let link = self.links.get_mut(&from)?;
                 link.heard_at = now;
-                events.extend(link.session.receive(stamp).then(|| Event::Heard(from, *message)));
+                events.extend(link.session.receive(stamp).then_some(Event::Heard(from, *message)));
                 Some(())
             }
         });
