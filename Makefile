@@ -58,6 +58,7 @@ test-full: test
 	.ci/full-needs
 	$(PIP) --requirement requirements-full.txt
 	$(VENV)/bin/python $(PYTEST) -m 'slow and not gpu'
+	cargo test --locked --release -p rankwatch-core --test scale -- --ignored --test-threads=1
 	$(MAKE) test-core VENV=.venv-oldest TORCH='torch==2.8.*'
 
 # GPU_PYTHON names a Python that already has rankwatch, torch and pytest-xdist.
@@ -72,6 +73,7 @@ bench: install
 	$(VENV)/bin/python benchmarks/fault_latency.py
 	$(VENV)/bin/python benchmarks/overhead.py
 	$(VENV)/bin/python benchmarks/footprint.py
+	$(VENV)/bin/python benchmarks/scale.py
 	$(VENV)/bin/python benchmarks/recovery.py --plot docs/progress.png
 
 bench-gpu: install
