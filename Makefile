@@ -58,10 +58,10 @@ test-full: test
 	.ci/full-needs
 	$(PIP) --requirement requirements-full.txt
 	$(VENV)/bin/python $(PYTEST) -m 'slow and not gpu'
-	cargo test --locked --release -p rankwatch-core --test scale -- --ignored --test-threads=1
+	cargo test --locked --release -p rankwatch-core --test scale -- --ignored
 	$(MAKE) test-core VENV=.venv-oldest TORCH='torch==2.8.*'
 
-# GPU_PYTHON names a Python that already has rankwatch, torch and pytest-xdist.
+# GPU_PYTHON names a Python that already has rankwatch, torch, torchdata and pytest-xdist.
 test-gpu:
 	@nvidia-smi -L 2>/dev/null | grep GPU || \
 		{ echo 'No NVIDIA GPU was found, so no GPU test has run.' >&2; exit 1; }

@@ -75,6 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--real", type=int, nargs="*", default=[4, 16, 64, 256])
     parser.add_argument("--simulated", nargs="*", default=["100", "1000", "10000", "100000"])
+    parser.add_argument("--lost-hosts", action="store_true", help="1%% vanish with the death")
     options = parser.parse_args()
 
     print(f"Real keepers, which share {os.cpu_count()} cores\n")
@@ -88,7 +89,8 @@ def main() -> None:
     if options.simulated:
         print("\nSimulated\n", flush=True)
         bench = ["cargo", "bench", "--quiet", "--package=rankwatch-core", "--bench=scale"]
-        subprocess.run([*bench, "--", *options.simulated], cwd=ROOT, check=True)
+        words = options.simulated + ["lost-hosts"] * options.lost_hosts
+        subprocess.run([*bench, "--", *words], cwd=ROOT, check=True)
 
 
 if __name__ == "__main__":

@@ -170,6 +170,8 @@ class Survivors:
             for _ in range(1 + rank):
                 copying.replay()
             note("sum", value=y[0].item())
+            wait_for("sum", range(size))
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=3))
             with handler():
                 if rank == 1:
                     # It outlasts the timeout, and then the rank hangs.
@@ -182,8 +184,7 @@ class Survivors:
             copying.replay()
             note("copied")
             dist.destroy_process_group()
-            """,
-            "--timeout=3s",
+            """
         )
         job.assert_fault("timeout", [1], heard_by=[*range(job.ranks)])
         assert job.cohort(0)["doing"] == "waiting in a CUDA graph replay #5"

@@ -3,7 +3,7 @@
 #[path = "../tests/scale/fleet.rs"]
 mod fleet;
 #[path = "../tests/scale/trials.rs"]
-#[expect(dead_code, reason = "the tests lose hosts as well")]
+#[expect(dead_code, reason = "the tests have a further mishap")]
 mod trials;
 
 use fleet::Plan;
@@ -11,6 +11,8 @@ use trials::{Mishap, Response, Upkeep, faulty, healthy};
 
 fn main() {
     let sizes = std::env::args().filter_map(|word| word.parse().ok());
+    let loses_hosts = std::env::args().any(|word| word == "lost-hosts");
+    let mishap = if loses_hosts { Mishap::DeathAndLoss } else { Mishap::Death };
     println!(
         "| Ranks | Links | Messages/s | Bytes/s | Core's heap | Hops | All told | Culprit named \
          | Replies | Received in the fault |\n|---|---|---|---|---|---|---|---|---|---|"
@@ -19,7 +21,7 @@ fn main() {
         let plan = Plan { world_size, host_groups: true, seed: 1, ..Plan::default() };
         let Upkeep { links, traffic: upkeep, memory } = healthy(plan.clone());
         let Response { hops, told, named, traffic } =
-            faulty(Plan { charged: true, ..plan }, Mishap::Death);
+            faulty(Plan { charged: true, ..plan }, mishap);
         println!(
             "| {world_size} | {links} | {} | {} | {} KiB | {hops} | {:.1} ms | {} ms | {} | {} KiB |",
             upkeep.messages,
