@@ -110,7 +110,9 @@ def on_ranks(size, function, backend="gloo"):
         patience = timedelta(seconds=PATIENCE / 2)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
         result = function(rank)
-        dist.barrier()
+        # Stock NCCL can abort a rank whose peer leaves a last collective first.
+        store.set(f"done {rank}", "")
+        store.wait([f"done {it}" for it in range(size)], patience)
         return [result]
 
     with tempfile.TemporaryDirectory() as folder:
