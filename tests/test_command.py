@@ -134,6 +134,7 @@ def test_bad_arguments_to_the_api_are_refused(command, call):
     assert result.stderr.splitlines()[-1].startswith(("TypeError: ", "ValueError: "))
 
 
+@pytest.mark.slow
 def test_the_demos_drill_recovers(command, tmp_path):
     result = command("drill", "recovery", CUDA_VISIBLE_DEVICES="", RANKWATCH_STATE_DIR="real")
     assert result.returncode == 0, result.stderr

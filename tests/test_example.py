@@ -29,6 +29,7 @@ def starts(job):
     return [int(it) for it in re.findall(r"starting at step (\d+)", job.stdout)]
 
 
+@pytest.mark.slow
 def test_it_learns_through_a_kill(example):
     job = example(["--steps=40", "--kill-at=25"], "--restarts=1", launcher="run").finish()
     assert (job.statuses, starts(job), job.incident["culprits"]) == ([0], [0, 25], [1])

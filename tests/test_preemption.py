@@ -46,7 +46,7 @@ def terminate(pids):
 @pytest.mark.parametrize(
     ("launcher", "whom", "method"),
     [
-        ("run", "one rank", "fork"),
+        pytest.param("run", "one rank", "fork", marks=pytest.mark.slow),
         ("exec", "everyone", "fork"),
         pytest.param("run", "the launcher", "fork", marks=pytest.mark.slow),
         pytest.param("run", "everyone", "spawn", marks=pytest.mark.slow),
@@ -87,6 +87,7 @@ def test_with_no_commit_in_half_the_grace_the_last_good_one_is_saved(start):
     assert saved_step(job.folder / "state") == 4
 
 
+@pytest.mark.slow
 def test_a_new_job_resumes_from_one_whose_workers_all_died(start, run, tmp_path):
     option = f"--state-dir={tmp_path}/state"
     body = "count(9, lambda step: step == 4 and (note('stuck'), time.sleep(600)))"

@@ -23,8 +23,10 @@ def assert_counted_right(job):
     assert [note["is_right"] for note in job.notes("done")] == [True] * job.ranks
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("launcher", ["run", "exec"])
+@pytest.mark.parametrize(
+    "launcher",
+    [pytest.param("run", marks=pytest.mark.core), pytest.param("exec", marks=pytest.mark.slow)],
+)
 def test_a_job_goes_on_from_its_last_commit(run, launcher):
     job = run(
         """
@@ -224,6 +226,7 @@ def test_a_commit_on_one_rank_alone_is_found_and_never_counts(run):
     assert resumed(job)[1] == [2, 2]
 
 
+@pytest.mark.slow
 def test_commits_go_on_once_the_script_has_mended_a_fault(run):
     job = run(
         """

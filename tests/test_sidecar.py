@@ -172,6 +172,7 @@ def test_a_sidecar_that_cannot_start_leaves_the_job_as_it_is(run):
     assert len(job.said("this rank is not watched")) == 2
 
 
+@pytest.mark.slow
 def test_a_preempted_job_saves_and_the_next_resumes(start, tmp_path):
     how = {"prelude": INSTALLED, "launcher": "python", "ranks": 2}
     how["env"] = {"RANKWATCH_STATE_DIR": str(tmp_path / "state"), "RANKWATCH_GRACE": "2m"}
