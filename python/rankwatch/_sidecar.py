@@ -12,6 +12,7 @@ import threading
 from importlib import import_module
 
 from . import _native, _worker
+from ._handover import launch_environment
 from ._warn import warn_once
 
 #: Only their values at the launch choose a policy, and not what a script or a framework sets.
@@ -61,8 +62,6 @@ def start_if_due() -> bool:
 
 
 def _start() -> socket.socket:
-    from ._standby.server import launch_environment
-
     variables = {name: it for name, it in os.environ.items() if name not in _FROM_THE_LAUNCH}
     variables |= {name: it for name, it in launch_environment().items() if name in _FROM_THE_LAUNCH}
     variables["_RANKWATCH_ADOPT"] = str(os.getpid())

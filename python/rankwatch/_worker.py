@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from . import _delivery, _errands, _exits, _native, _saving
+from ._handover import receive
 from ._patching import after_import, wrap
 from ._torch import layers
 from ._warn import warn_once
@@ -84,11 +85,9 @@ def prepare() -> None:
 
 def connect(keeper: socket.socket) -> Connection:
     global connection
-    descriptors = socket.recv_fds(keeper, 1, 16)[1]
+    descriptors = receive(keeper, 1)[1]
     if not descriptors:
         raise ConnectionError("its keeper has ended")
-    for descriptor in descriptors:
-        os.set_inheritable(descriptor, False)
     ring, dump, imports, *slots = descriptors
     if not faulthandler.is_enabled():
         faulthandler.enable(dump)

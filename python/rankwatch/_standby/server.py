@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import _native
+from .._handover import launch_environment, receive
 from . import notes, stock
 
 #: For a standby that has started afresh: the notes' descriptor, and how many it may follow.
@@ -46,18 +47,6 @@ def serve(keeper: socket.socket) -> tuple[socket.socket, stock.Stock]:
             os.close(notebook)
             return _take_up(json.loads(text), socket.socket(fileno=descriptors[0])), imports
         os.close(descriptors[0])
-
-
-def receive(source: socket.socket, length: int = 1 << 16) -> tuple[bytes, list[int]]:
-    text, descriptors, _, _ = socket.recv_fds(source, length, 16)
-    for descriptor in descriptors:
-        os.set_inheritable(descriptor, False)
-    return text, descriptors
-
-
-def launch_environment() -> dict[str, str]:
-    entries = Path("/proc/self/environ").read_bytes().split(b"\0")
-    return dict(os.fsdecode(it).partition("=")[::2] for it in entries if it)
 
 
 def _start_afresh(keeper: socket.socket, notebook: int, limit: int) -> NoReturn:
