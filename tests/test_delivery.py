@@ -173,6 +173,47 @@ def test_a_training_loop_on_another_thread_gets_the_fault(run, wait):
     assert job.statuses == [1, 1, 1]
 
 
+def test_a_thread_under_a_profiler_or_a_tracer_gets_fault_and_others_run_on(run):
+    job = run(
+        """
+        import cProfile
+
+        def tracer(*_):
+            return tracer
+
+        def train(wait):
+            sys.settrace(tracer)
+            with handler():
+                work = dist.all_reduce(ones(), async_op=True)
+                note("arrived")
+                wait(work)
+
+        init()
+        if rank == 1:
+            wait_for("arrived", [0, 2, 3])
+            die()
+        profile = cProfile.Profile()
+        profile.enable()
+        if rank == 0:
+            train(lambda work: work.wait())
+        else:
+            # The second thread's exception stays pending until this one lets it go on.
+            heard, free = threading.Event(), threading.Event()
+            rankwatch.on_fault(lambda fault: heard.set())
+            wait = (lambda work: work.wait()) if rank == 2 else (lambda work: free.wait())
+            thread = threading.Thread(target=train, args=[wait])
+            thread.start()
+            heard.wait()
+            free.set()
+            thread.join()
+        note("ended")
+        """,
+        ranks=4,
+    )
+    job.assert_fault("died", [1])
+    assert job.noted("ended") == [0, 2, 3]
+
+
 def test_a_fault_that_a_finalizer_swallows_is_raised_again(run):
     job = run(
         """

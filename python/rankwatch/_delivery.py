@@ -113,3 +113,18 @@ def deliver() -> None:
             if thread in _native.owed():
                 _native.serve(thread)
                 _native.raise_in(thread, type(fault))
+    _lower_the_flag()
+
+
+def _lower_the_flag() -> None:
+    """Raises an exception in this thread from outside, and takes it.
+
+    Up to Python 3.11, one flag for all threads says that such an exception is pending, until some
+    thread takes one. While it is up, a thread that is profiled or traced spins at its next call.
+    A thread whose exception is still pending raises the flag again when it gets the GIL.
+    """
+    try:
+        _native.raise_in(threading.get_ident(), InterruptedError)
+        (lambda: None)()
+    except InterruptedError:
+        return

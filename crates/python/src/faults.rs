@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -11,10 +12,14 @@ use rankwatch_core::cause::{Cause, Raised};
 use rankwatch_core::ranks::Rank;
 use rankwatch_core::stack::{Frame, Stack};
 use rankwatch_core::text::clip;
-use rankwatch_tap::{cuda, fault, keeper};
+use rankwatch_tap::{Errand, Interpreter, cuda, fault, keeper};
+
+use crate::courier::Courier;
 
 /// The most characters of an exception's text that travel to every rank.
 const LONGEST_TEXT: usize = 8000;
+
+static HAS_RAISED: AtomicBool = AtomicBool::new(false);
 
 /// File, line and function, innermost last.
 pub type PyStack = Vec<(String, u32, String)>;
@@ -76,8 +81,19 @@ pub fn owe_again(thread: u64) {
 /// Raises an instance of `class` in another thread, before its next bytecode.
 #[pyfunction]
 pub fn raise_in(thread: u64, class: &Bound<'_, PyType>) {
+    HAS_RAISED.store(true, Relaxed);
     // SAFETY: the GIL is held.
     unsafe { ffi::PyThreadState_SetAsyncExc(thread as _, class.as_ptr()) };
+}
+
+/// Undoes [`raise_in`], if the thread has not met the exception yet.
+pub fn take_back(_: Python<'_>, thread: u64) {
+    if HAS_RAISED.load(Relaxed) {
+        // SAFETY: the GIL is held, and null stands for no exception.
+        unsafe { ffi::PyThreadState_SetAsyncExc(thread as _, std::ptr::null_mut()) };
+        // That raises a flag in the interpreter, which each round of delivery lowers.
+        Courier.post(Errand::Deliver);
+    }
 }
 
 #[pyfunction]

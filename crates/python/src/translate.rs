@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use rankwatch_tap::errors::{self, Outcome};
 use rankwatch_tap::{fault, hook, keeper, threads};
 
-use crate::courier;
+use crate::{courier, faults};
 
 thread_local! {
     static TRANSLATING: Cell<bool> = const { Cell::new(false) };
@@ -73,8 +73,7 @@ fn replacement(py: Python<'_>, text: &str) -> Option<PyErr> {
     }
     // This is the thread's one exception, so no other may follow it into the handler.
     fault::serve(threads::driver());
-    // SAFETY: with null, this takes back an exception that is pending.
-    unsafe { ffi::PyThreadState_SetAsyncExc(threads::driver() as _, std::ptr::null_mut()) };
+    faults::take_back(py, threads::driver());
     if outcome == Outcome::OwnError {
         // The report shows the line at which the error surfaced.
         let _ = courier::errands(py)?.call_method0("look");
