@@ -3,29 +3,23 @@
 import contextlib
 import os
 import shutil
-import signal
 import socket
 import struct
 import sys
 import threading
-import time
 import uuid
-from collections.abc import Callable
-from typing import Any
 
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing import api
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
-from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
 from torch.distributed.elastic.rendezvous.utils import _parse_rendezvous_config
 
 from ._cli import PACKAGE, fail
-from ._patching import wrap
-from ._warn import say
+from ._keepers import Keepers
+from ._native import PREEMPTED
 
 RELAY = "_RANKWATCH_RELAY"
 HOLD = "_RANKWATCH_HOLD"
-PREEMPTED = 143
 #: torchrun's default, in seconds.
 _READ_TIMEOUT = 60
 _ONE_HOST = ("1", "1:1")
@@ -55,9 +49,9 @@ def run(arguments: list[str]) -> None:
         # a host that joins later where it is.
         os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     _start_relay()
-    _outwait_killed_keepers(float(os.environ.pop(HOLD)))
-    _outlive_the_store(_parse_rendezvous_config(options.rdzv_conf).get("read_timeout", ""))
-    was_preempted = _notice_preemption()
+    keepers = Keepers(hold=float(os.environ.pop(HOLD)))
+    read_timeout = _parse_rendezvous_config(options.rdzv_conf).get("read_timeout", "")
+    keepers.outlive_the_store(int(read_timeout) if read_timeout.isdecimal() else _READ_TIMEOUT)
     try:
         # A scheduler may have asked torchrun for an error file of its own.
         asked = "TORCHELASTIC_ERROR_FILE" in os.environ
@@ -69,88 +63,8 @@ def run(arguments: list[str]) -> None:
             print(str(error).replace(sys.executable, script, 1), file=sys.stderr)
         sys.exit(1)
     except api.SignalException as error:
-        sys.exit(PREEMPTED if was_preempted() else f"rankwatch: stopped by {error.sigval.name}")
-
-
-def _notice_preemption() -> Callable[[], bool]:
-    """Keeps torchrun from restarting a job that has saved and stopped."""
-    latest: list[Any] = []
-
-    def preempted() -> list[bool]:
-        """For each keeper. One that passes on a script's own 143 has written an error file."""
-        return [
-            it.proc.poll() == PREEMPTED and not os.path.isfile(context.error_files[rank])
-            for context in latest
-            for rank, it in context.subprocess_handlers.items()
-        ]
-
-    @wrap(api.SubprocessContext, "_poll")
-    def poll(real: Any, context: Any) -> Any:
-        if os.environ.get("RANKWATCH_STATE_DIR"):
-            latest[:] = [context]
-        if not any(preempted()):
-            result = real(context)
-            if not any(preempted()):
-                return result
-        if all(it.proc.poll() is not None for it in context.subprocess_handlers.values()):
-            sys.exit(PREEMPTED)
-        return None
-
-    return lambda: any(preempted())
-
-
-def _outwait_killed_keepers(seconds: float) -> None:
-    """Gives the other ranks their grace when a keeper is killed, and so cannot hold torchrun."""
-    since: dict[int, float] = {}
-
-    @wrap(api.SubprocessContext, "_poll")
-    def poll(real: Any, context: Any) -> Any:
-        statuses = {rank: it.proc.poll() for rank, it in context.subprocess_handlers.items()}
-        # A keeper that passes on its worker's SIGKILL has written an error file first.
-        killed = [
-            context.subprocess_handlers[rank].proc.pid
-            for rank, status in statuses.items()
-            if status == -signal.SIGKILL and not os.path.isfile(context.error_files[rank])
-        ]
-        if killed and None in statuses.values():
-            now = time.monotonic()
-            if now < since.setdefault(killed[0], now) + seconds:
-                return None
-        return real(context)
-
-
-def _outlive_the_store(read_timeout: str) -> None:
-    """Ends torchrun if its store's host has vanished and the keepers have gone.
-
-    A wait in the store that times out then waits for the store to confirm that, for as long as
-    TCP tries: a quarter of an hour.
-    """
-    limit = int(read_timeout) if read_timeout.isdecimal() else _READ_TIMEOUT
-    keepers: list[Any] = []
-    asked_at: list[float] = []
-
-    @wrap(api.SubprocessContext, "_poll")
-    def poll(real: Any, context: Any) -> Any:
-        keepers[:] = [it.proc for it in context.subprocess_handlers.values()]
-        return real(context)
-
-    @wrap(DynamicRendezvousHandler, "num_nodes_waiting")
-    def ask(real: Any, handler: Any) -> Any:
-        asked_at.append(time.monotonic())
-        try:
-            return real(handler)
-        finally:
-            asked_at.clear()
-
-    def watch() -> None:
-        while True:
-            time.sleep(1)
-            stuck = any(time.monotonic() > since + limit for since in asked_at)
-            if stuck and None not in (statuses := [keeper.poll() for keeper in keepers]):
-                say(f"torchrun's store has not answered for {limit} s, and all ranks have ended")
-                os._exit(1 if any(statuses) else 0)
-
-    threading.Thread(target=watch, name="rankwatch-store", daemon=True).start()
+        stopped = f"rankwatch: stopped by {error.sigval.name}"
+        sys.exit(PREEMPTED if keepers.were_preempted() else stopped)
 
 
 def _start_relay() -> None:

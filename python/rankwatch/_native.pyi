@@ -6,6 +6,7 @@ from ._stacks import Raised, Stack
 
 SOCKET: str
 STANDBY: str
+PREEMPTED: int
 DUMP_SIGNAL: int
 INTERRUPT_SIGNAL: int
 

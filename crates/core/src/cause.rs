@@ -11,6 +11,8 @@ use crate::ranks::{Cohorts, RankSet};
 use crate::stack::{self, Stack};
 use crate::text::first_line;
 
+/// The status of a job that has saved and stopped, as a shell shows a death by SIGTERM.
+pub const PREEMPTED: i32 = 143;
 const SIGABRT: i32 = 6;
 const STOP_SIGNALS: [i32; 4] = [1, 2, 3, 15];
 
@@ -28,8 +30,7 @@ pub enum Exit {
 
 impl Exit {
     pub const SUCCESS: Self = Self::Status(0);
-    /// As a shell shows a death by SIGTERM.
-    pub const PREEMPTED: Self = Self::Status(143);
+    pub const PREEMPTED: Self = Self::Status(PREEMPTED);
     /// Gloo aborts a process that receives more than it expects.
     pub const ABORT: Self = Self::Signal(SIGABRT);
 

@@ -45,6 +45,8 @@ mod _native {
     #[pymodule_export]
     const STANDBY: &str = rankwatch_core::worker_message::STANDBY;
     #[pymodule_export]
+    const PREEMPTED: i32 = rankwatch_core::cause::PREEMPTED;
+    #[pymodule_export]
     const DUMP_SIGNAL: i32 = rankwatch_core::worker_message::DUMP_SIGNAL;
     #[pymodule_export]
     const INTERRUPT_SIGNAL: i32 = rankwatch_core::worker_message::INTERRUPT_SIGNAL;

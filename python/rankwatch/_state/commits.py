@@ -15,8 +15,6 @@ from .._warn import say, warn_once
 from . import disk, objects, preemption, snapshot
 from .errors import StateError
 
-#: The status of a process that SIGTERM has ended.
-_PREEMPTED = 143
 #: A shorter wait for the count is not worth telling the keeper of.
 _BRIEF = 0.01
 #: Smaller commits are saved in time on any disk that works.
@@ -79,9 +77,8 @@ class Committer:
         for value in values.values():
             for it in (value, *objects.children(value).values()):
                 # Accelerate's wrapper is an Optimizer that takes no hooks.
-                if isinstance(it, torch.optim.Optimizer) and "_optimizer_step_pre_hooks" in vars(
-                    it
-                ):
+                is_optimizer = isinstance(it, torch.optim.Optimizer)
+                if is_optimizer and "_optimizer_step_pre_hooks" in vars(it):
                     it.register_step_pre_hook(_before_step)
 
     def _probe(self, folder: Path) -> None:
@@ -122,7 +119,7 @@ def _await_count() -> None:
         finally:
             _native.tell_commit_wait(False)
     if standing == "last":
-        raise SystemExit(_PREEMPTED)
+        raise SystemExit(_native.PREEMPTED)
     if standing == "refused":
         raise StateError(
             "the ranks have resumed from different saves, or only some have found one. The "

@@ -24,6 +24,7 @@ _CALLS = """
     gather_single recv recv_anysource reduce reduce_scatter reduce_scatter_single
     reduce_scatter_single_coalesced reduce_scatter_tensor_coalesced scatter send
 """.split()  # noqa: SIM905
+_TIMEOUT_SETTERS = {"_set_default_timeout", "set_timeout", "_add_ephemeral_timeout"}
 
 
 def _classes(*names: str) -> tuple[type, ...]:
@@ -90,7 +91,5 @@ def on_timeout_change(changed: Any) -> None:
         return setter
 
     for owner in _classes("Backend", "ProcessGroup") + gloo_classes() + nccl_classes():
-        for name in {"_set_default_timeout", "set_timeout", "_add_ephemeral_timeout"} & {
-            *vars(owner)
-        }:
+        for name in _TIMEOUT_SETTERS.intersection(vars(owner)):
             wrap(owner, name)(follow("ephemeral" in name))

@@ -148,7 +148,7 @@ def _join_early(c10d: Any, given: dict[str, Any]) -> tuple[_native.Group, Any] |
 
     size, timeout = given["world_size"], given["timeout"]
     serves = given["rank"] == 0 and not _agent_serves()
-    if not (serves and size > 1 and mesh.place is None and _is_initializing()):
+    if not (serves and size > 1 and mesh.place is None):
         return None
     # The real store then shares this one's server.
     shared = {"multi_tenant": True, "use_libuv": given.get("use_libuv", True)}
@@ -182,12 +182,13 @@ def _await_server(host: str, port: int) -> None:
 
 def _serve_store(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Where rank 0 serves the store, it waits here for all ranks, and so it joins first."""
-    if not (_sidecar.start_if_due() if _is_initializing() else _native.is_watched()):
+    is_initializing = _is_initializing()
+    if not (_sidecar.start_if_due() if is_initializing else _native.is_watched()):
         return real(*args, **kwargs)
     early = None
     with _or_stock():
         given = inspect.signature(real).bind(*args, **kwargs).arguments
-        early = _join_early(c10d, given)
+        early = _join_early(c10d, given) if is_initializing else None
         if _epoch() and given["rank"] != 0 and not _agent_serves():
             _await_server(given["hostname"], given["port"])
     with _delivery.shield():
