@@ -30,6 +30,9 @@ TORCHRUN = ["torch.distributed.run", "--max-restarts=1000"]
 FT_LAUNCHER = ["nvidia_resiliency_ext.fault_tolerance.launcher", "--max-restarts=1000"]
 FT_LAUNCHER += ["--ft-workload-check-interval=5"]  # It wants some setting. This is a default.
 ALERT = ["--monitor-interval=0.01"]
+#: Forks the workers from the launcher, which has imported torch. With this, ft_launcher 0.4.1
+#: fails at the first death.
+FORK = ["--run-path", "--start-method=fork"]
 #: Without this, most of torchrun's restarts on Gloo fail on the old workers' keys.
 OWN_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
@@ -45,15 +48,15 @@ class Tool:
 TOOLS = {
     "rankwatch": Tool(["rankwatch", "run", "--restarts=1000"], "state"),
     "torchrun": Tool(TORCHRUN, "checkpoints"),
-    "torchrun-tuned": Tool(TORCHRUN + ALERT, "checkpoints", OWN_STORE),
+    "torchrun-tuned": Tool(TORCHRUN + ALERT + FORK, "checkpoints", OWN_STORE),
     "ft_launcher": Tool(FT_LAUNCHER, "checkpoints"),
     "ft_launcher-tuned": Tool(FT_LAUNCHER + ALERT, "checkpoints", OWN_STORE),
     "torchft": Tool(TORCHRUN, "torchft"),
     "torchft-tuned": Tool(
-        TORCHRUN + ALERT,
+        TORCHRUN + ALERT + FORK,
         "torchft",
         {"BENCH_TIMEOUT": "3"},
-        ["--join_timeout_ms=100", "--quorum_tick_ms=10", "--heartbeat_timeout_ms=500"],
+        ["--join_timeout_ms=1000", "--quorum_tick_ms=10", "--heartbeat_timeout_ms=500"],
     ),
 }
 
@@ -123,9 +126,8 @@ def running(tool: Tool, backend: str, ranks: int) -> Iterator[Job]:
         try:
             if tool.keeping == "torchft":
                 address = f"127.0.0.1:{free_port()}"
-                main = "from torchft._torchft import lighthouse_main; lighthouse_main()"
-                options = [f"--bind={address}", "--min_replicas=1", *tool.lighthouse]
-                start([sys.executable, "-c", main, *options])
+                lighthouse = str(Path(sys.executable).with_name("torchft_lighthouse"))
+                start([lighthouse, f"--bind={address}", "--min_replicas=1", *tool.lighthouse])
                 for rank in range(ranks):
                     launch(1, REPLICA_GROUP_ID=str(rank), TORCHFT_LIGHTHOUSE=f"http://{address}")
             else:

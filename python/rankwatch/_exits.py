@@ -3,6 +3,7 @@
 import atexit
 import sys
 import threading
+from importlib import import_module
 from typing import Any
 
 from . import _callbacks, _delivery, _native, _stacks
@@ -35,9 +36,15 @@ def install() -> None:
         _status = status & 0xFF if isinstance(status, int) else int(status is not None)
         real(status)
 
-    # For scripts that replace the hook. This runs before Python waits for other threads.
-    threading._register_atexit(_report_uncaught)  # type: ignore[attr-defined]
+    threading._register_atexit(_after_the_script)  # type: ignore[attr-defined]
     atexit.register(wind_down)
+
+
+def _after_the_script() -> None:
+    """Runs before Python waits for other threads."""
+    _report_uncaught()  # For scripts that replace the hook.
+    if _native.is_watched() and _native.awaits_restart():
+        import_module("rankwatch._hurry").spare_torch()
 
 
 def _report_uncaught() -> None:
@@ -91,8 +98,6 @@ def wind_down() -> None:
         _native.await_echo()
         _native.wind_down()
         if _native.awaits_restart():
-            from ._hurry import leave
-
-            leave(1 if _reported else _status or 0)
+            import_module("rankwatch._hurry").leave(1 if _reported else _status or 0)
         if world := sys.modules.get("rankwatch._torch.world"):
             world.release_cancelled()

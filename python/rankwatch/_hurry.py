@@ -10,7 +10,16 @@ import io
 import itertools
 import os
 import sys
+import weakref
 from typing import NoReturn
+
+
+def spare_torch() -> None:
+    """Called before the exit handlers, among which torch would unregister all its operators."""
+    unregister = getattr(sys.modules.get("torch.library"), "_del_library", None)
+    for finalizer in list(getattr(weakref.finalize, "_registry", ())):
+        if (details := finalizer.peek()) and details[1] is unregister:
+            finalizer.atexit = False
 
 
 def leave(status: int) -> NoReturn:
