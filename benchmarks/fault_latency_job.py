@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 backend, fault, folder = sys.argv[1:]
-rank = int(os.environ["RANK"])
+rank, attempt = int(os.environ["RANK"]), os.environ["TORCHELASTIC_RESTART_COUNT"]
 device = "cpu"
 if backend == "nccl":
     device = f"cuda:{rank % torch.cuda.device_count()}"
@@ -22,7 +22,7 @@ if backend == "nccl":
 
 def stamp() -> None:
     now = time.monotonic()
-    (Path(folder) / str(rank)).write_text(repr(now))
+    Path(folder, f"{attempt}.{rank}").write_text(repr(now))
 
 
 def step() -> None:
@@ -32,7 +32,7 @@ def step() -> None:
 
 def fail() -> None:
     if fault == "exception":
-        raise ValueError("on purpose")
+        raise ValueError(f"on purpose, in attempt {attempt}")
     elif fault == "device-assert":
         data[index] = 0
     elif fault == "left":

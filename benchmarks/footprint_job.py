@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 def megabytes(pid: int, field: str = "VmRSS") -> str:
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return next(f"{int(it.split()[1]) / 1000:.1f} MB" for it in lines if it.startswith(field))
+    return next(f"{int(it.split()[1]) * 1024e-6:.1f} MB" for it in lines if it.startswith(field))
 
 
 def print_row(after: str) -> None:

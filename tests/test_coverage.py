@@ -24,6 +24,20 @@ def test_every_nccl_function_that_torch_imports_is_tapped_or_listed_as_harmless(
     assert imported - set(_native.known_nccl()) == set()
 
 
+def test_gloos_event_loop_is_found_and_can_be_woken(run):
+    job = run(
+        """
+        init()
+        for file in Path("/proc/self/fdinfo").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if "data: ffffffffffffffff" in file.read_text():
+                    note("bell")
+        """,
+        ranks=2,
+    )
+    assert job.noted("bell") == [0, 1]
+
+
 def test_every_gloo_collective_is_recorded_with_its_line(run):
     calls = {
         "all_gather": "dist.all_gather_into_tensor(ones(8), ones())",

@@ -12,10 +12,12 @@ use std::time::Duration;
 use libc::epoll_event;
 
 use crate::hook::{Finally, Hook};
-use crate::{keeper, threads};
+use crate::keeper;
 
 /// How long a loop sleeps when nothing happens.
 const TICK_MS: c_int = 10;
+/// How many events it takes at once. The other loops in torch differ in one of the two.
+const CAPACITY: c_int = 64;
 const SPIN: Duration = Duration::from_micros(20);
 /// Marks the bell's events. Gloo marks its own with the address of a handler.
 const RUNG: u64 = u64::MAX;
@@ -29,8 +31,8 @@ static BELL: LazyLock<c_int> = LazyLock::new(|| {
 });
 
 thread_local! {
-    /// Whether this thread runs a loop of Gloo's, once that is known.
-    static IS_LOOP: Cell<Option<bool>> = const { Cell::new(None) };
+    /// Whether the loop that this thread runs hears the bell.
+    static HAS_BELL: Cell<bool> = const { Cell::new(false) };
 }
 
 pub fn hurry_during<T>(closing: impl FnOnce() -> T) -> T {
@@ -50,15 +52,6 @@ fn hang_bell(poll: c_int) {
     unsafe { libc::epoll_ctl(poll, libc::EPOLL_CTL_ADD, *BELL, &mut event) };
 }
 
-fn is_loop(poll: c_int) -> bool {
-    IS_LOOP.get().unwrap_or_else(|| {
-        let is_loop = keeper::get().is_some() && threads::name_starts_with(b"gloo_tcp_loop");
-        is_loop.then(|| hang_bell(poll));
-        IS_LOOP.set(Some(is_loop));
-        is_loop
-    })
-}
-
 /// Takes the bell's event out, and returns how many are left.
 fn silence(events: &mut [epoll_event]) -> usize {
     let Some(index) = events.iter().position(|event| { event.u64 } == RUNG) else {
@@ -75,8 +68,11 @@ pub fn hook() -> Hook {
                          most: c_int,
                          ms: c_int|
      -> c_int {
-        let is_loop = is_loop(poll);
-        let hurry = ms == TICK_MS && CLOSING.load(SeqCst) > 0;
+        let is_loop = (ms, most) == (TICK_MS, CAPACITY);
+        if is_loop && keeper::get().is_some() && !HAS_BELL.replace(true) {
+            hang_bell(poll);
+        }
+        let hurry = is_loop && CLOSING.load(SeqCst) > 0;
         if hurry {
             std::thread::sleep(SPIN);
         }
