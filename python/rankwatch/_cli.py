@@ -24,10 +24,7 @@ def main() -> None:
         from . import _doctor
 
         sys.exit(_doctor.main())
-    try:
-        import torch  # noqa: F401
-    except ImportError as error:
-        fail(f"{sys.executable} cannot import torch ({error}): install PyTorch 2.8 or later there")
+    _import_torch()
     if command == "run":
         from . import _launcher
 
@@ -36,6 +33,19 @@ def main() -> None:
         from . import _drill
 
         _drill.run(*arguments)
+
+
+def _import_torch() -> None:
+    import gc
+
+    # The collector would walk these objects again and again, and none of them becomes garbage.
+    gc.disable()
+    try:
+        import torch  # noqa: F401
+    except ImportError as error:
+        fail(f"{sys.executable} cannot import torch ({error}): install PyTorch 2.8 or later there")
+    gc.freeze()
+    gc.enable()
 
 
 def fail(message: str) -> "NoReturn":

@@ -210,7 +210,7 @@ pub struct Spot {
 }
 
 impl Spot {
-    /// Reads "all_reduce #41", "send #2 to rank 1", or with "in group tp" after it.
+    /// Reads "all_reduce #41", "send #2 to rank 1", or with "of group tp (ranks 0-3)" after it.
     pub fn describe(self, op: Op, group: Option<&Group>) -> String {
         let mut text = op.name().to_owned();
         if self.seq != UNNUMBERED && !op.forms_a_group() {

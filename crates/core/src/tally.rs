@@ -35,13 +35,8 @@ impl Tallies {
             self.sent.insert(spot.lane, spot.seq);
             let to = match spot.lane.route {
                 Route::All => journal.group(spot.lane)?.members.after(me)?,
-                Route::Pair { from, to, .. } => {
-                    if to == me {
-                        from
-                    } else {
-                        to
-                    }
-                }
+                Route::Pair { from, to, .. } if to == me => from,
+                Route::Pair { to, .. } => to,
                 Route::AnySource { .. } => return None,
             };
             let new = to != me && sent.get(&spot.lane) != Some(&spot.seq);
