@@ -2,6 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.11.*
 VENV ?= .venv
 JOBS ?= 2
+CORE ?= core and not gpu
 
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find crates python -type f ! -name '*.pyc' ! -name '*.so')
@@ -44,21 +45,22 @@ lint: $(VENV)/.tools
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy
 
-# Everything on torch 2.11, and the core on the newest torch.
+# All but the slow tests on torch 2.11, and their core on the newest torch.
 test: install
 	cargo test --locked --workspace --exclude rankwatch-python
 	$(VENV)/bin/python $(PYTEST) -m 'not gpu and not slow'
-	$(MAKE) test-core VENV=.venv-newest TORCH=torch
+	$(MAKE) test-core VENV=.venv-newest TORCH=torch CORE='core and not gpu and not slow'
 
 test-core: install
-	$(VENV)/bin/python $(PYTEST) -m 'core and not gpu'
+	$(VENV)/bin/python $(PYTEST) -m '$(CORE)'
 
-# Also the drills, the launchers, the report in Chromium, and the core on the oldest torch.
+# Also the slow tests, such as the launchers, frameworks and soaks, and the core on the oldest torch.
 test-full: test
 	.ci/full-needs
 	$(PIP) --requirement requirements-full.txt
 	$(VENV)/bin/python $(PYTEST) -m 'slow and not gpu'
 	cargo test --locked --release -p rankwatch-core --test scale -- --ignored
+	$(MAKE) test-core VENV=.venv-newest TORCH=torch CORE='core and not gpu and slow'
 	$(MAKE) test-core VENV=.venv-oldest TORCH='torch==2.8.*'
 
 # GPU_PYTHON names a Python that already has rankwatch, torch, torchdata and pytest-xdist.
@@ -77,7 +79,8 @@ bench: install
 	$(VENV)/bin/python benchmarks/recovery.py --plot docs/progress.png
 
 bench-gpu: install
-	$(VENV)/bin/python benchmarks/fault_latency.py --backend nccl
+	$(VENV)/bin/python benchmarks/fault_latency.py --backend nccl --in-a-row 30
 	$(VENV)/bin/python benchmarks/overhead.py --backend nccl
-	$(VENV)/bin/python benchmarks/recovery.py --backend nccl --every 0 --tools rankwatch torchrun
+	$(VENV)/bin/python benchmarks/recovery.py --backend nccl --ranks 2 --every 0 \
+		--tools rankwatch torchrun torchrun-tuned
 	$(VENV)/bin/python benchmarks/commit_cost.py

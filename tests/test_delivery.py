@@ -53,6 +53,7 @@ def test_ddp_gets_fault_in_backward_then_trains_again_in_a_new_group(run):
     assert [note["value"] for note in job.notes("gradient")] == [48, 48, 48]
 
 
+@pytest.mark.slow
 def test_a_new_group_forms_while_rank_0_serves_the_store(run):
     job = run(
         """
@@ -333,6 +334,7 @@ def test_a_slow_or_broken_callback_does_not_hold_up_the_exception(run):
     assert "ZeroDivisionError" in job.stderr
 
 
+@pytest.mark.slow
 def test_a_replaced_excepthook_hides_nothing(run):
     job = run(
         """
@@ -350,6 +352,7 @@ def test_a_replaced_excepthook_hides_nothing(run):
     assert job.noted("own hook") == [1]
 
 
+@pytest.mark.slow
 def test_a_lost_report_does_not_lose_the_exception(run):
     body = "init()\nrank == 1 and die()\nwith handler(): dist.barrier()"
     job = run(body, "--report-dir=train.py/reports", ranks=2)
@@ -358,10 +361,12 @@ def test_a_lost_report_does_not_lose_the_exception(run):
     assert len(job.said("cannot write the report")) == len(job.said("died: rank 1")) == 1
 
 
+@pytest.mark.slow
 def test_faults_at_random_moments_give_one_exception_each(run):
     soak(run, turns=60)
 
 
+@pytest.mark.slow
 def test_a_script_that_takes_over_every_signal_still_gets_fault(run):
     job = run(
         """

@@ -41,8 +41,10 @@ def test_an_exception_reaches_every_rank_with_its_traceback_and_no_other(run):
     ("failure", "status", "words"),
     [
         ("die()", -9, "killed by SIGKILL"),
-        ("import ctypes; ctypes.string_at(1)", -11, "killed by SIGSEGV"),
-        ("os._exit(3)", 3, "exited with status 3"),
+        pytest.param(
+            "import ctypes; ctypes.string_at(1)", -11, "killed by SIGSEGV", marks=pytest.mark.slow
+        ),
+        pytest.param("os._exit(3)", 3, "exited with status 3", marks=pytest.mark.slow),
         ("sys.exit(4)", 4, "exited with status 4"),
     ],
 )
@@ -95,6 +97,7 @@ def test_the_oom_killer_is_named(small_cgroup, run):
 
 
 @pytest.mark.parametrize("before", ["pass", "dist.all_reduce(ones(), group=pair, async_op=True)"])
+@pytest.mark.slow
 def test_destroy_in_a_finally_block_does_not_hide_the_error(run, before):
     job = run(
         f"""
@@ -131,7 +134,7 @@ def test_notify_declares_a_fault(run, argument):
     "how",
     [
         "sys.exit(0)",
-        "os._exit(0)",
+        pytest.param("os._exit(0)", marks=pytest.mark.slow),
         "dist.destroy_process_group(); wait_for('handled', [0, 2]); sys.exit()",
     ],
 )
@@ -176,6 +179,7 @@ def test_a_broken_connection_between_living_ranks_is_a_comm_error(run):
     job.assert_fault("comm_error", [0, 1], heard_by=[0, 1])
 
 
+@pytest.mark.slow
 def test_ranks_that_fail_together_share_one_incident(run):
     job = run("init()\nif rank: raise ValueError(rank)\ntime.sleep(1)")
     assert (job.incident["kind"], job.incident["culprits"]) == ("exception", [1, 2])
@@ -208,6 +212,7 @@ def test_a_killed_keeper_takes_its_worker_along(start, victim):
     job.finish().assert_fault("died", [victim])
 
 
+@pytest.mark.slow
 def test_a_dead_ranks_data_loader_workers_do_not_live_on(run):
     job = run(
         """
@@ -255,12 +260,14 @@ def test_torchrun_leaves_the_others_their_grace_when_a_keeper_is_killed(run):
     assert (job.noted("done"), job.statuses) == ([0, 2], [1])
 
 
+@pytest.mark.slow
 def test_a_larger_job_whose_keepers_are_not_all_neighbours(run):
     job = run(WAIT.format(failure="die()"), ranks=7)
     job.assert_fault("died", [1])
     assert job.cohort(0)["ranks"] == [0, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.slow
 def test_a_failing_exit_is_a_death_however_long_python_takes_to_shut_down(run):
     slow = "keep = type('Slow', (), {'__del__': lambda _, sleep=time.sleep: sleep(3)})()"
     job = run(WAIT.format(failure=f"{slow}; sys.exit(4)"), ranks=2)

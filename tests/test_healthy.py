@@ -15,6 +15,7 @@ def test_jobs_that_look_wrong_raise_nothing_and_give_stock_results(run):
     assert len(watched.results) == 18 * 3
 
 
+@pytest.mark.slow
 def test_a_script_destroys_its_group_and_makes_another(run):
     body = """
         for turn in range(5):

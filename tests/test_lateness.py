@@ -57,6 +57,7 @@ os.execv(sys.argv[1], sys.argv[1:])
 """
 
 
+@pytest.mark.slow
 def test_stacks_are_found_where_ptrace_is_forbidden(run):
     hang = "[ctypes.PyDLL(None).sleep(600) for _ in range(9)]"
     prefix = [sys.executable, "-c", FORBID_PTRACE]
@@ -92,6 +93,7 @@ def test_a_slow_rank_gives_one_warning_for_each_call_site(run):
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_a_phase_lets_a_chain_of_ranks_wait_past_the_groups_timeout(run):
     job = run(
         """
@@ -110,6 +112,7 @@ def test_a_phase_lets_a_chain_of_ranks_wait_past_the_groups_timeout(run):
     job.assert_healthy()
 
 
+@pytest.mark.slow
 def test_the_innermost_phase_wins(run):
     job = run(
         """
@@ -170,6 +173,7 @@ def test_per_call_timeouts_stay_torchs(run):
     assert "monitoredBarrier" in job.notes("error")[0]["text"]
 
 
+@pytest.mark.slow
 def test_limits_pause_at_a_debuggers_prompt(start):
     body = "init()\nif rank == 1:\n    note('ready')\n    breakpoint()\ndist.barrier()"
     job = start(body, "--timeout=1s", ranks=2, stdin=subprocess.PIPE).wait_for("ready", [1])
@@ -182,6 +186,7 @@ def test_limits_pause_at_a_debuggers_prompt(start):
 
 
 @pytest.mark.parametrize("launcher", ["run", "exec"])
+@pytest.mark.slow
 def test_a_rank_that_never_reaches_init_is_named(start, launcher):
     job = start(
         """
@@ -205,6 +210,7 @@ def test_a_rank_that_never_reaches_init_is_named(start, launcher):
     assert len(job.said("rank 1 has not reached init_process_group")) == 2
 
 
+@pytest.mark.slow
 def test_ranks_that_call_new_group_differently(run):
     job = run(
         """
@@ -220,6 +226,7 @@ def test_ranks_that_call_new_group_differently(run):
     assert job.said("warning: ")
 
 
+@pytest.mark.slow
 def test_a_rank_inside_a_library_that_communicates_is_not_blamed(run, tmp_path):
     # Stands in for mpi4py, whose methods are compiled and leave no frame either.
     (tmp_path / "mpi4py.py").write_text(

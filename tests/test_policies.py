@@ -114,6 +114,7 @@ def test_once_a_worker_is_gone_the_others_have_the_grace(run):
     assert job.statuses == [1, -9]
 
 
+@pytest.mark.slow
 def test_a_stopped_rank_still_times_out_where_monitoring_is_off(start):
     body = "init()\nnote('ready')\nrank and os.kill(os.getpid(), signal.SIGSTOP)\ndist.barrier()"
     job = start(
@@ -128,6 +129,7 @@ def test_kill_does_not_wait_for_a_held_gil(run):
     assert (job.incident["kind"], job.statuses) == ("timeout", [1, 1])
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_failed_job_and_each_attempt_has_its_incident(run):
     job = run(
         """

@@ -103,6 +103,7 @@ def test_a_new_worker_behaves_as_a_cold_one(run):
     assert len(job.said("runs again from the top")) == len(job.said("warning")) == 1
 
 
+@pytest.mark.slow
 def test_imports_that_no_longer_fit_make_a_restart_cold(run):
     job = run(
         """

@@ -97,6 +97,7 @@ def test_run_takes_a_program_that_is_not_python(run):
     assert job.statuses == [1]
 
 
+@pytest.mark.slow
 def test_a_healthy_job_is_untouched(run):
     job = run(
         """

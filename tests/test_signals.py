@@ -84,6 +84,7 @@ def test_a_killed_launcher_leaves_no_process(start):
     assert job.finish().living() == []
 
 
+@pytest.mark.slow
 def test_limits_pause_while_the_whole_job_is_suspended(start):
     job = start(
         """
@@ -105,6 +106,7 @@ def test_limits_pause_while_the_whole_job_is_suspended(start):
     job.finish().assert_healthy()
 
 
+@pytest.mark.slow
 def test_a_silent_keeper_is_unreachable_once_its_collectives_stop(start):
     job = start(
         """

@@ -73,6 +73,7 @@ def test_a_silent_mismatch_fails_the_job(run):
     assert job.statuses == [1, 1]
 
 
+@pytest.mark.slow
 def test_an_endless_kernel_is_blamed(run):
     job = run(
         """

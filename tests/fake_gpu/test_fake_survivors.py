@@ -14,9 +14,9 @@ class TestOnTheFakeGpu(Survivors):
         ("synchronize", "kill", 1),
         ("item", "assert", 1),
         ("connecting", "kill", 1),
-        ("connecting", "assert", 0),
+        pytest.param("connecting", "assert", 0, marks=pytest.mark.slow),
         ("first_transfer", "assert", 1),
-        ("batch", "kill", 1),
+        pytest.param("batch", "kill", 1, marks=pytest.mark.slow),
         ("replayed_batch", "kill", 1),
     ],
 )

@@ -39,7 +39,12 @@ class Disagreements:
                 ["sum, root 1", "max, root 1"],
                 marks=pytest.mark.core,
             ),
-            ("dist.broadcast(x, 0)", "dist.broadcast(x, 2)", ["root 0", "root 2"]),
+            pytest.param(
+                "dist.broadcast(x, 0)",
+                "dist.broadcast(x, 2)",
+                ["root 0", "root 2"],
+                marks=pytest.mark.slow,
+            ),
             ("dist.all_reduce(x)", "dist.barrier()", ["all_reduce", "barrier"]),
         ],
     )
@@ -60,6 +65,7 @@ class Disagreements:
             ("rank and dist.send(x, 2)", "dist.recv(integers, 1)"),
         ],
     )
+    @pytest.mark.slow
     def test_two_ranks_that_disagree_are_both_culprits(self, run, usual, odd):
         job = run(CALLS.format(usual=usual, odd=odd))
         job.assert_fault("mismatch", [1, 2], heard_by=[0, 1, 2])
@@ -96,6 +102,7 @@ class Disagreements:
     @pytest.mark.parametrize(
         "skip", ["if rank == 1 and step == 7: break", "if rank == 1 and step == 3: continue"]
     )
+    @pytest.mark.slow
     def test_uneven_batches_and_a_skipped_backward(self, run, skip):
         job = run(
             f"""

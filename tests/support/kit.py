@@ -1,6 +1,7 @@
 """What every test job imports. A job's events go to a file, one JSON object a line."""
 
 import contextlib
+import gc
 import itertools
 import json
 import os
@@ -11,10 +12,16 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+# Importing torch is most of a test's time, and a fifth of that is the collector's.
+gc.disable()
+
 import rankwatch
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
+
+gc.freeze()
+gc.enable()
 
 rank = int(os.environ.get("RANK", 0))
 size = int(os.environ.get("WORLD_SIZE", 1))
@@ -24,7 +31,7 @@ folder = Path(os.environ["KIT_FOLDER"])
 
 _inits = itertools.count()
 
-# ruff: noqa: F401
+# ruff: noqa: E402, F401
 
 
 def note(event, **details):

@@ -161,15 +161,28 @@ pub fn chosen_seeds() -> Option<Range<u64>> {
     })
 }
 
+/// For each seed, the kind of fault that was found or what was wrong.
+fn run_on_all_cores(seeds: Range<u64>) -> BTreeMap<u64, Result<String, String>> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let run = |seed| {
+        let result = catch_unwind(AssertUnwindSafe(|| Trial::new(seed).run(seed)));
+        (seed, result.unwrap_or_else(|_| Err("panic".into())))
+    };
+    std::thread::scope(|scope| {
+        let shares = (0..cores).map(|core| seeds.clone().skip(core).step_by(cores));
+        let threads = shares.map(|share| scope.spawn(move || Vec::from_iter(share.map(run))));
+        Vec::from_iter(threads).into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
 #[test]
 fn random_programs_raise_no_false_alarm_and_name_the_planted_rank() {
     let mut kinds = BTreeMap::<String, u32>::new();
     let mut flaws = BTreeMap::<Flaw, u32>::new();
     let mut failures = 0;
-    for seed in chosen_seeds().unwrap_or(0..PROGRAMS) {
+    for (seed, result) in run_on_all_cores(chosen_seeds().unwrap_or(0..PROGRAMS)) {
         let trial = Trial::new(seed);
-        let result = catch_unwind(AssertUnwindSafe(|| trial.run(seed)));
-        match result.unwrap_or_else(|_| Err("panic".into())) {
+        match result {
             Ok(kind) => {
                 if let Some((flaw, _)) = trial.planted.filter(|_| kind != "none") {
                     *flaws.entry(flaw).or_default() += 1;
