@@ -82,17 +82,17 @@ def _foreign_library(frame: FrameType | None) -> str | None:
 def look() -> None:
     _native.take_unsighted()
     frames = sys._current_frames()
-    driver = _native.driver()
-    if driver not in frames:
-        driver = threading.main_thread().ident or 0
-    frame = _stacks.outside(frames.pop(driver, None))
+    issuer = _native.issuer()
+    if issuer not in frames:
+        issuer = threading.main_thread().ident or 0
+    frame = _stacks.outside(frames.pop(issuer, None))
     frames.pop(threading.get_ident(), None)
-    handled = handled_in(driver)
+    handled = handled_in(issuer)
     kernels = (name for module, (name, gpu) in _FOREIGN.items() if gpu and module in sys.modules)
     _native.send_sighting(
         _stacks.of_frame(frame),
         type(handled).__name__ if handled else None,
-        all(_is_bystander(other) or _joins(other, driver) for other in frames.values()),
+        all(_is_bystander(other) or _joins(other, issuer) for other in frames.values()),
         _foreign_library(frame),
         next(kernels, None),
     )

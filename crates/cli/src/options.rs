@@ -1,4 +1,8 @@
-//! The options of `run` and `exec`, and PyTorch's variables that stand in for some of them.
+//! The options of `run` and `exec`.
+
+mod command_line;
+mod torch;
+mod values;
 
 use std::env;
 use std::ffi::OsString;
@@ -8,62 +12,12 @@ use std::path::{Path, PathBuf};
 
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args};
-use rankwatch_core::duration::{self, Limit};
+use rankwatch_core::duration::Limit;
 use rankwatch_core::terms::{Policy, Terms};
 
-const POLICY_VARIABLES: [&str; 2] =
-    ["TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING"];
-
-/// A value as it was typed, to hand on to the ranks, and as it was understood.
-#[derive(Clone)]
-pub struct Typed<T> {
-    text: String,
-    value: T,
-}
-
-fn limit(text: &str) -> Result<Typed<Limit>, duration::BadDuration> {
-    Ok(Typed { text: text.to_owned(), value: duration::parse(text)? })
-}
-
-/// Zero would make a fault of every job.
-fn positive_limit(text: &str) -> Result<Typed<Limit>, String> {
-    match limit(text) {
-        Ok(typed) if typed.value.is_some_and(|it| it.is_zero()) => {
-            Err("the limit must be above zero: for no limit, write never".to_owned())
-        }
-        parsed => parsed.map_err(|error| error.to_string()),
-    }
-}
-
-fn ports(text: &str) -> Result<Typed<Option<RangeInclusive<u16>>>, &'static str> {
-    let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
-    let value = match (first.trim().parse(), last.trim().parse()) {
-        _ if text.trim().eq_ignore_ascii_case("any") => None,
-        (Ok(first @ 1..), Ok(last)) if first <= last => Some(first..=last),
-        _ => return Err("write a range such as 29600-29699, with a port for each rank of a host"),
-    };
-    Ok(Typed { text: text.to_owned(), value })
-}
-
-fn count(text: &str) -> Result<u16, &'static str> {
-    text.trim().parse().map_err(|_| "write a whole number from 0 to 65535")
-}
-
-fn words(text: &str) -> Result<Typed<Vec<OsString>>, &'static str> {
-    let words = shlex::split(text).ok_or("a quote is not closed")?;
-    let shell_syntax = ["|", "||", "&", "&&", ";", ">", ">>", "<", "2>", "2>&1"];
-    if words.iter().any(|word| shell_syntax.contains(&word.as_str())) {
-        return Err("no shell runs this command, so put pipes and redirections in a script");
-    }
-    let mut value: Vec<OsString> = words.into_iter().map(Into::into).collect();
-    let program = value.first_mut().ok_or("name a program")?;
-    if let (Some(rest), Some(home)) =
-        (program.to_str().and_then(|it| it.strip_prefix("~/")), env::home_dir())
-    {
-        *program = home.join(rest).into();
-    }
-    Ok(Typed { text: text.to_owned(), value })
-}
+pub use command_line::{check_variables, split};
+use torch::{monitoring_is_off, policy_from_torch};
+use values::{Typed, count, limit, ports, positive_limit, words};
 
 fn absolute(path: &Path) -> PathBuf {
     std::path::absolute(path).unwrap_or_else(|_| path.to_owned())
@@ -128,105 +82,6 @@ pub struct Options {
     /// Let all local ranks use one GPU through real NCCL, for drills and tests
     #[arg(long, env = "RANKWATCH_SHARE_GPU", action = ArgAction::SetTrue, value_parser = BoolishValueParser::new())]
     pub share_gpu: bool,
-}
-
-/// Checks the variables first, so that a bad one is named, and takes an empty one for unset.
-pub fn check_variables(mut command: clap::Command) -> Result<clap::Command, String> {
-    let plain = || Options::augment_args(clap::Command::new("")).mut_args(|it| it.env(None));
-    for option in Options::augment_args(clap::Command::new("")).get_arguments() {
-        let Some((name, value)) = option.get_env().and_then(|it| Some((it, env::var_os(it)?)))
-        else {
-            continue;
-        };
-        if value.is_empty() {
-            for subcommand in ["run", "exec"] {
-                command = command.mut_subcommand(subcommand, |it| {
-                    it.mut_arg(option.get_id(), |it| it.env(None))
-                });
-            }
-        } else if let Err(error) = plain()
-            .mut_arg(option.get_id(), |it| it.env(name.to_owned()))
-            .try_get_matches_from([""])
-        {
-            let why = std::error::Error::source(&error)
-                .map_or("write 1 or 0".to_owned(), ToString::to_string);
-            return Err(format!("{}={} is not valid: {why}", name.display(), value.display()));
-        }
-    }
-    Ok(command)
-}
-
-/// Splits the command line of `run` or `exec` at the first word that is not one of our options.
-pub fn split(mut arguments: Vec<OsString>) -> (Vec<OsString>, Vec<OsString>) {
-    // Some launchers put this right after the program's name.
-    let is_local_rank = |word: &OsString| {
-        word.to_str().is_some_and(|it| it.replace('_', "-").starts_with("--local-rank="))
-    };
-    let mut theirs = Vec::new();
-    if arguments.first().is_some_and(is_local_rank) {
-        theirs.push(arguments.remove(0));
-    }
-    if !arguments.first().is_some_and(|word| word == "run" || word == "exec") {
-        return (arguments, theirs);
-    }
-    let known = Options::augment_args(clap::Command::new(""));
-    let mut words = arguments.into_iter();
-    let mut ours: Vec<_> = words.next().into_iter().collect();
-    while let Some(word) = words.next() {
-        let text = word.to_string_lossy();
-        let (name, has_value) = text.split_once('=').map_or((&*text, false), |it| (it.0, true));
-        // torchrun takes both spellings, so its users type both.
-        let spelled = name.replace('_', "-");
-        let option = known.get_arguments().find(|it| it.get_long() == spelled.strip_prefix("--"));
-        if let Some(option) = option {
-            let mut ours_now = word.clone();
-            if spelled != name {
-                ours_now = text.replacen(name, &spelled, 1).into();
-            }
-            ours.push(ours_now);
-            if !has_value && option.get_action().takes_values() {
-                ours.extend(words.next());
-            }
-        } else if word == "--help" || word == "-h" {
-            ours.push(word);
-        } else if ours[0] == "exec" && is_local_rank(&word) {
-            theirs.push(word);
-        } else {
-            theirs.push(word);
-            break;
-        }
-    }
-    theirs.extend(words);
-    (ours, theirs)
-}
-
-/// The policy that PyTorch's variable stands for, and the sentence that announces it.
-fn policy_from_torch() -> Option<(Policy, String)> {
-    let mut set =
-        POLICY_VARIABLES.into_iter().filter_map(|name| Some((name, env::var(name).ok()?)));
-    // torchrun fills in 1 where the user has set nothing.
-    let filled_in = env::var_os("TORCHELASTIC_RUN_ID").is_some();
-    let (name, value) = set.find(|(name, value)| {
-        !(value.trim().is_empty() || filled_in && *name == POLICY_VARIABLES[0] && value == "1")
-    })?;
-    let policy = match value.trim() {
-        "0" => Policy::Observe,
-        "1" => Policy::Teardown,
-        "2" => Policy::Raise,
-        "3" => Policy::Kill,
-        _ => {
-            return Some((
-                Policy::Raise,
-                format!("{name}={value} is not 0, 1, 2 or 3: the policy is raise"),
-            ));
-        }
-    };
-    Some((policy, format!("{name}={value} selects the policy {policy}; --policy overrides it")))
-}
-
-fn monitoring_is_off() -> bool {
-    let value = env::var("TORCH_NCCL_ENABLE_MONITORING").unwrap_or_default().to_ascii_lowercase();
-    ["0", "n", "no", "f", "false"].contains(&value.trim())
 }
 
 impl Options {

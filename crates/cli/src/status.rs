@@ -9,7 +9,7 @@ use rankwatch_core::duration;
 use rankwatch_core::stack;
 use rankwatch_core::status::{Cohort, Status};
 use rankwatch_core::text::{clip, printable};
-use rankwatch_keeper::Counter;
+use rankwatch_keeper::StatusSocket;
 
 const REFRESH: Duration = Duration::from_secs(1);
 const CLEAR: &str = "\x1b[H\x1b[2J";
@@ -17,8 +17,8 @@ const MOST_COHORTS: usize = 12;
 const MOST_CALLERS: usize = 3;
 
 pub fn show(job: Option<&str>, json: bool) -> Result<(), String> {
-    let counters = find(job)?;
-    let ask = || counters.iter().find_map(|counter| counter.status().ok());
+    let keepers = find(job)?;
+    let ask = || keepers.iter().find_map(|keeper| keeper.status().ok());
     let mut status = ask().ok_or("the job's keepers on this host do not answer")?;
     let print = |text: String| io::stdout().write_all(text.as_bytes()).is_ok();
     if json {
@@ -40,24 +40,24 @@ pub fn show(job: Option<&str>, json: bool) -> Result<(), String> {
 }
 
 /// The keepers of the one job whose name begins with `wanted`, lowest rank first.
-fn find(wanted: Option<&str>) -> Result<Vec<Counter>, String> {
-    let (counters, silent) =
-        Counter::all().map_err(|error| format!("cannot look for jobs: {error}"))?;
-    let mut jobs: BTreeMap<String, Vec<Counter>> = BTreeMap::new();
-    for counter in counters {
-        jobs.entry(counter.greeting.job.clone()).or_default().push(counter);
+fn find(wanted: Option<&str>) -> Result<Vec<StatusSocket>, String> {
+    let (keepers, silent) =
+        StatusSocket::all().map_err(|error| format!("cannot look for jobs: {error}"))?;
+    let mut jobs: BTreeMap<String, Vec<StatusSocket>> = BTreeMap::new();
+    for keeper in keepers {
+        jobs.entry(keeper.greeting.job.clone()).or_default().push(keeper);
     }
     let mut listing = String::new();
-    for (job, counters) in &mut jobs {
-        counters.sort_by_key(|it| (!it.greeting.joined, it.greeting.rank));
-        let it = &counters[0].greeting;
+    for (job, keepers) in &mut jobs {
+        keepers.sort_by_key(|it| (!it.greeting.joined, it.greeting.rank));
+        let it = &keepers[0].greeting;
         let size = if it.joined { "world size" } else { "not yet joined, world size" };
         let command = clip(&printable(&it.command), 200);
         let _ = write!(listing, "\n  {job}  {size} {}  {command}", it.world_size);
     }
     jobs.retain(|job, _| wanted.is_none_or(|wanted| job.starts_with(wanted)));
     match (jobs.pop_first(), jobs.is_empty()) {
-        (Some((_, counters)), true) => Ok(counters),
+        (Some((_, keepers)), true) => Ok(keepers),
         (Some(_), false) => Err(format!("several jobs run here, so name one:{listing}")),
         (None, _) if !listing.is_empty() => {
             Err(format!("no job here is named {}. These run:{listing}", wanted.unwrap_or_default()))

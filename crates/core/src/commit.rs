@@ -55,12 +55,12 @@ impl Ballot {
     }
 
     pub fn count(&self) -> Count {
-        let verdict = match (self.origin, self.last) {
-            (None, _) => Verdict::Refused,
-            (_, true) => Verdict::Last,
-            (_, false) => Verdict::Good,
+        let resolution = match (self.origin, self.last) {
+            (None, _) => Resolution::Refused,
+            (_, true) => Resolution::Last,
+            (_, false) => Resolution::Good,
         };
-        Count { mark: self.mark, verdict }
+        Count { mark: self.mark, resolution }
     }
 }
 
@@ -76,7 +76,7 @@ pub fn share(me: Rank, group: &Group, spot: Spot, digest: u64) -> u64 {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Verdict {
+pub enum Resolution {
     Good,
     /// Good, and every rank stops there.
     Last,
@@ -89,7 +89,7 @@ pub enum Verdict {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Count {
     pub mark: Mark,
-    pub verdict: Verdict,
+    pub resolution: Resolution,
 }
 
 /// The commits that a survey finds undecided.

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::call::{Call, Group, GroupId, SiteId};
 use crate::cause::{Cause, Raised};
-use crate::commit::{Mark, Slot, Verdict};
+use crate::commit::{Mark, Resolution, Slot};
 use crate::duration::Limit;
 use crate::ranks::{Rank, RankSet};
 use crate::stack::{Sighting, Stack};
@@ -152,7 +152,7 @@ pub enum ToWorker {
     Look,
     /// What has come of the last commit, and the slot for the next.
     Counted {
-        verdict: Verdict,
+        resolution: Resolution,
         next: Slot,
     },
     /// Commits are skipped until the last one has been counted.

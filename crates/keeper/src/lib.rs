@@ -3,7 +3,6 @@
 
 mod children;
 mod clock;
-mod counter;
 mod job;
 mod keeper;
 mod memory;
@@ -17,6 +16,7 @@ mod saver;
 mod signals;
 mod stacks;
 mod standby;
+mod status_socket;
 mod witness;
 mod worker;
 
@@ -29,8 +29,8 @@ use std::process::Command;
 
 use rankwatch_core::terms::Terms;
 
-pub use counter::{Counter, Greeting};
 pub use reporter::{check_folder, say};
+pub use status_socket::{Greeting, StatusSocket};
 
 pub enum Charge {
     /// The worker's command line, and what to add to its environment.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use rankwatch_core::commit::{Slot, Verdict};
+use rankwatch_core::commit::{Resolution, Slot};
 use rankwatch_core::worker_message::FromWorker;
 use rankwatch_tap::commits::{self, Standing};
 use rankwatch_tap::{keeper, preemption, threads};
@@ -23,10 +23,10 @@ pub fn await_count(py: Python<'_>, seconds: f64) -> &'static str {
     match py.detach(|| commits::await_count(Duration::from_secs_f64(seconds))) {
         Standing::Pending => "pending",
         Standing::Paused => "paused",
-        Standing::Counted(Verdict::Good) => "good",
-        Standing::Counted(Verdict::Last) => "last",
-        Standing::Counted(Verdict::Void) => "void",
-        Standing::Counted(Verdict::Refused) => "refused",
+        Standing::Counted(Resolution::Good) => "good",
+        Standing::Counted(Resolution::Last) => "last",
+        Standing::Counted(Resolution::Void) => "void",
+        Standing::Counted(Resolution::Refused) => "refused",
     }
 }
 

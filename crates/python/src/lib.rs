@@ -35,7 +35,7 @@ mod _native {
     use crate::sites::{Located, handled_at_last_call};
     #[pymodule_export]
     use crate::worker::{
-        Commission, connect, driver, enter_phase, has_issued, is_blind, is_watched, leave_phase,
+        Commission, connect, enter_phase, has_issued, is_blind, is_watched, issuer, leave_phase,
         policy, send_sighting, set_debugging, tell_callbacks_done, tell_exiting, tell_misfit,
         want_callbacks, wind_down,
     };

@@ -72,8 +72,8 @@ fn replacement(py: Python<'_>, text: &str) -> Option<PyErr> {
         return None;
     }
     // This is the thread's one exception, so no other may follow it into the handler.
-    fault::serve(threads::driver());
-    faults::take_back(py, threads::driver());
+    fault::serve(threads::issuer());
+    faults::take_back(py, threads::issuer());
     if outcome == Outcome::OwnError {
         // The report shows the line at which the error surfaced.
         let _ = courier::errands(py)?.call_method0("look");

@@ -66,8 +66,8 @@ pub fn is_blind() -> bool {
 
 /// The thread that last issued a collective.
 #[pyfunction]
-pub fn driver() -> u64 {
-    keeper::get().map_or(0, |keeper| keeper.ring.driver.load(Relaxed))
+pub fn issuer() -> u64 {
+    keeper::get().map_or(0, |keeper| keeper.ring.issuer.load(Relaxed))
 }
 
 #[pyfunction]

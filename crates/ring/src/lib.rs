@@ -28,7 +28,7 @@ pub struct Shared {
     heartbeat: AtomicU64,
     gpu_wait: AtomicU64,
     /// Python's identity of the thread that issues the collectives.
-    pub driver: AtomicU64,
+    pub issuer: AtomicU64,
     slots: [Slot; SLOTS],
 }
 

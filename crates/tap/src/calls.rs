@@ -155,7 +155,7 @@ pub(crate) fn cancel_open(keeper: &Keeper) -> Vec<u64> {
     let cancelled = slots.filter(|(slot, _)| slot.cancel());
     // A call that has only just been published has no thread yet.
     let thread = |beside: &Beside| match beside.thread.load(Relaxed) {
-        0 => keeper.ring.driver.load(Relaxed),
+        0 => keeper.ring.issuer.load(Relaxed),
         thread => thread,
     };
     let mut threads: Vec<_> = cancelled.map(|(_, beside)| thread(beside)).collect();

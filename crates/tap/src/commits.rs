@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
-use rankwatch_core::commit::{Mark, Slot, Verdict};
+use rankwatch_core::commit::{Mark, Resolution, Slot};
 use rankwatch_core::worker_message::{Commit, FromWorker};
 
 use crate::{fault, keeper};
@@ -14,7 +14,7 @@ pub enum Standing {
     Pending,
     /// As `Pending`, and nobody is to wait for that.
     Paused,
-    Counted(Verdict),
+    Counted(Resolution),
 }
 
 struct Ledger {
@@ -26,13 +26,13 @@ struct Ledger {
 static LEDGER: Mutex<Ledger> = Mutex::new(Ledger {
     latest: Mark { round: 0, era: 0, count: 0 },
     next: 0,
-    standing: Standing::Counted(Verdict::Void),
+    standing: Standing::Counted(Resolution::Void),
 });
 static CHANGED: Condvar = Condvar::new();
 
-pub(crate) fn settle(verdict: Verdict, next: Slot) {
+pub(crate) fn settle(resolution: Resolution, next: Slot) {
     let mut ledger = LEDGER.lock();
-    (ledger.standing, ledger.next) = (Standing::Counted(verdict), next);
+    (ledger.standing, ledger.next) = (Standing::Counted(resolution), next);
     CHANGED.notify_all();
 }
 

@@ -106,7 +106,7 @@ fn cancel(keeper: &Keeper, number: FaultNumber) {
         let mut threads = calls::cancel_open(keeper);
         let unproven = errors::take_failure(era) || cuda::is_blind();
         if threads.is_empty() && unproven {
-            threads.push(keeper.ring.driver.load(Relaxed));
+            threads.push(keeper.ring.issuer.load(Relaxed));
         }
         if !threads.is_empty() || cuda::is_dead() {
             STATE.lock().tainted = Some(true);
@@ -130,7 +130,7 @@ pub(crate) fn settle(keeper: &Keeper, number: FaultNumber, clean: bool) {
     drop(state);
     CHANGED.notify_all();
     if interrupts {
-        interrupt(keeper, number, vec![keeper.ring.driver.load(Relaxed)]);
+        interrupt(keeper, number, vec![keeper.ring.issuer.load(Relaxed)]);
     }
 }
 

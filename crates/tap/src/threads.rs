@@ -47,7 +47,7 @@ pub fn disarm(signal: i32) {
     unsafe { libc::signal(signal, nothing as *const () as usize) };
 }
 
-pub(crate) fn name_starts_with(prefix: &[u8]) -> bool {
+fn name_starts_with(prefix: &[u8]) -> bool {
     let mut name = [0u8; 16];
     // SAFETY: a name has at most 16 bytes.
     unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
@@ -61,23 +61,23 @@ pub(crate) fn is_torchs_watchdog() -> bool {
 
 /// The script's thread on whose behalf this one works. Autograd runs a GPU's `backward()` on a
 /// thread of its own, and Gloo runs callbacks on its threads.
-pub fn driver() -> u64 {
+pub fn issuer() -> u64 {
     let helper = IS_HELPER.get().unwrap_or_else(|| {
         let helper = name_starts_with(b"pt_autograd") || name_starts_with(b"pt_gloo");
         IS_HELPER.set(Some(helper));
         helper
     });
-    keeper::get().filter(|_| helper).map_or_else(current, |keeper| keeper.ring.driver.load(Relaxed))
+    keeper::get().filter(|_| helper).map_or_else(current, |keeper| keeper.ring.issuer.load(Relaxed))
 }
 
-/// Notes that this thread is issuing collectives, and returns its driver.
+/// Notes that this thread is making a call, and returns the issuer behind it.
 pub fn note_issue() -> u64 {
-    let driver = driver();
+    let issuer = issuer();
     HAS_ISSUED.set(true);
     if let Some(keeper) = keeper::get() {
-        keeper.ring.driver.store(driver, Relaxed);
+        keeper.ring.issuer.store(issuer, Relaxed);
     }
-    driver
+    issuer
 }
 
 pub fn has_issued() -> bool {

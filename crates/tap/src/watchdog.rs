@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
-use rankwatch_core::commit::Verdict;
+use rankwatch_core::commit::Resolution;
 use rankwatch_core::terms::Policy;
 use rankwatch_core::wire::Decoder;
 use rankwatch_core::worker_message::{DUMP_SIGNAL, ToWorker};
@@ -66,8 +66,8 @@ pub fn start(
     if signalled {
         threads::adopt_main();
     }
-    ring.driver.store(threads::current(), Relaxed);
-    commits::settle(Verdict::Void, commission.next);
+    ring.issuer.store(threads::current(), Relaxed);
+    commits::settle(Resolution::Void, commission.next);
     let keeper = KEEPER.get_or_init(|| Keeper {
         ring,
         python,
@@ -132,7 +132,7 @@ fn obey(keeper: &Keeper, order: ToWorker) {
         ToWorker::Settled { number, clean } => fault::settle(keeper, number, clean),
         ToWorker::Abandon => fault::abandon(keeper),
         ToWorker::Look => keeper.python.post(Errand::Look),
-        ToWorker::Counted { verdict, next } => commits::settle(verdict, next),
+        ToWorker::Counted { resolution, next } => commits::settle(resolution, next),
         ToWorker::CommitsPaused => commits::pause(),
         ToWorker::Preempt => preemption::request(),
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::call::Spot;
-use crate::commit::{self, Ballot, Count, Decree, Mark, Poll, Slot, Verdict};
+use crate::commit::{self, Ballot, Count, Decree, Mark, Poll, Resolution, Slot};
 use crate::mesh_message::Message;
 use crate::picture::Picture;
 use crate::ranks::Rank;
@@ -126,31 +126,31 @@ impl Node {
             return;
         };
         self.commits.latest = Some(count);
-        if matches!(count.verdict, Verdict::Good | Verdict::Last) {
+        if matches!(count.resolution, Resolution::Good | Resolution::Last) {
             self.commits.good = Some((count, pending.slot));
             self.commits.counted += 1;
         }
         // A sidecar cannot hold the launcher back until the save is done, but its worker can.
         self.saves.holds_worker =
-            count.verdict == Verdict::Last && self.terms.sidecar && self.terms.saves;
+            count.resolution == Resolution::Last && self.terms.sidecar && self.terms.saves;
         if self.saves.holds_worker {
             self.journal.end_commit_wait();
         } else {
-            self.release_worker(count.verdict);
+            self.release_worker(count.resolution);
         }
         for child in commit::children(self.me.rank, self.world_size) {
             self.send(child, Message::Count(count));
         }
-        if count.verdict == Verdict::Last {
+        if count.resolution == Resolution::Last {
             self.stop_at_commit();
         }
     }
 
-    pub(super) fn release_worker(&mut self, verdict: Verdict) {
+    pub(super) fn release_worker(&mut self, resolution: Resolution) {
         self.commits.paused = false;
         self.journal.end_commit_wait();
         let next = self.claim_free_slot();
-        self.tell(ToWorker::Counted { verdict, next });
+        self.tell(ToWorker::Counted { resolution, next });
     }
 
     pub(super) fn claim_free_slot(&mut self) -> Slot {
@@ -161,7 +161,7 @@ impl Node {
 
     pub(super) fn drop_pending_commit(&mut self) {
         if self.commits.pending.take().is_some() {
-            self.release_worker(Verdict::Void);
+            self.release_worker(Resolution::Void);
         }
     }
 

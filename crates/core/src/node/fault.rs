@@ -15,7 +15,7 @@ use crate::terms::Policy;
 use crate::verdict;
 use crate::worker_message::{FaultNumber, FromWorker, Notice, ToWorker};
 
-use super::scene::Snapshot;
+use super::scene::Moment;
 use super::{Action, Node};
 
 /// How long a call that the culprit has finished gets to finish here.
@@ -25,7 +25,7 @@ pub(super) struct Fault {
     pub alarm: Alarm,
     pub heard_at: Time,
     /// This rank as it was when it heard.
-    snapshot: Snapshot,
+    moment: Moment,
     calls_made: u64,
     sighting: Option<Sighting>,
     /// The groups that the fault has made useless.
@@ -76,7 +76,7 @@ impl Node {
         self.fault = Some(Fault {
             alarm,
             heard_at: self.now,
-            snapshot: self.snapshot(),
+            moment: self.moment(),
             calls_made: self.journal.calls_made(),
             sighting: None,
             groups: self.journal.group_ids(),
@@ -127,9 +127,9 @@ impl Node {
         if abandoned {
             self.tell(ToWorker::Abandon);
         }
-        let (snapshot, groups) = (self.snapshot(), self.journal.group_ids());
+        let (moment, groups) = (self.moment(), self.journal.group_ids());
         if let Some(fault) = &mut self.fault {
-            (fault.told, fault.snapshot, fault.groups) = (true, snapshot, groups);
+            (fault.told, fault.moment, fault.groups) = (true, moment, groups);
         }
     }
 
@@ -209,7 +209,7 @@ impl Node {
 
     pub(super) fn draw_fault(&self, fault: &Fault, traits: &mut Vec<Trait>, picture: &mut Picture) {
         let me = RankSet::one(self.me.rank);
-        let (scene, extras) = self.scene(&fault.snapshot, fault.sighting.as_ref(), Some(fault));
+        let (scene, extras) = self.scene(&fault.moment, fault.sighting.as_ref(), Some(fault));
         picture.scenes.insert(scene, extras);
         if fault.own.is_some() || fault.alarm.claim.culprits.contains(self.me.rank) {
             picture.hosts.add(self.me.host.clone(), &me);

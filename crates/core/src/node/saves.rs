@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use crate::Time;
-use crate::commit::{Mark, Slot, Verdict};
+use crate::commit::{Mark, Resolution, Slot};
 use crate::duration::{Limit, show, spent};
 use crate::mesh_message::{Message, SaveOrder};
 use crate::ranks::Rank;
@@ -136,10 +136,10 @@ impl Node {
         }
         (save.ended, save.slot) = (Some(error.clone()), None);
         let (mark, took) = (save.order.count.mark, self.now.saturating_sub(save.begun_at));
-        let is_last = save.order.count.verdict == Verdict::Last;
+        let is_last = save.order.count.resolution == Resolution::Last;
         self.actions.push(Action::StopSaving);
         if is_last && std::mem::take(&mut self.saves.holds_worker) {
-            self.release_worker(Verdict::Last);
+            self.release_worker(Resolution::Last);
         }
         self.flood(from, &Message::Saved { number, error: error.clone() });
         if self.worker.reaped_at.is_some() {

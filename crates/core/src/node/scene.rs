@@ -15,7 +15,7 @@ use super::fault::Fault;
 const SHOWN_CALLS: usize = 6;
 
 /// A rank at one moment, kept because a fault changes it at once.
-pub(super) struct Snapshot {
+pub(super) struct Moment {
     activity: Activity,
     phase: Option<String>,
     calls: Vec<(Call, &'static str)>,
@@ -32,7 +32,7 @@ enum Activity {
 }
 
 impl Node {
-    pub(super) fn snapshot(&self) -> Snapshot {
+    pub(super) fn moment(&self) -> Moment {
         let journal = &self.journal;
         let waits = journal.waits(self.now);
         let running = waits.iter().filter(|own| own.wait.stance == Stance::Running);
@@ -67,7 +67,7 @@ impl Node {
         let first_open = journal.unfinished().find(|open| open.status.progress != Progress::Posted);
         let horizon = first_open.map_or(u64::MAX, |open| open.call.ticket + 1);
         let calls = self.shown_calls(horizon);
-        Snapshot { activity, phase, calls }
+        Moment { activity, phase, calls }
     }
 
     /// The last calls up to the given ticket, oldest first.
@@ -91,10 +91,10 @@ impl Node {
     /// The library in which this rank may be waiting for others, unseen by the taps.
     pub(super) fn foreign_library<'a>(
         &self,
-        snapshot: &Snapshot,
+        moment: &Moment,
         sighting: Option<&'a Sighting>,
     ) -> Option<&'a String> {
-        let in_kernel = matches!(snapshot.activity, Activity::Kernel(_));
+        let in_kernel = matches!(moment.activity, Activity::Kernel(_));
         sighting
             .and_then(|it| it.inside.as_ref().or(it.foreign_kernels.as_ref().filter(|_| in_kernel)))
     }
@@ -103,11 +103,11 @@ impl Node {
         self.worker.sites.get(&call.site).cloned()
     }
 
-    fn doing(&self, snapshot: &Snapshot) -> String {
-        let last = snapshot.calls.iter().rfind(|(_, state)| *state == "done");
+    fn doing(&self, moment: &Moment) -> String {
+        let last = moment.calls.iter().rfind(|(_, state)| *state == "done");
         let after = last.map(|(call, _)| format!(" after {}", self.journal.describe(call)));
         let after = after.unwrap_or_default();
-        match &snapshot.activity {
+        match &moment.activity {
             Activity::Waiting(call) => format!("waiting in {}", self.journal.describe(call)),
             Activity::Kernel(Some(call)) => {
                 format!("held up by a GPU kernel that runs before {}", self.journal.describe(call))
@@ -122,15 +122,15 @@ impl Node {
 
     pub(super) fn scene(
         &self,
-        snapshot: &Snapshot,
+        moment: &Moment,
         sighting: Option<&Sighting>,
         fault: Option<&Fault>,
     ) -> (Scene, Extras) {
         let seen = sighting.map(|it| it.stack.clone()).filter(|stack| !stack.is_empty());
-        let last_site = || snapshot.calls.iter().rev().find_map(|(call, _)| self.site(call));
+        let last_site = || moment.calls.iter().rev().find_map(|(call, _)| self.site(call));
         let mut stack = seen.or_else(last_site).unwrap_or_default();
-        let mut doing = self.doing(snapshot);
-        let mut calls = snapshot.calls.clone();
+        let mut doing = self.doing(moment);
+        let mut calls = moment.calls.clone();
         let mut extras = Extras { ranks: RankSet::one(self.me.rank), ..Extras::default() };
         let mut handling = sighting.and_then(|it| it.handling.as_ref());
 
@@ -157,7 +157,7 @@ impl Node {
                     (format!("declared {raised}"), raised.stack.clone(), None);
             }
             (_, Some(Cause::Died { exit, .. }))
-                if !matches!(snapshot.activity, Activity::Ended(_)) =>
+                if !matches!(moment.activity, Activity::Ended(_)) =>
             {
                 doing = exit.to_string();
             }
@@ -179,9 +179,9 @@ impl Node {
             }
             _ => None,
         };
-        let foreign = self.foreign_library(snapshot, sighting);
+        let foreign = self.foreign_library(moment, sighting);
         let remarks = [
-            snapshot.phase.clone(),
+            moment.phase.clone(),
             handling.map(|error| format!("inside an except block for {error}")),
             foreign.map(|name| format!("possibly waiting for other ranks inside {name}")),
             aftermath,

@@ -251,11 +251,11 @@ impl Node {
         if let Some(fault) = &self.fault {
             self.draw_fault(fault, &mut traits, &mut picture);
         } else if survey.question.look {
-            let snapshot = self.snapshot();
-            let (scene, extras) = self.scene(&snapshot, fresh, None);
+            let moment = self.moment();
+            let (scene, extras) = self.scene(&moment, fresh, None);
             picture.scenes.insert(scene, extras);
             traits.extend(fresh.filter(|it| it.alone).map(|_| Trait::Alone));
-            traits.extend(self.foreign_library(&snapshot, fresh).map(|_| Trait::Foreign));
+            traits.extend(self.foreign_library(&moment, fresh).map(|_| Trait::Foreign));
         }
         traits.into_iter().for_each(|found| picture.traits.add(found, &me));
         picture

@@ -1,6 +1,6 @@
 //! A simulated worker's commits, and the slots that it copies them to.
 
-use rankwatch_core::commit::{Mark, Slot, Verdict};
+use rankwatch_core::commit::{Mark, Resolution, Slot};
 use rankwatch_core::node::Event;
 use rankwatch_core::worker_message::{Commission, Commit, FromWorker, ToWorker};
 
@@ -70,8 +70,8 @@ impl Ledger {
     /// Says whether the message was about commits.
     pub fn hear(&mut self, message: &ToWorker) -> bool {
         match *message {
-            ToWorker::Counted { verdict, next } => {
-                let good = self.undecided.take().filter(|_| verdict == Verdict::Good);
+            ToWorker::Counted { resolution, next } => {
+                let good = self.undecided.take().filter(|_| resolution == Resolution::Good);
                 (self.counted, self.next, self.paused) = (good.or(self.counted), next, false);
             }
             ToWorker::CommitsPaused => self.paused = true,

@@ -27,7 +27,6 @@ use rankwatch_core::status::Status;
 use rankwatch_core::worker_message::{FromWorker, ToWorker};
 
 use crate::clock::{self, Clock};
-use crate::counter::{self, Greeting, Request};
 use crate::memory::Memory;
 use crate::mesh::Mesh;
 use crate::pager::Pager;
@@ -35,6 +34,7 @@ use crate::reporter::{Reporter, Task};
 use crate::saver::Saver;
 use crate::signals::Signals;
 use crate::standby::Standby;
+use crate::status_socket::{self, Greeting, Request};
 use crate::witness::Witness;
 use crate::worker::{Life, Worker};
 use crate::{Charge, Settings, job, procfs, stacks};
@@ -163,7 +163,7 @@ impl Keeper {
         }
         let post = keeper.postbox();
         // Without it, only `rankwatch status` is missed, which says so.
-        let _ = counter::open(move |request| post(News::Asked(request)));
+        let _ = status_socket::open(move |request| post(News::Asked(request)));
         Ok(keeper)
     }
 
@@ -331,7 +331,7 @@ impl Keeper {
 
     fn look_from_outside_if_due(&mut self) {
         let Some(since) = self.looking_since else { return };
-        let (pid, thread) = (self.worker.pid, self.worker.ring.driver.load(Relaxed));
+        let (pid, thread) = (self.worker.pid, self.worker.ring.issuer.load(Relaxed));
         if self.worker.life != Life::Alive || self.worker.ring.heartbeat() == 0 {
             self.looking_since = None;
             self.node.handle(Event::Sighted(stacks::after_death(thread, &self.worker.dump)));

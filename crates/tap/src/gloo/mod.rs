@@ -196,7 +196,7 @@ pub fn hooks() -> Vec<Hook> {
         // DDP waits here for the calls that it has made from C++, and so with no call site.
         hook!("_ZN4c10d7Reducer17finalize_backwardEv", |real, reducer: usize| -> () {
             let is_ddps = |it: &Handle| {
-                it.thread() == threads::driver() && it.call().is_some_and(|it| it.site == 0)
+                it.thread() == threads::issuer() && it.call().is_some_and(|it| it.site == 0)
             };
             let buckets = keeper::get()
                 .map(|_| WORKS.lock().values().copied().filter(is_ddps).collect::<Vec<_>>());

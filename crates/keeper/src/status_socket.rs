@@ -60,7 +60,7 @@ pub fn open(ask: impl Fn(Request) + Send + 'static) -> io::Result<()> {
             }
         }
     };
-    std::thread::Builder::new().name("counter".into()).spawn(work).map(drop)
+    std::thread::Builder::new().name("status".into()).spawn(work).map(drop)
 }
 
 fn answer<T: Serialize>(socket: &mut UnixStream, ask: impl FnOnce(Sender<T>)) -> io::Result<()> {
@@ -72,12 +72,12 @@ fn answer<T: Serialize>(socket: &mut UnixStream, ask: impl FnOnce(Sender<T>)) ->
 }
 
 /// One of this user's keepers on this host.
-pub struct Counter {
+pub struct StatusSocket {
     name: String,
     pub greeting: Greeting,
 }
 
-impl Counter {
+impl StatusSocket {
     /// The keepers that answer, and how many do not.
     pub fn all() -> io::Result<(Vec<Self>, usize)> {
         let (table, prefix) = (std::fs::read("/proc/net/unix")?, prefix());
@@ -90,12 +90,12 @@ impl Counter {
             Ok::<_, io::Error>(Self { name: name.to_owned(), greeting })
         };
         // A stopped keeper takes all the patience, so they are asked side by side.
-        let counters: Vec<_> = std::thread::scope(|scope| {
+        let keepers: Vec<_> = std::thread::scope(|scope| {
             let asked: Vec<_> = names.iter().map(|name| scope.spawn(|| greet(name))).collect();
             asked.into_iter().filter_map(|thread| thread.join().ok()?.ok()).collect()
         });
-        let silent = names.len() - counters.len();
-        Ok((counters, silent))
+        let silent = names.len() - keepers.len();
+        Ok((keepers, silent))
     }
 
     pub fn status(&self) -> io::Result<Status> {

@@ -1,0 +1,58 @@
+//! Reads the values of options.
+
+use std::env;
+use std::ffi::OsString;
+use std::ops::RangeInclusive;
+
+use rankwatch_core::duration::{self, Limit};
+
+/// A value as it was typed, to hand on to the ranks, and as it was understood.
+#[derive(Clone)]
+pub struct Typed<T> {
+    pub text: String,
+    pub value: T,
+}
+
+pub fn limit(text: &str) -> Result<Typed<Limit>, duration::BadDuration> {
+    Ok(Typed { text: text.to_owned(), value: duration::parse(text)? })
+}
+
+/// Zero would make a fault of every job.
+pub fn positive_limit(text: &str) -> Result<Typed<Limit>, String> {
+    match limit(text) {
+        Ok(typed) if typed.value.is_some_and(|it| it.is_zero()) => {
+            Err("the limit must be above zero: for no limit, write never".to_owned())
+        }
+        parsed => parsed.map_err(|error| error.to_string()),
+    }
+}
+
+pub fn ports(text: &str) -> Result<Typed<Option<RangeInclusive<u16>>>, &'static str> {
+    let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
+    let value = match (first.trim().parse(), last.trim().parse()) {
+        _ if text.trim().eq_ignore_ascii_case("any") => None,
+        (Ok(first @ 1..), Ok(last)) if first <= last => Some(first..=last),
+        _ => return Err("write a range such as 29600-29699, with a port for each rank of a host"),
+    };
+    Ok(Typed { text: text.to_owned(), value })
+}
+
+pub fn count(text: &str) -> Result<u16, &'static str> {
+    text.trim().parse().map_err(|_| "write a whole number from 0 to 65535")
+}
+
+pub fn words(text: &str) -> Result<Typed<Vec<OsString>>, &'static str> {
+    let words = shlex::split(text).ok_or("a quote is not closed")?;
+    let shell_syntax = ["|", "||", "&", "&&", ";", ">", ">>", "<", "2>", "2>&1"];
+    if words.iter().any(|word| shell_syntax.contains(&word.as_str())) {
+        return Err("no shell runs this command, so put pipes and redirections in a script");
+    }
+    let mut value: Vec<OsString> = words.into_iter().map(Into::into).collect();
+    let program = value.first_mut().ok_or("name a program")?;
+    if let (Some(rest), Some(home)) =
+        (program.to_str().and_then(|it| it.strip_prefix("~/")), env::home_dir())
+    {
+        *program = home.join(rest).into();
+    }
+    Ok(Typed { text: text.to_owned(), value })
+}
