@@ -34,6 +34,7 @@ impl Node {
         if self.terms_agreed {
             self.send(rank, Message::Terms(self.terms.clone()));
         }
+        self.note_newcomer(rank);
         self.doubt_round_of(rank);
         for news in self.news_of_restart().into_iter().chain(self.news_of_saves()) {
             self.send(rank, news);
@@ -64,7 +65,7 @@ impl Node {
                 (self.terms, self.terms_agreed) = (terms, true);
             }
             Message::Alarm(alarm) => self.sound(Some(from), alarm),
-            Message::Ask { after } => self.pass_ask(Some(from), after),
+            Message::Ask { after } => self.hear_ask(from, after),
             Message::Query { wave, question, budget } => {
                 self.join_survey(Some(from), wave, question, budget);
             }

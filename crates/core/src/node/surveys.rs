@@ -32,8 +32,10 @@ pub(super) struct Asking {
     wanted: u64,
     /// When this node last asked, or was last surveyed.
     quiet_since: Time,
-    /// This node wants a survey, and none has come by.
-    unanswered: bool,
+    /// When this node made a request after which no survey has come by.
+    unanswered: Option<Time>,
+    /// Neighbours that have linked up since the last survey, and so do not know its number.
+    newcomers: Vec<Rank>,
     /// The oldest stalled call that a survey has shown, or that this node has asked about.
     shown: Vec<u64>,
     /// How many neighbours were missed at the last look.
@@ -62,12 +64,33 @@ impl Node {
 
     /// Asks for a survey that sees this node as it is now.
     pub(super) fn ask(&mut self) {
-        self.asking.unanswered = true;
+        let asked_at = *self.asking.unanswered.get_or_insert(self.now);
+        if self.since(asked_at) >= REPEAT {
+            return self.ask_anew();
+        }
         self.asking.quiet_since = self.now;
         self.pass_ask(None, self.latest_wave());
     }
 
-    pub(super) fn pass_ask(&mut self, from: Option<Rank>, after: u64) {
+    /// The last request may have been lost with a leader, so this one must look new.
+    fn ask_anew(&mut self) {
+        self.asking.unanswered = Some(self.now);
+        self.asking.quiet_since = self.now;
+        self.pass_ask(None, self.latest_wave().max(self.asking.wanted));
+    }
+
+    pub(super) fn note_newcomer(&mut self, rank: Rank) {
+        if self.latest_wave() > 0 {
+            self.asking.newcomers.push(rank);
+        }
+    }
+
+    pub(super) fn hear_ask(&mut self, from: Rank, after: u64) {
+        let missed = if self.asking.newcomers.contains(&from) { self.latest_wave() } else { 0 };
+        self.pass_ask(Some(from), after.max(missed));
+    }
+
+    fn pass_ask(&mut self, from: Option<Rank>, after: u64) {
         if after >= self.asking.wanted {
             self.asking.wanted = after + 1;
             self.flood(from, &Message::Ask { after });
@@ -92,7 +115,7 @@ impl Node {
         let missed = self.links.missed(self.now, self.terms.unreachable);
         let bereaved = missed > std::mem::replace(&mut self.asking.missed, missed);
         let worried = !stalled.is_empty()
-            || self.asking.unanswered
+            || self.asking.unanswered.is_some()
             || self.commits.paused
             || self.journal.failed().is_some()
             || missed > 0
@@ -102,10 +125,7 @@ impl Node {
         if bereaved || (self.worker.exit.is_none() && (news || deadline_passed)) {
             self.ask();
         } else if worried && quiet >= REPEAT {
-            // The last request may have been lost with a leader, so this one must look new.
-            self.asking.unanswered = true;
-            self.asking.quiet_since = self.now;
-            self.pass_ask(None, self.latest_wave().max(self.asking.wanted));
+            self.ask_anew();
         }
     }
 
@@ -128,9 +148,12 @@ impl Node {
             let picture = Box::new(Picture { covered: RankSet::one(lower), ..Picture::default() });
             return self.send(from, Message::Reply { wave, picture });
         }
+        if wave.number >= self.latest_wave() {
+            self.asking.newcomers.clear();
+        }
         self.waves.insert(wave.leader, wave.number);
         if !question.status {
-            self.asking.unanswered = false;
+            self.asking.unanswered = None;
             self.asking.quiet_since = self.now;
             self.asking.last_leader = Some((wave.leader, self.now));
         }

@@ -121,6 +121,17 @@ impl<'a> Cluster<'a> {
         cluster
     }
 
+    /// Before the job runs: this rank's links form only at the given time.
+    pub fn link_late(&mut self, rank: Rank, at: Time) {
+        for other in neighbours(rank, self.world.program.world_size()) {
+            for (one, to) in [(rank, other), (other, rank)] {
+                let is_link = |event: &Event| matches!(event, Event::Linked(it) if it.rank == to);
+                self.keepers[one as usize].inbox.retain(|event| !is_link(event));
+                self.post(at, one, Some(Event::Linked(peer(to))));
+            }
+        }
+    }
+
     /// Runs until `end`, or until every keeper has ended.
     pub fn run_until(&mut self, end: Time) {
         loop {

@@ -179,6 +179,24 @@ fn a_rank_that_never_joins_a_new_group_is_named() {
 }
 
 #[test]
+fn a_rank_that_joins_late_is_heard_though_it_alone_waits() {
+    for (delay, limit) in [(1, 2), (25, 2), (25, 10)].map(|(a, b)| (seconds(a), seconds(b))) {
+        let mut program = job(4, GLOO);
+        program.terms.timeout = Some(Some(limit));
+        let pair = program.add_group(RankSet::from_iter([2, 3]), GLOO);
+        // The others are surveyed again and again while they wait for it.
+        program.script(3).main.insert(0, Step::Python(delay));
+        program.script(3).main.push(Step::Form(pair));
+        add_to_all(&mut program, &[Step::Python(FOREVER)]);
+        let mut cluster = Cluster::new(&program, 0);
+        cluster.link_late(3, delay);
+        cluster.run_until(seconds(60));
+        let waited = assert_verdict(&cluster, "timeout", &[2]) - delay;
+        assert!((limit..limit + ms(200)).contains(&waited), "{delay:?}, {limit:?}: {waited:?}");
+    }
+}
+
+#[test]
 fn the_exit_waits_for_a_mismatch_between_ranks_that_made_different_numbers_of_calls() {
     let mut program = job(2, NCCL);
     let request = |op| Request::new(0, Route::Pair { from: 0, to: 1, tag: 0 }, op, SMALL);

@@ -67,6 +67,10 @@ impl Trial {
         let proven_at =
             self.truth.diverged_at.unwrap_or(self.truth.still_at + timeout.unwrap_or_default());
         let mut cluster = Cluster::new(&self.program, seed);
+        let linked_at = seed.is_multiple_of(4).then_some(ms(seed % 250));
+        if let Some(at) = linked_at {
+            cluster.link_late((seed / 4) as Rank % self.program.world_size(), at);
+        }
         cluster.run_until(proven_at + ms(6000));
         let exits = cluster.exits();
         // A call that a member never makes can finish on the others by luck, and is still wrong.
@@ -82,7 +86,8 @@ impl Trial {
         let Some((heard_at, _)) = cluster.first_notice() else {
             return self.excuse_silence(&cluster, flaw, rank);
         };
-        require(*heard_at <= proven_at + PROMPTLY, || format!("late: at {heard_at:?}"))?;
+        let due = proven_at + linked_at.unwrap_or_default() + PROMPTLY;
+        require(*heard_at <= due, || format!("late: at {heard_at:?}"))?;
         for claim in [&cluster.first_claim, &cluster.last_claim] {
             let right = claim.as_ref().is_some_and(|claim| self.is_right(claim, flaw, rank));
             require(right, || format!("wrong: {claim:?}"))?;
@@ -94,7 +99,9 @@ impl Trial {
             require(keeper.notices.len() == 1, || format!("notices: {:?}", keeper.notices))?;
         }
         let hosts = exits.len().div_ceil(2);
-        require(cluster.announced.len() == hosts, || {
+        // A keeper with no link yet cannot know that another speaks for its host.
+        let speakers = hosts..=hosts + usize::from(linked_at.is_some());
+        require(speakers.contains(&cluster.announced.len()), || {
             format!("announced: {:?}", cluster.announced)
         })?;
         let incident = &cluster.announced[0];
