@@ -31,7 +31,7 @@ FT_LAUNCHER = ["nvidia_resiliency_ext.fault_tolerance.launcher", "--max-restarts
 FT_LAUNCHER += ["--ft-workload-check-interval=5"]  # It wants some setting. This is a default.
 ALERT = ["--monitor-interval=0.01"]
 #: Forks the workers from the launcher, which has imported torch. With this, ft_launcher 0.4.1
-#: fails at the first death.
+#: fails at the first death, and torchrun's workers cannot initialise CUDA.
 FORK = ["--run-path", "--start-method=fork"]
 #: Without this, most of torchrun's restarts on Gloo fail on the old workers' keys.
 OWN_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
@@ -118,7 +118,8 @@ def running(tool: Tool, backend: str, ranks: int) -> Iterator[Job]:
             )
 
         def launch(size: int, **variables: str) -> None:
-            command = [sys.executable, "-m", *tool.launcher, f"--nproc-per-node={size}"]
+            launcher = [it for it in tool.launcher if backend == "gloo" or it not in FORK]
+            command = [sys.executable, "-m", *launcher, f"--nproc-per-node={size}"]
             command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
             command += ["--local-addr=127.0.0.1", JOB, tool.keeping, backend, folder, str(ranks)]
             start(command, **variables)
