@@ -1,13 +1,8 @@
 """Runs torchrun in this process, with ``rankwatch exec`` as each rank's program."""
 
-import contextlib
 import os
 import shutil
-import socket
-import struct
 import sys
-import threading
-import uuid
 
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing import api
@@ -17,8 +12,8 @@ from torch.distributed.elastic.rendezvous.utils import _parse_rendezvous_config
 from ._cli import PACKAGE, fail
 from ._keepers import Keepers
 from ._native import PREEMPTED
+from ._relay import relaying
 
-RELAY = "_RANKWATCH_RELAY"
 HOLD = "_RANKWATCH_HOLD"
 #: torchrun's default, in seconds.
 _READ_TIMEOUT = 60
@@ -48,39 +43,20 @@ def run(arguments: list[str]) -> None:
         # A store that outlives an attempt holds the old ranks' addresses, and torchrun never tells
         # a host that joins later where it is.
         os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
-    _start_relay()
     keepers = Keepers(hold=float(os.environ.pop(HOLD)))
     read_timeout = _parse_rendezvous_config(options.rdzv_conf).get("read_timeout", "")
     keepers.outlive_the_store(int(read_timeout) if read_timeout.isdecimal() else _READ_TIMEOUT)
     try:
         # A scheduler may have asked torchrun for an error file of its own.
         asked = "TORCHELASTIC_ERROR_FILE" in os.environ
-        (record(torchrun.run) if asked else torchrun.run)(options)
+        with relaying():
+            (record(torchrun.run) if asked else torchrun.run)(options)
     except ChildFailedError as error:
         _, failure = error.get_first_failure()
         if "rankwatch: " not in str(failure.message):
             # With no verdict above it, torchrun's table is all there is to go by.
-            print(str(error).replace(sys.executable, script, 1), file=sys.stderr)
+            print(ChildFailedError(script, error.failures), file=sys.stderr)
         sys.exit(1)
     except api.SignalException as error:
         stopped = f"rankwatch: stopped by {error.sigval.name}"
         sys.exit(PREEMPTED if keepers.were_preempted() else stopped)
-
-
-def _start_relay() -> None:
-    """Prints for the keepers, whose own output torchrun may filter or send to files."""
-    name = f"rankwatch-{uuid.uuid4().hex}"
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind("\0" + name)
-    listener.listen()
-    os.environ[RELAY] = name
-
-    def serve() -> None:
-        while True:
-            with contextlib.suppress(OSError), listener.accept()[0] as sender:
-                credentials = sender.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-                if struct.unpack("3I", credentials)[1] == os.geteuid():
-                    with sender.makefile("rb") as text, open(2, "wb", closefd=False) as stderr:
-                        stderr.write(text.read())
-
-    threading.Thread(target=serve, name="rankwatch-relay", daemon=True).start()
