@@ -42,6 +42,8 @@ def fail_together() -> None:
     elif FAULT == "comm_error":
         before = open_sockets()
         group = dist.new_group(backend="gloo")
+        # A link that breaks while a rank still connects would be that rank's own exception.
+        dist.barrier(group)
         for descriptor in open_sockets() - before if RANK == 1 else ():
             with socket.socket(fileno=os.dup(descriptor)) as link, contextlib.suppress(OSError):
                 if not link.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
