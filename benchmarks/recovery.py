@@ -183,7 +183,9 @@ def plot(curves: dict[str, list[tuple[float, float]]], path: Path) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for name, points in curves.items():
-        axes.step(*zip(*points, strict=True), where="post", label=name, linewidth=1.2)
+        # The first is drawn wide, so that a line which equals it does not hide it.
+        width = 1.2 if axes.lines else 3.5
+        axes.step(*zip(*points, strict=True), where="post", label=name, linewidth=width)
     axes.set(xlabel="Seconds", ylabel="Steps of progress")
     axes.legend()
     figure.savefig(path, dpi=110)

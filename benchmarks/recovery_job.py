@@ -30,11 +30,12 @@ optimizer = torch.optim.AdamW(model.parameters())
 log = os.open(f"{folder}/steps", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
 
-def train(wrapped: Any, stepper: Any) -> None:
+def train(wrapped: Any, stepper: Any, average: Callable[[], None] = lambda: None) -> None:
     stepper.zero_grad()
     loss = wrapped(torch.randn(32, 64, device=device)).square().mean()
     time.sleep(0.1)  # Stands for a real model's work, whatever the number of cores.
     loss.backward()
+    average()
     stepper.step()
     next(model.parameters()).view(-1)[0].item()
 
@@ -95,11 +96,18 @@ def with_torchft() -> None:
         connect_timeout=timeout,
         hostname="localhost",
     )
-    wrapped = torchft.DistributedDataParallel(manager, model)
     stepper = torchft.Optimizer(manager, optimizer)
+
+    def average() -> None:
+        # The hook of torchft 0.2.0's own DDP raises when a peer dies, which ends the survivors.
+        gradients = [it.grad for it in model.parameters() if it.grad is not None]
+        bucket = torch.nn.utils.parameters_to_vector(gradients)
+        manager.allreduce(bucket).wait()
+        torch.nn.utils.vector_to_parameters(bucket, gradients)
+
     while True:
         before = manager.current_step()
-        train(wrapped, stepper)
+        train(model, stepper, average)
         if manager.current_step() > before:
             finished(manager.current_step(), manager.num_participants())
 
