@@ -42,6 +42,37 @@ def test_a_rank_that_is_not_needed_may_finish_early(run):
     job.assert_healthy()
 
 
+@pytest.mark.core
+def test_the_exit_waits_for_gloo_to_drop_the_last_tensor(run):
+    # Gloo's thread needs the GIL for that, and aborts the process if Python has begun to shut down.
+    job = run(
+        """
+        class SlowToDrop:
+            def __del__(self):
+                note("dropping")
+                until = time.thread_time() + 0.1
+                while time.thread_time() < until:
+                    pass
+                note("dropped by " + Path("/proc/thread-self/comm").read_text()[:7])
+
+        init()
+        if rank == 0:
+            tensor = ones()
+            tensor.load = SlowToDrop()
+            dist.all_reduce(tensor, async_op=True)
+            del tensor
+            note("let go")
+            wait_for("dropping", [0])
+        else:
+            wait_for("let go", [0])
+            dist.all_reduce(ones())
+        """,
+        ranks=2,
+    )
+    job.assert_healthy()
+    assert job.noted("dropped by pt_gloo")
+
+
 def test_the_script_sees_what_it_sees_under_python(start, tmp_path):
     body = """
         import os, signal, sys

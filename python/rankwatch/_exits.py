@@ -101,3 +101,4 @@ def wind_down() -> None:
             import_module("rankwatch._hurry").leave(1 if _reported else _status or 0)
         if world := sys.modules.get("rankwatch._torch.world"):
             world.release_cancelled()
+            _native.await_gloo()

@@ -35,9 +35,9 @@ mod _native {
     use crate::sites::{Located, handled_at_last_call};
     #[pymodule_export]
     use crate::worker::{
-        Commission, connect, enter_phase, has_issued, is_blind, is_watched, issuer, leave_phase,
-        policy, send_sighting, set_debugging, tell_callbacks_done, tell_exiting, tell_misfit,
-        want_callbacks, wind_down,
+        Commission, await_gloo, connect, enter_phase, has_issued, is_blind, is_watched, issuer,
+        leave_phase, policy, send_sighting, set_debugging, tell_callbacks_done, tell_exiting,
+        tell_misfit, want_callbacks, wind_down,
     };
 
     #[pymodule_export]

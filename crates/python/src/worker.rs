@@ -144,3 +144,9 @@ pub fn wind_down(py: Python<'_>) {
         rankwatch_tap::wind_down();
     });
 }
+
+/// Lets Gloo's threads drop the tensors of the last calls, for which they need the GIL.
+#[pyfunction]
+pub fn await_gloo(py: Python<'_>) {
+    py.detach(rankwatch_tap::await_gloo);
+}

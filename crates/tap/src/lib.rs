@@ -24,6 +24,7 @@ pub mod watchdog;
 
 use std::path::Path;
 
+pub use gloo::exit::await_rest as await_gloo;
 pub use hook::{Hook, rebind_in_cpp_modules};
 
 /// What the taps need from Python. None of it may wait for the GIL.

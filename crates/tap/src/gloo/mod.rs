@@ -5,6 +5,7 @@
 //! fails all of its work.
 
 mod event_loop;
+pub mod exit;
 
 use std::cell::Cell;
 use std::ffi::c_int;
