@@ -384,3 +384,32 @@ def test_a_script_that_takes_over_every_signal_still_gets_fault(run):
         ranks=2,
     )
     job.assert_fault("died", [1])
+
+
+@pytest.mark.core
+def test_a_call_from_a_callback_on_gloos_thread_leaves_the_fault_to_the_script(run):
+    # PowerSGD's hook makes its calls in this way.
+    job = run(
+        """
+        def follow_up(_):
+            dist.all_reduce(ones(), async_op=True)
+            note("on the script" if threading.get_native_id() == os.getpid() else "on Gloo")
+
+        init()
+        if rank == 1:
+            wait_for("chained", [0])
+            dist.all_reduce(ones())
+            wait_for("computing", [0])
+            die()
+        chain = dist.all_reduce(ones(), async_op=True).get_future().then(follow_up)
+        note("chained")
+        chain.wait()
+        with handler():
+            note("computing")
+            for _ in range(1000):
+                time.sleep(0.01)
+        """,
+        ranks=2,
+    )
+    job.assert_fault("died", [1])
+    assert job.noted("on Gloo") == job.noted("fault") == [0]

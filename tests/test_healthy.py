@@ -53,7 +53,8 @@ def test_the_exit_waits_for_gloo_to_drop_the_last_tensor(run):
                 until = time.thread_time() + 0.1
                 while time.thread_time() < until:
                     pass
-                note("dropped by " + Path("/proc/thread-self/comm").read_text()[:7])
+                is_main = threading.get_native_id() == os.getpid()
+                note("dropped by the script" if is_main else "dropped by Gloo")
 
         init()
         if rank == 0:
@@ -70,7 +71,7 @@ def test_the_exit_waits_for_gloo_to_drop_the_last_tensor(run):
         ranks=2,
     )
     job.assert_healthy()
-    assert job.noted("dropped by pt_gloo")
+    assert job.noted("dropped by Gloo")
 
 
 def test_the_script_sees_what_it_sees_under_python(start, tmp_path):

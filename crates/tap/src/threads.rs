@@ -59,11 +59,16 @@ pub(crate) fn is_torchs_watchdog() -> bool {
     name_starts_with(b"pt_nccl") || keeper::get().is_some_and(|it| !it.python.knows_this_thread())
 }
 
+/// Marks this thread as one that works for the script. Older torches leave Gloo's unnamed.
+pub(crate) fn adopt_helper() {
+    IS_HELPER.set(Some(true));
+}
+
 /// The script's thread on whose behalf this one works. Autograd runs a GPU's `backward()` on a
 /// thread of its own, and Gloo runs callbacks on its threads.
 pub fn issuer() -> u64 {
     let helper = IS_HELPER.get().unwrap_or_else(|| {
-        let helper = name_starts_with(b"pt_autograd") || name_starts_with(b"pt_gloo");
+        let helper = name_starts_with(b"pt_autograd");
         IS_HELPER.set(Some(helper));
         helper
     });

@@ -6,8 +6,36 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
+use libc::pid_t;
+use parking_lot::Mutex;
+
 const PATIENCE: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_millis(1);
+
+/// The threads that run collectives. Older torches give them no name to be found by.
+static RUNNERS: Mutex<Vec<pid_t>> = Mutex::new(Vec::new());
+
+thread_local! {
+    static ENLISTED: Runner = {
+        // SAFETY: takes nothing, and cannot fail. glibc has no wrapper before 2.30.
+        let id = unsafe { libc::syscall(libc::SYS_gettid) } as pid_t;
+        RUNNERS.lock().push(id);
+        Runner(id)
+    };
+}
+
+struct Runner(pid_t);
+
+impl Drop for Runner {
+    fn drop(&mut self) {
+        RUNNERS.lock().retain(|&id| id != self.0);
+    }
+}
+
+/// Counts this thread among Gloo's, until it ends.
+pub(super) fn enlist() {
+    ENLISTED.with(|_| ());
+}
 
 /// Called without the GIL. A thread that waits for another rank is at rest too.
 pub fn await_rest() {
@@ -21,10 +49,9 @@ pub fn await_rest() {
 }
 
 fn any_is_busy() -> bool {
-    fs::read_dir("/proc/self/task").into_iter().flatten().flatten().any(|thread| {
-        let stat = fs::read_to_string(thread.path().join("stat")).unwrap_or_default();
-        stat.rsplit_once(") ").is_some_and(|(id_and_name, fields)| {
-            id_and_name.contains("(pt_gloo") && fields.starts_with(['R', 'D'])
-        })
+    let runners = RUNNERS.lock().clone();
+    runners.iter().any(|id| {
+        let stat = fs::read_to_string(format!("/proc/self/task/{id}/stat")).unwrap_or_default();
+        stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with(['R', 'D']))
     })
 }

@@ -163,7 +163,11 @@ pub fn hooks() -> Vec<Hook> {
             "_ZN4c10d16ProcessGroupGloo9AsyncWork7executeERKN3c1013intrusive_ptrIS1_NS2_6detail34intrusive_target_default_null_typeIS1_EEEE",
             |real, work: *const usize| -> () {
                 let address = pointee(work);
-                let handle = keeper::get().and_then(|_| WORKS.lock().get(&address).copied());
+                let handle = keeper::get().and_then(|_| {
+                    threads::adopt_helper();
+                    exit::enlist();
+                    WORKS.lock().get(&address).copied()
+                });
                 RUNNING.set(handle.inspect(|handle| handle.advance(Progress::Running)));
                 let _forget = Finally(|| {
                     handle.and_then(|_| WORKS.lock().remove(&address));
