@@ -40,7 +40,7 @@ def is_hung_up(caller):
 
 
 def test_callers_that_are_no_keepers_are_turned_away_and_do_no_harm(start):
-    port = free_port()
+    port = free_port(21)
     job = start("serve()", f"--ports={port}-{port + 20}", prelude=BARE)
     keeper = linked(job)[0]
     (address,) = sockets.listening(keeper)
@@ -65,7 +65,7 @@ def test_callers_that_are_no_keepers_are_turned_away_and_do_no_harm(start):
 
 
 def test_two_jobs_with_the_same_ports_and_token_never_cross(start):
-    port = free_port()
+    port = free_port(21)
     options = {"prelude": BARE, "env": {"RANKWATCH_TOKEN": "shared"}}
     first = start("serve()", f"--ports={port}-{port + 20}", **options)
     linked(first)

@@ -16,13 +16,33 @@ PATIENCE = float(os.environ.get("TEST_PATIENCE", 120))
 _SETTINGS = ("RANKWATCH_", "TORCH_NCCL_", "NCCL_ASYNC", "TORCHELASTIC_")
 
 
-def free_port():
-    """Below the range that the kernel hands out, so that only another test can take it."""
+#: The sockets that reserve this process's ports.
+_reservations = []
+
+
+def free_port(count=1):
+    """The first of `count` ports in a row that no other test gets while this process lives.
+
+    They lie below the range that the kernel hands out. A job binds them much later, so each is
+    reserved by the name of an abstract socket, which only one process can hold.
+    """
     while True:
-        port = 20000 + int.from_bytes(os.urandom(2), "little") % 12000
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", port))
+        port = 20000 + int.from_bytes(os.urandom(2), "little") % 9000
+        if all(map(reserve, range(port, port + count))):
             return port
+
+
+def reserve(port):
+    reservation = socket.socket(socket.AF_UNIX)
+    try:
+        reservation.bind(f"\0rankwatch-test-port-{port}")
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+    except OSError:
+        reservation.close()
+        return False
+    _reservations.append(reservation)
+    return True
 
 
 def eventually(condition, what, patience=PATIENCE):
