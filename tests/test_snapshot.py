@@ -12,7 +12,7 @@ import threading
 import numpy
 import pytest
 import torch
-from rankwatch._state import buckets, snapshot
+from rankwatch._state import buckets, from_memory
 from rankwatch._state.errors import StateError
 from support.slots import Slots, assert_same, forked, on_ranks
 from support.training import Net, fingerprint, make, spread, train
@@ -235,7 +235,7 @@ def test_a_growing_state_leaves_the_other_slot_whole():
         values["rows"].append(torch.full((200_000,), count))
         slots.commit(values)
         if count > 1:
-            snapshot.restore(before, older := {"rows": []})
+            from_memory.load(before, older := {"rows": []}, lambda *_: None)
             assert_same(older["rows"], values["rows"][:-1])
     assert_same(slots.restore({"rows": []}), values)
 

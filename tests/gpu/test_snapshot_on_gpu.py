@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from rankwatch._state import disk, gpu, snapshot
+from rankwatch._state import disk, from_memory, gpu
 from support.slots import Slots, assert_same, on_ranks
 from support.training import fingerprint, make, train
 
@@ -38,7 +38,7 @@ def test_the_host_does_not_wait_and_the_seal_lands_last(has_room, capfd):
         assert slots.seal == 0
         while not slots.seal:
             pass
-        snapshot.restore(slots.latest, found := dict.fromkeys(values))
+        from_memory.load(slots.latest, found := dict.fromkeys(values), lambda *_: None)
         assert_same(found, values | {"big": values["big"] - 1})
 
         for count in range(5):

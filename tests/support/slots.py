@@ -10,7 +10,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from rankwatch._state import saver, snapshot
+from rankwatch._state import from_memory, saver, snapshot
 
 from .jobs import PATIENCE
 
@@ -32,7 +32,7 @@ class Slots:
         return int.from_bytes(os.pread(self.latest, 8, 0), "little")
 
     def commit(self, values):
-        captured = self.writer.capture(values)
+        captured = self.writer.capture(values, {})
         self.count += 1
         self.writer.write(captured, self.count % 2, self.count)
         return self
@@ -40,7 +40,7 @@ class Slots:
     def restore(self, values):
         self.writer.finish()
         assert self.seal == self.count
-        snapshot.restore(self.latest, values)
+        from_memory.load(self.latest, values, lambda *_: None)
         return values
 
     def save(self, folder, job="job", name=None, place=None):

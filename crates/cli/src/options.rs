@@ -17,7 +17,7 @@ use rankwatch_core::terms::{Policy, Terms};
 
 pub use command_line::{check_variables, split};
 use torch::{monitoring_is_off, policy_from_torch};
-use values::{Typed, count, limit, ports, positive_limit, words};
+use values::{Typed, count, limit, ports, positive_count, positive_limit, words};
 
 fn absolute(path: &Path) -> PathBuf {
     std::path::absolute(path).unwrap_or_else(|_| path.to_owned())
@@ -76,6 +76,14 @@ pub struct Options {
     /// How often the last commit is saved there [default: 10m]
     #[arg(long, env = "RANKWATCH_SAVE_EVERY", value_name = "DURATION", value_parser = limit)]
     save_every: Option<Typed<Limit>>,
+    /// How many saves stay there [default: 3]
+    #[arg(long, env = "RANKWATCH_KEEP_SAVES", value_name = "N", value_parser = positive_count, allow_negative_numbers = true)]
+    keep_saves: Option<u16>,
+
+    /// Resume from a save whose settings differ from this job's. The script's settings win
+    #[arg(long, env = "RANKWATCH_RESUME_ANYWAY", action = ArgAction::SetTrue, value_parser = BoolishValueParser::new())]
+    resume_anyway: bool,
+
     /// The ports on which keepers may listen, as FIRST-LAST [default: any]
     #[arg(long, env = "RANKWATCH_PORTS", value_name = "RANGE", value_parser = ports)]
     ports: Option<Typed<Option<RangeInclusive<u16>>>>,
@@ -104,6 +112,8 @@ impl Options {
             grace: given(&self.grace).unwrap_or(default.grace),
             restarts: self.restarts.unwrap_or(0).into(),
             save_every: given(&self.save_every).unwrap_or(default.save_every),
+            keep_saves: self.keep_saves.map_or(default.keep_saves, Into::into),
+            resume_anyway: self.resume_anyway,
             ..default
         }
     }
@@ -172,7 +182,7 @@ impl Options {
     /// The variables that give `rankwatch exec` these options.
     pub fn variables(&self) -> Vec<(String, OsString)> {
         let text = |option: &Option<Typed<Limit>>| option.as_ref().map(|it| it.text.clone().into());
-        let values: [(&str, Option<OsString>); 13] = [
+        let values: [(&str, Option<OsString>); 15] = [
             ("POLICY", Some(self.policy().name().into())),
             ("TIMEOUT", text(&self.timeout)),
             ("WARN_AFTER", text(&self.warn_after)),
@@ -184,6 +194,8 @@ impl Options {
             ("RESTARTS", self.restarts.map(|it| it.to_string().into())),
             ("STATE_DIR", self.state_dir.as_deref().map(|it| absolute(it).into())),
             ("SAVE_EVERY", text(&self.save_every)),
+            ("KEEP_SAVES", self.keep_saves.map(|it| it.to_string().into())),
+            ("RESUME_ANYWAY", self.resume_anyway.then(|| "1".into())),
             ("PORTS", self.ports.as_ref().map(|it| it.text.clone().into())),
             ("SHARE_GPU", self.share_gpu.then(|| "1".into())),
         ];

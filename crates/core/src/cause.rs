@@ -129,6 +129,11 @@ pub enum Cause {
         waited: Duration,
         late: RankSet,
     },
+    /// `what` names a tensor that was finite and is not. `sharded` says that it is part of a whole.
+    NonFinite {
+        what: String,
+        sharded: bool,
+    },
 }
 
 impl Cause {
@@ -146,6 +151,7 @@ impl Cause {
             Self::Mismatch { .. } => "mismatch",
             Self::Deadlock(_) => "deadlock",
             Self::Timeout { .. } => "timeout",
+            Self::NonFinite { .. } => "non_finite",
         }
     }
 
@@ -223,6 +229,7 @@ impl Claim {
             }
             Cause::CommError { call, .. } => format!("the backend failed in {call}"),
             Cause::Mismatch { spot, .. } => format!("ranks disagree on call #{}", spot.seq),
+            Cause::NonFinite { .. } => "the trained state is no longer finite".to_owned(),
             Cause::Deadlock(_) => "ranks wait for each other".to_owned(),
             Cause::Timeout { call, waiting, waited, late } => {
                 let wait = format!("{waiting} waited {} in {call}", show(*waited));

@@ -79,6 +79,8 @@ pub struct Terms {
     /// There is a state folder.
     pub saves: bool,
     pub save_every: Limit,
+    pub keep_saves: u32,
+    pub resume_anyway: bool,
     /// How long the launcher lets a job live after SIGTERM, if that is known.
     pub notice: Limit,
     /// Keepers run beside their workers, which can outlive them.
@@ -106,6 +108,8 @@ impl Default for Terms {
             restarts: 0,
             saves: false,
             save_every: Some(Duration::from_secs(600)),
+            keep_saves: 3,
+            resume_anyway: false,
             notice: None,
             sidecar: false,
         }

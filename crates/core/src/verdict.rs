@@ -135,6 +135,7 @@ fn summary(picture: &Picture, claim: &Claim) -> String {
         }
         Cause::KeeperDied | Cause::Unreachable(_) => headline,
         Cause::Unresponsive(_) => headline + &here,
+        Cause::NonFinite { what, .. } => format!("{headline}: {what}"),
         Cause::Left { waiting, counts, .. } => {
             let counts = list(counts.iter().map(|(count, ranks)| format!("{ranks}: {count}")));
             let counts =

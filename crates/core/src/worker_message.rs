@@ -74,6 +74,8 @@ pub enum FromWorker {
     Commit(Commit),
     /// Whether a thread waits for its last commit to count.
     AwaitsCommit(bool),
+    /// Whether rankwatch holds memory on the GPU that the script could use.
+    HoldsGpuMemory(bool),
     /// SIGTERM has come, and is rankwatch's to handle.
     Preempted,
     /// The standby's imports do not fit this worker, for this reason. It waits to be replaced.
@@ -110,6 +112,10 @@ pub struct Commission {
     pub time_to_save: Limit,
     /// The slot with the last good commit.
     pub resume: Option<Slot>,
+    /// A save with other settings is no error.
+    pub resume_anyway: bool,
+    /// The GPU has run out of memory, so commits are to take none of it.
+    pub spares_gpu_memory: bool,
     /// The slot for the first commit.
     pub next: Slot,
 }

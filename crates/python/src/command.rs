@@ -11,7 +11,7 @@ use rankwatch_cli::{Installation, Next};
 type Rest = (&'static str, Vec<(String, OsString)>, Vec<OsString>);
 
 #[pyfunction]
-pub fn main(arguments: Vec<OsString>, python: PathBuf, package: PathBuf) -> PyResult<Rest> {
+fn main(arguments: Vec<OsString>, python: PathBuf, package: PathBuf) -> PyResult<Rest> {
     match rankwatch_cli::main(arguments, &Installation { python, package }) {
         Next::Exit(status) => Err(PySystemExit::new_err(status)),
         Next::Torchrun { variables, arguments } => Ok(("run", variables, arguments)),
@@ -19,3 +19,5 @@ pub fn main(arguments: Vec<OsString>, python: PathBuf, package: PathBuf) -> PyRe
         Next::Drill(name) => Ok(("drill", Vec::new(), name.into_iter().map(Into::into).collect())),
     }
 }
+
+export!(functions: [main], classes: []);

@@ -1,25 +1,26 @@
-//! Commits and preemption.
+//! Commits.
 
 use std::time::Duration;
 
 use pyo3::prelude::*;
+use rankwatch_core::cause::Cause;
 use rankwatch_core::commit::{Resolution, Slot};
 use rankwatch_core::worker_message::FromWorker;
 use rankwatch_tap::commits::{self, Standing};
-use rankwatch_tap::{keeper, preemption, threads};
+use rankwatch_tap::{fault, keeper, threads};
 
 #[pyfunction]
-pub fn tell_state_made() {
+fn tell_state_made() {
     keeper::tell(&FromWorker::StateMade);
 }
 
 #[pyfunction]
-pub fn tell_commit_wait(waits: bool) {
+fn tell_commit_wait(waits: bool) {
     keeper::tell(&FromWorker::AwaitsCommit(waits));
 }
 
 #[pyfunction]
-pub fn await_count(py: Python<'_>, seconds: f64) -> &'static str {
+fn await_count(py: Python<'_>, seconds: f64) -> &'static str {
     match py.detach(|| commits::await_count(Duration::from_secs_f64(seconds))) {
         Standing::Pending => "pending",
         Standing::Paused => "paused",
@@ -32,43 +33,30 @@ pub fn await_count(py: Python<'_>, seconds: f64) -> &'static str {
 
 /// `None` if this commit is to be skipped.
 #[pyfunction]
-pub fn free_slot() -> Option<Slot> {
+fn free_slot() -> Option<Slot> {
     commits::free_slot()
 }
 
 #[pyfunction]
-pub fn begin_commit() -> u64 {
+fn begin_commit() -> u64 {
     threads::note_issue();
     commits::begin()
 }
 
 #[pyfunction]
-pub fn end_commit(origin: u64, last: bool, written: bool) {
+fn end_commit(origin: u64, last: bool, written: bool) {
     commits::announce(origin, last, written);
 }
 
+/// `sharded` says that the tensor is one rank's part of a whole.
 #[pyfunction]
-pub fn watch_sigterm() {
-    preemption::watch();
+fn report_non_finite(what: String, sharded: bool) {
+    fault::report(Cause::NonFinite { what, sharded });
 }
 
 #[pyfunction]
-pub fn watches_sigterm() -> bool {
-    preemption::is_watching()
+fn tell_gpu_memory_held(held: bool) {
+    keeper::tell(&FromWorker::HoldsGpuMemory(held));
 }
 
-#[pyfunction]
-pub fn spare_loader(served: i32) {
-    preemption::spare_loader(served);
-}
-
-/// Does what SIGTERM does, for a handler that is not ours.
-#[pyfunction]
-pub fn preempt() {
-    preemption::request();
-}
-
-#[pyfunction]
-pub fn is_preempted() -> bool {
-    preemption::poll()
-}
+export!(functions: [tell_state_made, tell_commit_wait, await_count, free_slot, begin_commit, end_commit, report_non_finite, tell_gpu_memory_held], classes: []);

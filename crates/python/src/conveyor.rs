@@ -41,3 +41,5 @@ impl Conveyor {
         py.detach(|| self.0.wait());
     }
 }
+
+export!(functions: [], classes: [Conveyor]);

@@ -36,51 +36,51 @@ pub fn raised((class, text, frames): PyRaised) -> Raised {
 
 /// The latest fault's number, kind, culprits, message and report.
 #[pyfunction]
-pub fn notice() -> Option<(u32, String, Vec<Rank>, String, PathBuf)> {
+fn notice() -> Option<(u32, String, Vec<Rank>, String, PathBuf)> {
     let folder = Path::new(OsStr::from_bytes(&keeper::get()?.commission.report_dir));
     let it = fault::notice()?;
     Some((it.number, it.kind, it.culprits.iter().collect(), it.headline, folder.join(it.report)))
 }
 
 #[pyfunction]
-pub fn fault_is_open() -> bool {
+fn fault_is_open() -> bool {
     fault::is_open()
 }
 
 /// Whether a restart waits for this worker to end.
 #[pyfunction]
-pub fn awaits_restart() -> bool {
+fn awaits_restart() -> bool {
     fault::is_open() && fault::notice().is_some_and(|notice| notice.hurry)
 }
 
 #[pyfunction]
-pub fn fault_is_abandoned() -> bool {
+fn fault_is_abandoned() -> bool {
     fault::is_abandoned()
 }
 
 #[pyfunction]
-pub fn is_tainted(py: Python<'_>, number: u32) -> bool {
+fn is_tainted(py: Python<'_>, number: u32) -> bool {
     keeper::get().is_none() || py.detach(|| fault::is_tainted(number))
 }
 
 #[pyfunction]
-pub fn owed() -> Vec<u64> {
+fn owed() -> Vec<u64> {
     keeper::get().map(|_| fault::owed()).unwrap_or_default()
 }
 
 #[pyfunction]
-pub fn serve(thread: u64) {
+fn serve(thread: u64) {
     fault::serve(thread);
 }
 
 #[pyfunction]
-pub fn owe_again(thread: u64) {
+fn owe_again(thread: u64) {
     fault::owe_again(thread);
 }
 
 /// Raises an instance of `class` in another thread, before its next bytecode.
 #[pyfunction]
-pub fn raise_in(thread: u64, class: &Bound<'_, PyType>) {
+fn raise_in(thread: u64, class: &Bound<'_, PyType>) {
     HAS_RAISED.store(true, Relaxed);
     // SAFETY: the GIL is held.
     unsafe { ffi::PyThreadState_SetAsyncExc(thread as _, class.as_ptr()) };
@@ -97,32 +97,34 @@ pub fn take_back(_: Python<'_>, thread: u64) {
 }
 
 #[pyfunction]
-pub fn take_unsighted() -> bool {
+fn take_unsighted() -> bool {
     fault::take_unsighted()
 }
 
 /// With `look`, the contexts are checked now, and else as they were last seen.
 #[pyfunction]
-pub fn context_is_dead(py: Python<'_>, look: bool) -> bool {
+fn context_is_dead(py: Python<'_>, look: bool) -> bool {
     if look { py.detach(cuda::check) } else { cuda::is_dead() }
 }
 
 #[pyfunction]
-pub fn fail(error: PyRaised) {
+fn fail(error: PyRaised) {
     fault::report(Cause::Exception(raised(error)));
 }
 
 #[pyfunction]
-pub fn declare(error: PyRaised) {
+fn declare(error: PyRaised) {
     fault::report(Cause::Declared(raised(error)));
 }
 
 #[pyfunction]
-pub fn await_echo(py: Python<'_>) {
+fn await_echo(py: Python<'_>) {
     py.detach(fault::await_echo);
 }
 
 #[pyfunction]
-pub fn reform() {
+fn reform() {
     fault::reform();
 }
+
+export!(functions: [notice, fault_is_open, awaits_restart, fault_is_abandoned, is_tainted, owed, serve, owe_again, raise_in, take_unsighted, context_is_dead, fail, declare, await_echo, reform], classes: []);

@@ -1,52 +1,32 @@
 //! Process groups, and joining the mesh.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use pyo3::prelude::*;
 use rankwatch_core::call::{Op, Route, Signature};
 use rankwatch_core::ranks::Rank;
 use rankwatch_core::worker_message::FromWorker;
-use rankwatch_tap::{calls, groups, keeper, nccl};
+use rankwatch_tap::{calls, groups, keeper};
 
 use crate::faults::{PyRaised, raised};
-use crate::translate;
-
-/// Returns whether Gloo and NCCL can be watched, and the NCCL functions that are not known.
-#[pyfunction]
-pub fn attach(folder: PathBuf, known_version: bool) -> (bool, bool, Vec<String>) {
-    let attached = rankwatch_tap::attach(&folder, known_version);
-    translate::attach();
-    (attached.gloo, attached.nccl, attached.unknown_nccl)
-}
 
 #[pyfunction]
-pub fn known_nccl() -> Vec<&'static str> {
-    nccl::known()
-}
-
-#[pyfunction]
-pub fn join(
-    py: Python<'_>,
-    rank: Rank,
-    world_size: u32,
-    store_host: Option<String>,
-) -> keeper::Card {
+fn join(py: Python<'_>, rank: Rank, world_size: u32, store_host: Option<String>) -> keeper::Card {
     py.detach(|| keeper::join(rank, world_size, store_host)).unwrap_or_default()
 }
 
 #[pyfunction]
-pub fn pass_cards(cards: Vec<Vec<u8>>) {
+fn pass_cards(cards: Vec<Vec<u8>>) {
     keeper::tell(&FromWorker::Cards(cards));
 }
 
 #[pyfunction]
-pub fn era() -> u32 {
+fn era() -> u32 {
     groups::era()
 }
 
 #[pyfunction]
-pub fn has_open_gpu_calls() -> bool {
+fn has_open_gpu_calls() -> bool {
     calls::oldest_on_gpu().is_some()
 }
 
@@ -106,3 +86,5 @@ impl Group {
         self.0.forget();
     }
 }
+
+export!(functions: [join, pass_cards, era, has_open_gpu_calls], classes: [Group]);

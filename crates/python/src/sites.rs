@@ -33,7 +33,7 @@ static HANDLED: AtomicUsize = AtomicUsize::new(0);
 
 /// The `id` of the exception that was being handled at the last call, or of `None`.
 #[pyfunction]
-pub fn handled_at_last_call() -> usize {
+fn handled_at_last_call() -> usize {
     HANDLED.load(Relaxed)
 }
 
@@ -155,3 +155,5 @@ fn site(py: Python<'_>) -> Option<SiteId> {
     keeper::tell(&FromWorker::Site(id, stack));
     Some(id)
 }
+
+export!(functions: [handled_at_last_call], classes: [Located]);

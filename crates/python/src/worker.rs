@@ -26,11 +26,13 @@ pub struct Commission {
     state_dir: Option<PathBuf>,
     seconds_to_save: Option<f64>,
     resume: Option<u8>,
+    resume_anyway: bool,
+    spares_gpu_memory: bool,
 }
 
 /// Takes the two descriptors over.
 #[pyfunction]
-pub fn connect(
+fn connect(
     socket: RawFd,
     ring: RawFd,
     signalled: bool,
@@ -46,38 +48,40 @@ pub fn connect(
         state_dir: it.state_dir.map(|bytes| OsString::from_vec(bytes).into()),
         seconds_to_save: it.time_to_save.map(|time| time.as_secs_f64()),
         resume: it.resume,
+        resume_anyway: it.resume_anyway,
+        spares_gpu_memory: it.spares_gpu_memory,
     })
 }
 
 #[pyfunction]
-pub fn is_watched() -> bool {
+fn is_watched() -> bool {
     keeper::get().is_some()
 }
 
 #[pyfunction]
-pub fn policy() -> &'static str {
+fn policy() -> &'static str {
     keeper::policy().name()
 }
 
 #[pyfunction]
-pub fn is_blind() -> bool {
+fn is_blind() -> bool {
     cuda::is_blind()
 }
 
 /// The thread that last issued a collective.
 #[pyfunction]
-pub fn issuer() -> u64 {
+fn issuer() -> u64 {
     keeper::get().map_or(0, |keeper| keeper.ring.issuer.load(Relaxed))
 }
 
 #[pyfunction]
-pub fn has_issued() -> bool {
+fn has_issued() -> bool {
     threads::has_issued()
 }
 
 /// Checks the timeout even where nothing watches.
 #[pyfunction]
-pub fn enter_phase(id: u64, name: String, timeout: Option<&str>) -> PyResult<()> {
+fn enter_phase(id: u64, name: String, timeout: Option<&str>) -> PyResult<()> {
     let timeout = timeout.map(duration::parse).transpose();
     let timeout = timeout.map_err(|error| PyValueError::new_err(error.to_string()))?;
     keeper::tell(&FromWorker::PhaseEntered { id, name, timeout });
@@ -85,17 +89,17 @@ pub fn enter_phase(id: u64, name: String, timeout: Option<&str>) -> PyResult<()>
 }
 
 #[pyfunction]
-pub fn leave_phase(id: u64) {
+fn leave_phase(id: u64) {
     keeper::tell(&FromWorker::PhaseLeft { id });
 }
 
 #[pyfunction]
-pub fn set_debugging(debugging: bool) {
+fn set_debugging(debugging: bool) {
     keeper::tell(&FromWorker::Debugging(debugging));
 }
 
 #[pyfunction]
-pub fn send_sighting(
+fn send_sighting(
     frames: PyStack,
     handling: Option<String>,
     alone: bool,
@@ -114,17 +118,17 @@ pub fn send_sighting(
 }
 
 #[pyfunction]
-pub fn want_callbacks() {
+fn want_callbacks() {
     fault::HAS_CALLBACKS.store(true, Relaxed);
 }
 
 #[pyfunction]
-pub fn tell_callbacks_done() {
+fn tell_callbacks_done() {
     keeper::tell(&FromWorker::CallbacksDone);
 }
 
 #[pyfunction]
-pub fn tell_exiting(failing: bool) {
+fn tell_exiting(failing: bool) {
     if failing {
         keeper::tell(&FromWorker::Failing);
     }
@@ -132,13 +136,13 @@ pub fn tell_exiting(failing: bool) {
 }
 
 #[pyfunction]
-pub fn tell_misfit(why: String) {
+fn tell_misfit(why: String) {
     keeper::tell(&FromWorker::Misfit(why));
 }
 
 /// Stops the helper threads from touching Python or CUDA.
 #[pyfunction]
-pub fn wind_down(py: Python<'_>) {
+fn wind_down(py: Python<'_>) {
     py.detach(|| {
         courier::close();
         rankwatch_tap::wind_down();
@@ -147,6 +151,8 @@ pub fn wind_down(py: Python<'_>) {
 
 /// Lets Gloo's threads drop the tensors of the last calls, for which they need the GIL.
 #[pyfunction]
-pub fn await_gloo(py: Python<'_>) {
+fn await_gloo(py: Python<'_>) {
     py.detach(rankwatch_tap::await_gloo);
 }
+
+export!(functions: [connect, is_watched, policy, is_blind, issuer, has_issued, enter_phase, leave_phase, set_debugging, send_sighting, want_callbacks, tell_callbacks_done, tell_exiting, tell_misfit, wind_down, await_gloo], classes: [Commission]);

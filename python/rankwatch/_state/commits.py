@@ -3,17 +3,16 @@
 import atexit
 import contextlib
 import hashlib
-import os
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from .. import _delivery, _native, _saving, _worker
-from .._warn import say, warn_once
+from .._warn import warn_once
 from . import disk, objects, preemption, snapshot
 from .errors import StateError
+from .origin import Origin
 
 #: A shorter wait for the count is not worth telling the keeper of.
 _BRIEF = 0.01
@@ -27,22 +26,18 @@ class Committer:
         """Resumes into `values`."""
         assert _worker.connection is not None
         self._commission, _, slots = _worker.connection
-        folder, given, origin = self._commission.state_dir, dict(values), ""
+        folder, given = self._commission.state_dir, dict(values)
         if folder is not None:
             for module in _SAVERS_IMPORTS:
                 _worker.notebook().note(module)
             preemption.watch()
         _native.tell_state_made()
-        rank, world_size = _place()
-        if self._commission.resume is not None:
-            origin = snapshot.restore(slots[self._commission.resume], values)
-        elif folder is not None:
-            origin = disk.restore(folder, values, rank, world_size)
-            if origin and rank == 0:
-                say(f"resuming from the save in {folder}")
-        self._writer = snapshot.Writer(slots, origin, given)
-        self._origin = int.from_bytes(hashlib.sha256(origin.encode()).digest()[:8], "little")
-        self._probes = folder if rank == 0 and self._commission.epoch is None else None
+        self._origin = origin = Origin(values, self._commission, slots)
+        self._writer = snapshot.Writer(slots, origin.name, given)
+        self._origin_id = int.from_bytes(
+            hashlib.sha256(origin.name.encode()).digest()[:8], "little"
+        )
+        self._probes = folder if origin.rank == 0 and self._commission.epoch is None else None
         self._is_hooked = False
 
     def commit(self, values: dict[str, Any]) -> None:
@@ -50,14 +45,14 @@ class Committer:
         last = written = False
         seal = _native.begin_commit()
         try:
-            captured = self._writer.capture(values)
+            captured = self._writer.capture(values, self._origin.notes())
             _await_count()
             last = _native.is_preempted()
             if (slot := _native.free_slot()) is not None:
                 self._writer.write(captured, slot, seal)
                 written = True
         finally:
-            _native.end_commit(self._origin, last, written)
+            _native.end_commit(self._origin_id, last, written)
         if last:
             _await_count()
         if self._writer.is_overlapped and not self._is_hooked:
@@ -90,12 +85,6 @@ class Committer:
                     f"have only {allowed:.1f} s for it: give it more time in the launcher and "
                     "with --grace, or choose a faster --state-dir"
                 )
-
-
-def _place() -> tuple[int, int]:
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
 def _raise_any_fault() -> None:

@@ -31,7 +31,16 @@ _STALL_PATIENCE = 600.0
 _DEFERENCE = 2.0
 
 
-def save(descriptor: int, folder: Path, rank: int, world_size: int, job: str, name: str) -> None:
+def save(
+    descriptor: int,
+    folder: Path,
+    rank: int,
+    world_size: int,
+    job: str,
+    name: str,
+    keep: int = 1,
+    after_failure: bool = False,
+) -> None:
     contents = Contents(descriptor)
     manifest = {"format": saves.FORMAT, "job": job, "name": name, "world_size": world_size}
     tag = hashlib.sha256(saves.identity(manifest).encode()).hexdigest()[:16]

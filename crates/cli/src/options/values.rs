@@ -41,6 +41,10 @@ pub fn count(text: &str) -> Result<u16, &'static str> {
     text.trim().parse().map_err(|_| "write a whole number from 0 to 65535")
 }
 
+pub fn positive_count(text: &str) -> Result<u16, &'static str> {
+    count(text).ok().filter(|count| *count > 0).ok_or("write a whole number from 1 to 65535")
+}
+
 pub fn words(text: &str) -> Result<Typed<Vec<OsString>>, &'static str> {
     let words = shlex::split(text).ok_or("a quote is not closed")?;
     let shell_syntax = ["|", "||", "&", "&&", ";", ">", ">>", "<", "2>", "2>&1"];

@@ -109,6 +109,8 @@ pub enum Action {
     Save {
         slot: Slot,
         number: u32,
+        /// The job has failed, and this is its last save.
+        after_failure: bool,
     },
     StopSaving,
     Status(Status),

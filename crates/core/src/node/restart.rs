@@ -29,6 +29,7 @@ pub(super) struct Restarts {
     behind: BTreeSet<Rank>,
     repeated: Option<(Failure, u32)>,
     incomplete_since: Option<Time>,
+    spares_gpu_memory: bool,
 }
 
 impl Node {
@@ -58,6 +59,8 @@ impl Node {
             state_dir,
             time_to_save: terms.time_to_save(),
             resume: self.commits.good.map(|(_, slot)| slot),
+            resume_anyway: terms.resume_anyway,
+            spares_gpu_memory: self.restarts.spares_gpu_memory,
             next: self.claim_free_slot(),
         };
         ToWorker::Welcome(commission)

@@ -112,7 +112,10 @@ impl Node {
         let slot = self.commits.good.filter(|it| it.0.mark == order.count.mark).map(|it| it.1);
         self.saves.latest.iter_mut().for_each(|save| save.slot = slot);
         match slot {
-            Some(slot) => self.actions.push(Action::Save { slot, number: order.number }),
+            Some(slot) => {
+                let after_failure = self.fault.is_some() && self.saves.closing.is_some();
+                self.actions.push(Action::Save { slot, number: order.number, after_failure });
+            }
             None => self.saver_ends(Some("it no longer holds that commit".to_owned())),
         }
     }

@@ -41,6 +41,7 @@ pub(super) struct Worker {
     traced: bool,
     stopped: bool,
     pub frozen: bool,
+    pub holds_gpu_memory: bool,
     pub exiting: bool,
     failing: bool,
     /// It has destroyed its default group.
@@ -105,6 +106,7 @@ impl Node {
             FromWorker::StateMade => self.commits.in_use = true,
             FromWorker::Commit(commit) => self.hear_commit(commit),
             FromWorker::AwaitsCommit(waits) => self.hear_commit_wait(waits),
+            FromWorker::HoldsGpuMemory(held) => worker.holds_gpu_memory = held,
             FromWorker::Preempted => self.preempt(None),
             FromWorker::Failing => worker.failing = true,
             FromWorker::Exiting => {

@@ -98,7 +98,7 @@ impl Keeper {
         }
     }
 
-    pub(super) fn start_saver(&mut self, slot: Slot, number: u32) {
+    pub(super) fn start_saver(&mut self, slot: Slot, number: u32, after_failure: bool) {
         self.saver = None;
         let mut start = || {
             let (Some(folder), Some(slot)) =
@@ -113,6 +113,8 @@ impl Keeper {
                 "rank": self.node.me().rank,
                 "world_size": self.node.world_size(),
                 "job": job,
+                "keep": self.node.terms().keep_saves,
+                "after_failure": after_failure,
                 "name": format!("{job}-{}-{number}", self.node.first_attempt()),
             }});
             self.standby()?.order(Role::Saver(number), &order, &socket)?;

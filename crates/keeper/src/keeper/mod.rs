@@ -364,7 +364,9 @@ impl Keeper {
                 self.reporter.submit(Task::Report { name, incident, announce, page, alone });
             }
             Action::Restart => self.restart(),
-            Action::Save { slot, number } => self.start_saver(slot, number),
+            Action::Save { slot, number, after_failure } => {
+                self.start_saver(slot, number, after_failure)
+            }
             Action::StopSaving => self.saver = None,
             Action::Status(status) => {
                 self.status_wanted.drain(..).for_each(|reply| drop(reply.send(status.clone())));

@@ -1,0 +1,23 @@
+//! Puts the taps into torch.
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use rankwatch_tap::nccl;
+
+use crate::translate;
+
+/// Returns whether Gloo and NCCL can be watched, and the NCCL functions that are not known.
+#[pyfunction]
+fn attach(folder: PathBuf, known_version: bool) -> (bool, bool, Vec<String>) {
+    let attached = rankwatch_tap::attach(&folder, known_version);
+    translate::attach();
+    (attached.gloo, attached.nccl, attached.unknown_nccl)
+}
+
+#[pyfunction]
+fn known_nccl() -> Vec<&'static str> {
+    nccl::known()
+}
+
+export!(functions: [attach, known_nccl], classes: []);
