@@ -22,6 +22,8 @@ def dotted(path: Path) -> str:
 def is_stateful(value: Any) -> bool:
     if isinstance(value, type):
         return False
+    if loaders.is_loader(value):
+        return True
     # A dict that makes up attributes is no stateful object, but a wrapper that forwards them is.
     owner = type(value) if isinstance(value, dict) else value
     return all(callable(getattr(owner, it, None)) for it in ("state_dict", "load_state_dict"))

@@ -62,6 +62,8 @@ class _Filler:
                 self._module_tensors[id(saved.get(key))] = local.data_ptr()
 
     def fill(self, saved: Any, live: Any, path: Path) -> Any:
+        if isinstance(saved, Saved) and id(saved) not in self.holders:
+            self.load_objects(saved, live, path)  # It lies inside an object.
         if isinstance(saved, Saved) or saved is AFRESH:
             return live
         if is_stateful(live) and saved is not None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from . import shards
+from . import loaders, shards
 
 #: A tensor's dtype, shape, strides and device.
 Form = tuple[Any, Any, tuple[int, ...], Any]
@@ -101,6 +101,8 @@ class Packer(pickle.Pickler):
             if type(local) not in _PLAIN:
                 return shard, (local, self._placings.of(value))
         elif kind not in _PLAIN:
+            if loaders.is_loader(value):  # Pickled whole, it would bring its dataset.
+                return Saved, (kind.__name__, *loaders.take(value))
             return NotImplemented
         elif kind is not _TENSOR or value.requires_grad:
             return variable, (value.detach(), kind is not _TENSOR, value.requires_grad)
