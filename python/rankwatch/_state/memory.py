@@ -22,12 +22,12 @@ def grow(descriptors: list[int], size: int) -> None:
     before = {it: os.fstat(it).st_size for it in descriptors}
     needed = missing = sum(max(size - it, 0) for it in before.values())
     margin = _MARGIN + min(_CHUNK, needed) * int(os.environ.get("LOCAL_WORLD_SIZE", 8))
-    cgroups = list(_cgroups(_PROC / "self"))
+    groups = cgroups()
     try:
         for descriptor, start in before.items():
             for offset in range(start, size, _CHUNK):
                 # Other ranks are taking from the same memory.
-                room, limit = min(_rooms(cgroups), default=(missing + margin, ""))
+                room, limit = min(_rooms(groups), default=(missing + margin, ""))
                 if room < missing + margin:
                     free = max(room + needed - missing - margin, 0)
                     raise MemoryError(f"{limit} leaves {_words(free)} for it")
@@ -47,14 +47,19 @@ def grow(descriptors: list[int], size: int) -> None:
 
 def room() -> tuple[int, str] | None:
     """The bytes that the tightest limit allows, with its name."""
-    return min(_rooms(list(_cgroups(_PROC / "self"))), default=None)
+    return min(_rooms(cgroups()), default=None)
 
 
-def _rooms(cgroups: list[tuple[Path, str]]) -> Iterator[tuple[int, str]]:
+def cgroups() -> list[tuple[Path, str]]:
+    """This process's memory cgroups and those above them, each with its kind."""
+    return list(_cgroups(_PROC / "self"))
+
+
+def _rooms(groups: list[tuple[Path, str]]) -> Iterator[tuple[int, str]]:
     """The bytes that each limit still allows, with its name."""
     with contextlib.suppress(OSError, KeyError):
         yield _numbers(_PROC / "meminfo")["MemAvailable:"] * 1024, "the host's free memory"
-    for folder, kind in cgroups:
+    for folder, kind in groups:
         limit_file, use_file, prefix = _FILES[kind]
         try:
             limit, use = (int((folder / it).read_text()) for it in (limit_file, use_file))
