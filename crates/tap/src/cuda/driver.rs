@@ -31,6 +31,20 @@ late_bound! { c"libcuda.so.1";
     cuStreamWriteValue32_v2(stream: usize, address: usize, value: u32, flags: c_uint) -> c_int;
     cuMemHostRegister_v2(start: usize, length: usize, flags: c_uint) -> c_int;
     cuMemHostGetDevicePointer_v2(address: *mut usize, start: usize, flags: c_uint) -> c_int;
+    cuMemHostAlloc(address: *mut usize, length: usize, flags: c_uint) -> c_int;
+    cuMemFreeHost(address: usize) -> c_int;
+    cuMemAlloc_v2(address: *mut usize, length: usize) -> c_int;
+    cuMemFree_v2(address: usize) -> c_int;
+    cuModuleLoadData(module: *mut usize, image: *const c_char) -> c_int;
+    cuModuleGetFunction(function: *mut usize, module: usize, name: *const c_char) -> c_int;
+    cuLaunchKernel(
+        function: usize, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint,
+        block_x: c_uint, block_y: c_uint, block_z: c_uint, shared: c_uint,
+        stream: usize, arguments: *const *const usize, extra: usize
+    ) -> c_int;
+    cuGetProcAddress_v2(
+        name: *const c_char, address: *mut usize, version: c_int, flags: u64, status: usize
+    ) -> c_int;
     cuPointerGetAttribute(value: *mut c_uint, attribute: c_int, pointer: usize) -> c_int;
     cuGetErrorName(code: c_int, text: *mut *const c_char) -> c_int;
     cuGetErrorString(code: c_int, text: *mut *const c_char) -> c_int;
@@ -125,6 +139,51 @@ pub fn share(start: usize, length: usize) -> Result<usize, c_int> {
     ok(cu!(cuMemHostRegister_v2(start, length, PORTABLE_AND_MAPPED)))?;
     ok(cu!(cuMemHostGetDevicePointer_v2(&mut address, start, 0)))?;
     Ok(address)
+}
+
+/// Host memory that GPUs reach at the same address.
+pub fn allocate_pinned(length: usize) -> Result<usize, c_int> {
+    let mut address = 0;
+    ok(cu!(cuMemHostAlloc(&mut address, length, PORTABLE_AND_MAPPED))).map(|()| address)
+}
+
+pub fn free_pinned(address: usize) {
+    cu!(cuMemFreeHost(address));
+}
+
+pub fn allocate(length: usize) -> Result<usize, c_int> {
+    let mut address = 0;
+    ok(cu!(cuMemAlloc_v2(&mut address, length))).map(|()| address)
+}
+
+/// Waits for the device's queued work.
+pub fn free(address: usize) {
+    cu!(cuMemFree_v2(address));
+}
+
+pub fn load_kernel(ptx: &CStr, name: &CStr) -> Result<usize, c_int> {
+    let (mut module, mut kernel) = (0, 0);
+    ok(cu!(cuModuleLoadData(&mut module, ptx.as_ptr())))?;
+    ok(cu!(cuModuleGetFunction(&mut kernel, module, name.as_ptr()))).map(|()| kernel)
+}
+
+/// For a kernel whose one parameter is an address.
+pub fn launch(
+    kernel: usize,
+    (blocks, threads): (c_uint, c_uint),
+    stream: usize,
+    address: usize,
+) -> Result<(), c_int> {
+    let arguments = [&raw const address];
+    ok(cu!(cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, arguments.as_ptr(), 0)))
+}
+
+/// Where the CUDA runtime would find a function of the driver.
+pub fn entry_point(name: &CStr) -> Option<usize> {
+    const CUDA_12: c_int = 12000;
+    let mut address = 0;
+    ok(cu!(cuGetProcAddress_v2(name.as_ptr(), &mut address, CUDA_12, 0, 0))).ok()?;
+    (address != 0).then_some(address)
 }
 
 pub fn write_value(stream: usize, address: usize, value: u32) -> c_int {
