@@ -211,12 +211,13 @@ def test_a_rank_that_never_reaches_init_is_named(start, launcher):
 
 
 @pytest.mark.slow
-def test_ranks_that_call_new_group_differently(run):
+def test_a_rank_that_skips_new_group(run):
     job = run(
         """
         init()
         with handler():
-            dist.new_group([0, 1, 2] if rank != 2 else [2], timedelta(seconds=3))
+            if rank != 2:
+                dist.new_group([0, 1, 2], timedelta(seconds=3))
             dist.barrier()  # too early
         """,
         "--warn-after=1s",

@@ -6,7 +6,7 @@ import threading
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from . import _native, _sighting
+from . import _native, _sighting, _stacks
 from ._patching import wrap
 
 if TYPE_CHECKING:
@@ -49,7 +49,17 @@ def new_fault(*args: object) -> "Fault":
 
     if _native.take_unsighted():
         _sighting.look()
-    return Fault(*args)
+    fault = Fault(*args)
+    # The native side sets it as the error, which unlike `raise` chains nothing.
+    fault.__context__ = sys.exc_info()[1]
+    return fault
+
+
+def tell_in_flight() -> None:
+    """A call is about to be made with another exception in flight than the last, or with none."""
+    error = sys.exc_info()[1]
+    is_own = isinstance(error, Exception) and not follows_from_a_fault(error)
+    _native.tell_in_flight(_stacks.of_exception(error) if error is not None and is_own else None)
 
 
 def raise_fault(*args: object) -> None:

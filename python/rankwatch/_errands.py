@@ -3,10 +3,10 @@
 import sys
 
 from ._callbacks import run as run_callbacks
-from ._delivery import deliver, new_fault
+from ._delivery import deliver, new_fault, tell_in_flight
 from ._sighting import look
 
-__all__ = ["apply_timeouts", "deliver", "look", "new_fault", "run_callbacks"]
+__all__ = ["apply_timeouts", "deliver", "look", "new_fault", "run_callbacks", "tell_in_flight"]
 
 
 def apply_timeouts() -> None:

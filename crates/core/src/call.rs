@@ -1,13 +1,14 @@
 //! One collective, send or receive, as the taps record it.
 
-use std::fmt;
-use std::hash::BuildHasher;
+mod signature;
+mod splits;
 
-use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
 
 use crate::duration::Limit;
 use crate::ranks::{Rank, RankSet};
+pub use signature::{FIRST_DIGEST, NO_DIGEST, Op, Signature, digest_gap};
+pub use splits::Splits;
 
 /// The same number on every member of a group.
 pub type GroupId = u64;
@@ -21,152 +22,6 @@ pub struct Group {
     pub members: RankSet,
     /// Whether calls run on a CUDA stream, where a cancel leaves garbage and no error.
     pub on_gpu: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum Op {
-    AllReduce,
-    AllGather,
-    ReduceScatter,
-    AllToAll,
-    Broadcast,
-    Reduce,
-    Gather,
-    Scatter,
-    Barrier,
-    Send,
-    Recv,
-    InitProcessGroup,
-    NewGroup,
-    GraphReplay,
-    Commit,
-}
-
-impl Op {
-    /// In the order of their numbers.
-    pub const ALL: [(Self, &str); 15] = [
-        (Self::AllReduce, "all_reduce"),
-        (Self::AllGather, "all_gather"),
-        (Self::ReduceScatter, "reduce_scatter"),
-        (Self::AllToAll, "all_to_all"),
-        (Self::Broadcast, "broadcast"),
-        (Self::Reduce, "reduce"),
-        (Self::Gather, "gather"),
-        (Self::Scatter, "scatter"),
-        (Self::Barrier, "barrier"),
-        (Self::Send, "send"),
-        (Self::Recv, "recv"),
-        (Self::InitProcessGroup, "init_process_group"),
-        (Self::NewGroup, "new_group"),
-        (Self::GraphReplay, "a CUDA graph replay"),
-        (Self::Commit, "commit"),
-    ];
-
-    pub fn name(self) -> &'static str {
-        Self::ALL[self as usize].1
-    }
-
-    pub fn forms_a_group(self) -> bool {
-        matches!(self, Self::InitProcessGroup | Self::NewGroup)
-    }
-}
-
-/// Names of `c10::ScalarType`, by number.
-const DTYPES: [&str; 30] = [
-    "uint8",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "float16",
-    "float32",
-    "float64",
-    "complex32",
-    "complex64",
-    "complex128",
-    "bool",
-    "qint8",
-    "quint8",
-    "qint32",
-    "bfloat16",
-    "quint4x2",
-    "quint2x4",
-    "bits1x8",
-    "bits2x4",
-    "bits4x2",
-    "bits8",
-    "bits16",
-    "float8_e5m2",
-    "float8_e4m3fn",
-    "float8_e5m2fnuz",
-    "float8_e4m3fnuz",
-    "uint16",
-    "uint32",
-    "uint64",
-];
-
-/// Names of `c10d::ReduceOp`, by number.
-const REDUCTIONS: [&str; 9] =
-    ["sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum"];
-
-/// What all ranks must agree on in one call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Signature {
-    pub op: Op,
-    pub dtype: Option<u8>,
-    /// Elements.
-    pub count: Option<u64>,
-    pub root: Option<Rank>,
-    pub reduction: Option<u8>,
-}
-
-impl Signature {
-    pub fn bare(op: Op) -> Self {
-        Self { op, dtype: None, count: None, root: None, reduction: None }
-    }
-
-    /// The part that is equal on all ranks of a correct program.
-    pub fn essence(self) -> Self {
-        match self.op {
-            Op::Recv => Self { op: Op::Send, ..self },
-            // One rank may spell out the split sizes that another leaves to be even.
-            Op::AllToAll => Self { count: None, ..self },
-            _ => self,
-        }
-    }
-
-    pub fn conflicts(self, other: Self) -> bool {
-        let counts_differ = self.count.zip(other.count).is_some_and(|(a, b)| a != b);
-        counts_differ || self.essence() != other.essence()
-    }
-
-    /// Extends a lane's [`Call::digest`] by this call.
-    pub fn digest_after(self, previous: u64) -> u64 {
-        match previous {
-            NO_DIGEST => NO_DIGEST,
-            _ => FxBuildHasher.hash_one((previous, self.essence())) | 1,
-        }
-    }
-}
-
-/// Reads "all_reduce(1024 x float32, sum)".
-impl fmt::Display for Signature {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let named = |names: &[&str], what: &str, number: u8| match names.get(usize::from(number)) {
-            Some(name) => (*name).to_owned(),
-            None => format!("{what} {number}"),
-        };
-        let data = self.dtype.map(|dtype| named(&DTYPES, "type", dtype));
-        let data = data.map(|data| match self.count {
-            Some(count) => format!("{count} x {data}"),
-            None => data,
-        });
-        let reduction = self.reduction.map(|number| named(&REDUCTIONS, "reduction", number));
-        let root = self.root.map(|root| format!("root {root}"));
-        let parts: Vec<_> = [data, reduction, root].into_iter().flatten().collect();
-        f.write_str(self.op.name())?;
-        if parts.is_empty() { Ok(()) } else { write!(f, "({})", parts.join(", ")) }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -196,11 +51,6 @@ pub const COMMITS: Lane = Lane { group: 0, route: Route::All };
 
 /// The place of a call that has none in its lane, such as a receive from any source.
 pub const UNNUMBERED: u64 = 0;
-/// The digest of a lane whose calls cannot be compared between ranks.
-pub const NO_DIGEST: u64 = 0;
-/// The digest of a lane before its first call.
-pub const FIRST_DIGEST: u64 = 1;
-
 /// A place in a lane: the same call on each of its ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Spot {
@@ -240,6 +90,7 @@ pub struct Call {
     pub signature: Signature,
     /// A hash of every signature in the lane up to this one.
     pub digest: u64,
+    pub splits: Splits,
     pub site: SiteId,
     /// The group's timeout when the call was made.
     pub limit: Limit,

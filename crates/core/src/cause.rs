@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::call::{Signature, Spot};
 use crate::duration::show;
-use crate::ranks::{Cohorts, RankSet};
+use crate::formations::GroupName;
+use crate::ranks::{Cohorts, Rank, RankSet};
 use crate::stack::{self, Stack};
 use crate::text::first_line;
 
@@ -120,6 +121,16 @@ pub enum Cause {
         spot: Spot,
         sides: Cohorts<Option<Signature>>,
     },
+    /// `ends` has the sender and the receiver of the parts in dispute, where there is only one.
+    SplitsMismatch {
+        spot: Spot,
+        ends: [Option<Rank>; 2],
+    },
+    /// Each list that was passed to `new_group`, if it is known, with the ranks that passed it.
+    GroupMismatch {
+        name: GroupName,
+        sides: Vec<(Option<RankSet>, RankSet)>,
+    },
     /// Each call in the cycle, with the ranks that wait in it and those it waits for.
     Deadlock(Vec<(String, RankSet, RankSet)>),
     /// `late` is the culprits, and those who may only be waiting where the taps cannot see.
@@ -148,11 +159,17 @@ impl Cause {
             Self::Unresponsive(_) => "unresponsive",
             Self::Unreachable(_) => "unreachable",
             Self::CommError { .. } => "comm_error",
-            Self::Mismatch { .. } => "mismatch",
+            Self::Mismatch { .. } | Self::SplitsMismatch { .. } | Self::GroupMismatch { .. } => {
+                "mismatch"
+            }
             Self::Deadlock(_) => "deadlock",
             Self::Timeout { .. } => "timeout",
             Self::NonFinite { .. } => "non_finite",
         }
+    }
+
+    pub fn is_a_mismatch(&self) -> bool {
+        self.kind() == "mismatch"
     }
 
     /// Whether two ranks that failed together failed for the same reason.
@@ -192,6 +209,11 @@ impl Cause {
     }
 }
 
+/// The sides of a mismatch have their count of commits only if that is what differs.
+fn is_about_commits(sides: &Cohorts<Option<Signature>>) -> bool {
+    sides.iter().any(|(side, _)| side.is_some_and(|signature| signature.commits.is_some()))
+}
+
 /// A cause, pinned on ranks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claim {
@@ -228,6 +250,13 @@ impl Claim {
                 format!("{who} {} been unreachable for {}", verb("has", "have"), show(*time))
             }
             Cause::CommError { call, .. } => format!("the backend failed in {call}"),
+            Cause::Mismatch { spot, sides } if is_about_commits(sides) => {
+                format!("ranks call commit() at different places before call #{}", spot.seq)
+            }
+            Cause::SplitsMismatch { spot, .. } => {
+                format!("ranks disagree on the split sizes of all_to_all #{}", spot.seq)
+            }
+            Cause::GroupMismatch { .. } => "ranks pass different lists to new_group".to_owned(),
             Cause::Mismatch { spot, .. } => format!("ranks disagree on call #{}", spot.seq),
             Cause::NonFinite { .. } => "the trained state is no longer finite".to_owned(),
             Cause::Deadlock(_) => "ranks wait for each other".to_owned(),

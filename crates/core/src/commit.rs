@@ -99,12 +99,15 @@ pub struct Poll {
     pub ballots: BTreeMap<Mark, Ballot>,
     /// How far each lane had come on each rank when it committed, with the digest.
     pub places: BTreeSet<(Spot, u64)>,
+    /// The last calls of `all_to_all` before it, whose split sizes are in no digest.
+    pub exchanges: BTreeSet<Spot>,
 }
 
 impl Poll {
     pub fn merge(&mut self, mut other: Self) {
         self.latest = self.latest.max(other.latest);
         self.places.append(&mut other.places);
+        self.exchanges.append(&mut other.exchanges);
         for (mark, ballot) in other.ballots {
             self.ballots.entry(mark).and_modify(|it| it.add(&ballot)).or_insert(ballot);
         }
@@ -112,9 +115,11 @@ impl Poll {
 
     /// The places in lanes where ranks committed at different points, which a background thread
     /// or a posted receive can bring about. Their histories show whether they agree so far.
-    pub fn uneven(&self) -> impl Iterator<Item = Spot> {
+    pub fn uneven(&self, world_size: u32) -> impl Iterator<Item = Spot> {
         let pairs = self.places.iter().zip(self.places.iter().skip(1));
-        pairs.filter(|(a, b)| a.0.lane == b.0.lane).flat_map(|(a, b)| [a.0, b.0])
+        let places = pairs.filter(|(a, b)| a.0.lane == b.0.lane).flat_map(|(a, b)| [a.0, b.0]);
+        let is_off = self.ballots.values().any(|all| all.ranks == world_size && all.sum != 0);
+        places.chain(self.exchanges.iter().copied().filter(move |_| is_off))
     }
 }
 

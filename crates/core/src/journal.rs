@@ -159,6 +159,7 @@ impl Journal {
             spot: Spot { lane: COMMITS, seq: count },
             signature: Signature::bare(Op::Commit),
             digest: FIRST_DIGEST,
+            splits: Default::default(),
             site: 0,
             limit: self.history.back().map_or(Some(COMMIT_LIMIT), |call| call.limit),
         };
@@ -259,6 +260,12 @@ impl Journal {
         let mut done: Vec<_> = done.collect();
         done.sort_unstable();
         done.into_iter().rev().take(RECENT_LANES).map(|(_, spot)| spot).collect()
+    }
+
+    /// The last finished call of each lane in which one has finished since then.
+    pub fn finished_since(&self, then: Time) -> Vec<Spot> {
+        let used = self.lanes.iter().filter(|(_, log)| log.done_at >= Some(then));
+        used.filter_map(|(&lane, log)| Some(Spot { lane, seq: log.done?.0 })).collect()
     }
 
     pub fn has_reached(&self, spot: Spot) -> bool {

@@ -7,7 +7,7 @@ use crate::Time;
 use crate::call::Spot;
 use crate::cause::{Cause, Claim};
 use crate::diagnose::deadlock::{self, Cycle};
-use crate::diagnose::{chain, left, liveness, mismatch, taint};
+use crate::diagnose::{chain, in_flight, left, liveness, mismatch, taint};
 use crate::duration::spent;
 use crate::mesh_message::{Alarm, Fate, FaultRuling, Question, Ruling};
 use crate::picture::{Lost, Picture, Trait};
@@ -89,8 +89,8 @@ pub struct Judge {
     /// A cycle counts once two surveys in a row show it, as ranks answer at different moments.
     cycle: Option<Cycle>,
     cycle_checked_at: Option<Time>,
-    /// Suspicions that the histories did not bear out.
-    cleared: BTreeSet<Spot>,
+    /// Suspicions that the histories did not bear out, with how many ranks had come that far.
+    cleared: BTreeSet<(Spot, u64)>,
     /// The waits that have had their warning.
     warned: BTreeSet<Spot>,
 }
@@ -122,7 +122,11 @@ impl Judge {
         let mut disagreement = None;
         if first_cause_open {
             match self.mismatch(case) {
-                Finding::Nothing => decision.agreed = case.fault.is_none(),
+                Finding::Nothing if case.fault.is_some() => {}
+                Finding::Nothing => {
+                    decision.agreed = true;
+                    decision.ruling.checked = case.picture.doubters.clone();
+                }
                 Finding::Fault(claim) => disagreement = Some(claim),
                 Finding::Inquire(pause, question) => {
                     return Decision { again: Some((pause, question)), ..decision };
@@ -154,7 +158,10 @@ impl Judge {
                 }
                 decision.ruling.fault = Some(ruling);
             }
-            None => decision.claim = disagreement.or(claim),
+            None => {
+                let claim = disagreement.or(claim);
+                decision.claim = claim.map(|claim| in_flight::first_cause(case.picture, claim));
+            }
         }
         let settled = decision.claim.is_none() && decision.again.is_none();
         decision.ruling.over = self.all_finished(case) && settled;
@@ -162,22 +169,27 @@ impl Judge {
     }
 
     fn mismatch(&mut self, case: &Case) -> Finding {
-        if let Some(asked) = case.question.history {
-            if let Some(found) = mismatch::find(case.picture, asked) {
-                let voted = self.voting.elapsed(case.now, true) >= Some(VOTE);
-                if found.all_voted || voted || case.fault.is_some() {
-                    self.voting = Since::default();
-                    return Finding::Fault(found.claim);
-                }
-                return Finding::Inquire(SOON, case.question);
+        let (picture, asked) = (case.picture, case.question.history);
+        let in_history = || mismatch::find(picture, asked?);
+        if let Some(found) = mismatch::in_new_group(picture).or_else(in_history) {
+            let voted = self.voting.elapsed(case.now, true) >= Some(VOTE);
+            if found.all_voted || voted || case.fault.is_some() {
+                self.voting = Since::default();
+                return Finding::Fault(found.claim);
             }
-            self.cleared.insert(asked);
+            return Finding::Inquire(SOON, case.question);
         }
-        let mut suspects = mismatch::suspects(case.picture);
-        suspects.extend(case.picture.commits.uneven());
-        self.cleared.retain(|spot| suspects.contains(spot));
-        match suspects.into_iter().find(|spot| !self.cleared.contains(spot)) {
-            Some(spot) => {
+        let with_witnesses = |spot: Spot| {
+            let issued = picture.lanes.get(&spot.lane).map(|lane| &lane.issued);
+            (spot, issued.map_or(0, |issued| issued.matching(|seq| *seq >= spot.seq).len()))
+        };
+        self.cleared.extend(asked.map(with_witnesses));
+        let suspects = mismatch::suspects(picture, case.fault.is_some()).into_iter();
+        let suspects = suspects.chain(picture.commits.uneven(case.world_size));
+        let suspects: Vec<_> = suspects.map(with_witnesses).collect();
+        self.cleared.retain(|suspect| suspects.contains(suspect));
+        match suspects.into_iter().find(|suspect| !self.cleared.contains(suspect)) {
+            Some((spot, _)) => {
                 let question = Question { history: Some(spot), ..Question::default() };
                 Finding::Inquire(Duration::ZERO, question)
             }
@@ -312,8 +324,9 @@ fn rule_on_fault(
     let own_failure = picture.claims.iter().filter(|_| weak && !fault.announced).find(|claim| {
         alarm.claim.culprits.is_empty() || claim.culprits.overlaps(&alarm.claim.culprits)
     });
+    let agreed = mismatch.is_none() && !alarm.claim.cause.is_a_mismatch();
     if let Some(claim) = mismatch.or(own_failure.cloned()) {
-        alarm.claim = claim;
+        alarm.claim = in_flight::first_cause(picture, claim);
     }
     if let Some(claim) = picture.claims.iter().find(|it| it.cause.same_reason(&alarm.claim.cause)) {
         alarm.claim.culprits |= &claim.culprits;
@@ -324,7 +337,6 @@ fn rule_on_fault(
     // Keepers show the call that differed only once they go by the alarm that names it.
     let unchanged = alarm.claim.cause == fault.alarm.claim.cause;
     let complete = unchanged && (all(Trait::Witnessed) || impatient);
-    let agreed = !matches!(alarm.claim.cause, Cause::Mismatch { .. });
     let clean =
         (all(Trait::Armed) || impatient).then(|| agreed && taint::no_garbage_spread(picture));
 

@@ -9,7 +9,7 @@ use crate::cause::Claim;
 use crate::commit::{Ballot, Count, Decree};
 use crate::incident::{self, Incident};
 use crate::picture::Picture;
-use crate::ranks::{Rank, RankSet};
+use crate::ranks::{Cohorts, Rank, RankSet};
 use crate::tally::Tally;
 use crate::terms::Terms;
 use crate::worker_message::FaultNumber;
@@ -128,6 +128,8 @@ pub struct Ruling {
     pub excused: RankSet,
     /// Ranks that answered, though a link to them is broken.
     pub vouched: RankSet,
+    /// The ranks whose doubts are cleared, by the number of their request.
+    pub checked: Cohorts<u64>,
     pub warning: Option<Warning>,
     pub fault: Option<FaultRuling>,
     pub commits: Option<Decree>,

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::call::{COMMITS, Group, GroupId, Lane, Op, Signature, Spot};
+use crate::call::{COMMITS, Group, GroupId, Lane, Op, Signature, Splits, Spot};
 use crate::cause::{Claim, Origin, Raised};
 use crate::commit::Poll;
+use crate::formations::FormationPicture;
 use crate::incident::ShownCall;
 use crate::ranks::{Cohorts, Rank, RankSet};
 use crate::stack::Stack;
@@ -31,10 +32,17 @@ pub struct Picture {
     pub lanes: BTreeMap<Lane, LanePicture>,
     /// The oldest open call of each rank in each lane.
     pub waits: BTreeMap<Wait, Waiters>,
-    /// A call up to which two ranks' tallies differ.
-    pub disputed: Option<Spot>,
+    /// The calls up to which some rank wants the histories compared.
+    pub doubts: BTreeSet<Spot>,
+    /// Those ranks, by the number of their request.
+    pub doubters: Cohorts<u64>,
+    pub formations: FormationPicture,
+    /// The exceptions that ranks had in flight when they made their last calls.
+    pub in_flight: Cohorts<Raised>,
     /// Answers to [`Question::history`](crate::mesh_message::Question::history).
     pub histories: Cohorts<History>,
+    /// And for each `all_to_all` in them: how many ranks have made it, and the sum of their splits.
+    pub splits: BTreeMap<u64, (u64, Splits)>,
     /// The error text of one failed call.
     pub backend_error: Option<String>,
     /// Failures that came together with the open fault, one for each reason.
@@ -212,7 +220,11 @@ impl Picture {
             a.long |= b.long;
             a.overdue |= b.overdue;
         });
-        self.disputed = least(self.disputed, other.disputed);
+        self.doubts.extend(other.doubts);
+        self.doubters.merge(other.doubters);
+        self.formations.merge(other.formations);
+        self.in_flight.merge(other.in_flight);
+        merge_maps(&mut self.splits, other.splits, |a, b| *a = (a.0 + b.0, a.1 + b.1));
         self.histories.merge(other.histories);
         self.backend_error = least(self.backend_error.take(), other.backend_error);
         for claim in other.claims {

@@ -1,12 +1,13 @@
 //! Notices disagreement while a job seems healthy, at a cost that does not grow with its size.
 //!
 //! Each rank sends the digest of each lane to the next member. If all neighbours agree, all do.
+//! Split sizes only add up over all members, so their sum is passed round the whole group.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::call::{Lane, NO_DIGEST, Route, Spot};
+use crate::call::{Call, Lane, NO_DIGEST, Op, Route, Splits, Spot, digest_gap};
 use crate::journal::Journal;
 use crate::ranks::Rank;
 
@@ -16,33 +17,68 @@ const AHEAD: usize = 64;
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Tally {
     pub spot: Spot,
-    pub digest: u64,
+    pub count: Count,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Count {
+    Digest(u64),
+    /// Of the calls that follow place `after`, on the members so far.
+    Splits {
+        after: u64,
+        sum: Splits,
+    },
 }
 
 #[derive(Default)]
 pub struct Tallies {
     sent: BTreeMap<Lane, u64>,
     received: BTreeMap<Lane, Vec<Tally>>,
-    /// The first place up to which this rank and its neighbour were found to differ.
-    pub disputed: Option<Spot>,
+    /// By how much the neighbour's digest last differed, where it did.
+    gaps: BTreeMap<Lane, Option<u32>>,
+}
+
+#[derive(Default)]
+pub struct Checked {
+    /// The places up to which this rank and others have newly differed, maybe in a legal way.
+    pub disputed: Vec<Spot>,
+    pub onward: Vec<(Rank, Tally)>,
+}
+
+/// The calls of a lane that follow place `after`, up to `last`. `None` if some are not on record.
+fn calls_between(journal: &Journal, after: u64, last: Spot) -> Option<Vec<&Call>> {
+    let in_lane = journal.recent().filter(|call| call.spot.lane == last.lane);
+    let earlier = in_lane.skip_while(|call| call.spot.seq > last.seq);
+    let wanted = usize::try_from(last.seq.checked_sub(after)?).ok()?;
+    let calls: Vec<_> = earlier.take(wanted).filter(|call| call.spot.seq > after).collect();
+    (calls.len() == wanted).then_some(calls)
 }
 
 impl Tallies {
     /// The tallies that are new since the last call, each with the rank that checks it.
     pub fn outgoing(&mut self, me: Rank, journal: &Journal) -> Vec<(Rank, Tally)> {
-        let sent = std::mem::take(&mut self.sent);
-        let news = journal.latest().filter_map(|(spot, digest)| {
+        let (sent, mut news) = (std::mem::take(&mut self.sent), Vec::new());
+        for (spot, digest) in journal.latest() {
             self.sent.insert(spot.lane, spot.seq);
-            let to = match spot.lane.route {
-                Route::All => journal.group(spot.lane)?.members.after(me)?,
-                Route::Pair { from, to, .. } if to == me => from,
-                Route::Pair { to, .. } => to,
-                Route::AnySource { .. } => return None,
+            let members = journal.group(spot.lane).map(|group| &group.members);
+            let next = match spot.lane.route {
+                Route::All => members.and_then(|members| members.after(me)),
+                Route::Pair { from, to, .. } => Some(if to == me { from } else { to }),
+                Route::AnySource { .. } => None,
             };
-            let new = to != me && sent.get(&spot.lane) != Some(&spot.seq);
-            new.then_some((to, Tally { spot, digest }))
-        });
-        news.collect()
+            let after = sent.get(&spot.lane).copied().unwrap_or_default();
+            let Some(next) = next.filter(|next| *next != me && after != spot.seq) else { continue };
+            news.push((next, Tally { spot, count: Count::Digest(digest) }));
+            if spot.lane.route == Route::All
+                && members.is_some_and(|members| members.first() == Some(me))
+                && let Some(calls) = calls_between(journal, after, spot)
+                && calls.iter().any(|call| call.signature.op == Op::AllToAll)
+            {
+                let sum = calls.iter().map(|call| call.splits).sum();
+                news.push((next, Tally { spot, count: Count::Splits { after, sum } }));
+            }
+        }
+        news
     }
 
     pub fn receive(&mut self, tally: Tally) {
@@ -54,19 +90,40 @@ impl Tallies {
     }
 
     /// Compares the tallies that this rank has caught up with.
-    pub fn check(&mut self, journal: &Journal) {
+    pub fn check(&mut self, me: Rank, journal: &Journal) -> Checked {
+        let mut due = Vec::new();
         self.received.retain(|_, waiting| {
-            waiting.retain(|tally| {
-                if !journal.has_reached(tally.spot) {
-                    return true;
-                }
-                let own = journal.call_at(tally.spot).map(|call| call.digest);
-                if own.is_some_and(|own| own != NO_DIGEST && own != tally.digest) {
-                    self.disputed.get_or_insert(tally.spot);
-                }
-                false
-            });
+            due.extend(waiting.extract_if(.., |tally| journal.has_reached(tally.spot)));
             !waiting.is_empty()
         });
+        let mut checked = Checked::default();
+        for Tally { spot, count } in due {
+            let Some(own) = journal.call_at(spot).filter(|own| own.digest != NO_DIGEST) else {
+                continue;
+            };
+            match count {
+                Count::Digest(theirs) => {
+                    let gap = digest_gap(own.digest, theirs);
+                    if gap != self.gaps.get(&spot.lane).copied().unwrap_or(Some(0)) {
+                        self.gaps.insert(spot.lane, gap);
+                        checked.disputed.push(spot);
+                    }
+                }
+                Count::Splits { after, sum } => {
+                    let Some(calls) = calls_between(journal, after, spot) else { continue };
+                    let sum = sum + calls.iter().map(|call| call.splits).sum();
+                    let next = journal.group(spot.lane).and_then(|group| group.members.after(me));
+                    match next.filter(|next| *next > me) {
+                        Some(next) => {
+                            let count = Count::Splits { after, sum };
+                            checked.onward.push((next, Tally { spot, count }));
+                        }
+                        None if sum.is_zero() => {}
+                        None => checked.disputed.push(spot),
+                    }
+                }
+            }
+        }
+        checked
     }
 }

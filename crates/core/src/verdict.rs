@@ -1,6 +1,6 @@
 //! Puts findings into words: the incident for a fault, and the warning for a long wait.
 
-use crate::call::Route;
+use crate::call::{Route, Signature};
 use crate::cause::{Cause, Claim};
 use crate::diagnose::chain::Chain;
 use crate::diagnose::left::waiting_in;
@@ -10,7 +10,7 @@ use crate::judge::Case;
 use crate::mesh_message::{Alarm, Warning};
 use crate::picture::{Lost, Picture, Wait, Waiters};
 use crate::ranks::RankSet;
-use crate::stack::at;
+use crate::stack::{Frame, Stack, at, is_library};
 use crate::text::first_line;
 
 /// How many cohorts, sides or steps one sentence names.
@@ -98,6 +98,22 @@ fn place(picture: &Picture, ranks: &RankSet) -> String {
     scene.map(|(scene, _)| at(&scene.stack)).unwrap_or_default()
 }
 
+/// As [`place`]. Where all of these ranks are in one helper, it adds the caller that sets them apart.
+fn place_among(picture: &Picture, ranks: &RankSet, all: &RankSet) -> String {
+    let own_frames = |stack: &'_ Stack| -> Vec<Frame> {
+        stack.iter().rev().filter(|frame| !is_library(&frame.file)).cloned().collect()
+    };
+    let scene = ranks.first().and_then(|rank| picture.scene_of(rank));
+    let ours = scene.map(|(scene, _)| own_frames(&scene.stack)).unwrap_or_default();
+    let others = picture.scenes.iter().filter(|(_, extras)| extras.ranks.overlaps(all));
+    let shared = others.map(|(scene, _)| {
+        ours.iter().zip(own_frames(&scene.stack)).take_while(|(a, b)| *a == b).count()
+    });
+    let caller = shared.min().filter(|shared| *shared > 0).and_then(|shared| ours.get(shared));
+    place(picture, ranks)
+        + &caller.map(|frame| format!(", called from {frame}")).unwrap_or_default()
+}
+
 /// Reads "rank 1 is running Python after all_reduce #4 at train.py:20".
 fn whereabouts(picture: &Picture, ranks: &RankSet) -> String {
     let seen = picture.scenes.iter().filter(|(_, extras)| extras.ranks.overlaps(ranks));
@@ -151,8 +167,13 @@ fn summary(picture: &Picture, claim: &Claim) -> String {
             format!("{headline}, {ends}: {}", first_line(text))
         }
         Cause::Mismatch { spot, sides } => {
+            let at = |ranks| place_among(picture, ranks, &sides.ranks());
             let sides = sides.iter().map(|(signature, ranks)| match signature {
-                Some(signature) => format!("{ranks} called {signature}{}", place(picture, ranks)),
+                Some(signature @ Signature { commits: Some(commits), .. }) => {
+                    let noun = if *commits == 1 { "commit" } else { "commits" };
+                    format!("{ranks} called {signature}{} after {commits} {noun}", at(ranks))
+                }
+                Some(signature) => format!("{ranks} called {signature}{}", at(ranks)),
                 None => "they first differed in a call that is no longer on record".to_owned(),
             });
             let group = picture.group(spot.lane).filter(|group| !group.name.is_empty());
@@ -162,6 +183,27 @@ fn summary(picture: &Picture, claim: &Claim) -> String {
                 _ => String::new(),
             };
             format!("{headline}{pair}{group}: {}", list(sides))
+        }
+        Cause::SplitsMismatch { spot, ends } => {
+            let group = picture.group(spot.lane).filter(|group| !group.name.is_empty());
+            let group = group.map(|group| format!(" of group {}", group.name)).unwrap_or_default();
+            let what = match ends {
+                [Some(from), Some(to)] => {
+                    format!(": rank {from} sends rank {to} another size than that expects")
+                }
+                [Some(from), None] => format!(": rank {from} sends other sizes than are expected"),
+                [None, Some(to)] => format!(": rank {to} expects other sizes than it is sent"),
+                [None, None] => String::new(),
+            };
+            format!("{headline}{group}{here}{what}")
+        }
+        Cause::GroupMismatch { sides, .. } => {
+            let all: RankSet = sides.iter().map(|(_, ranks)| ranks).collect();
+            let sides = sides.iter().map(|(listed, ranks)| {
+                let listed = listed.as_ref().map_or("other ranks".to_owned(), RankSet::to_string);
+                format!("{ranks} listed {listed}{}", place_among(picture, ranks, &all))
+            });
+            format!("{headline}: {}", list(sides))
         }
         Cause::Deadlock(steps) => {
             let steps = steps.iter().map(|(call, ranks, awaited)| {

@@ -6,6 +6,7 @@ use crate::call::{Call, Group, GroupId, SiteId};
 use crate::cause::{Cause, Raised};
 use crate::commit::{Mark, Resolution, Slot};
 use crate::duration::Limit;
+use crate::formations::Formation;
 use crate::ranks::{Rank, RankSet};
 use crate::stack::{Sighting, Stack};
 use crate::terms::Policy;
@@ -37,7 +38,12 @@ pub enum FromWorker {
     Group(Group),
     /// With the exception that was in flight, if any.
     Destroyed(GroupId, Option<Raised>),
+    NewGroup(Formation),
     Site(SiteId, Stack),
+    /// The exception that is in flight during the calls after this ticket.
+    InFlight(u64, Option<Raised>),
+    /// Asks for a [`ToWorker::Checked`] with this number.
+    Check(u64),
     PhaseEntered {
         id: u64,
         name: String,
@@ -151,6 +157,12 @@ pub enum ToWorker {
     Settled {
         number: FaultNumber,
         clean: bool,
+    },
+    /// The calls that had finished at that request agree with the other ranks'.
+    Checked {
+        request: u64,
+        /// So do all up to this ticket.
+        ticket: u64,
     },
     /// No new default group can form any more.
     Abandon,

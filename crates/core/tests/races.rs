@@ -15,7 +15,15 @@ const SPOT: Spot = Spot { lane: Lane { group: 7, route: Route::All }, seq: 1 };
 
 fn call() -> Call {
     let signature = Signature::bare(Op::AllReduce);
-    Call { ticket: 1, spot: SPOT, signature, digest: 3, site: 0, limit: None }
+    Call {
+        ticket: 1,
+        spot: SPOT,
+        signature,
+        digest: 3,
+        splits: Default::default(),
+        site: 0,
+        limit: None,
+    }
 }
 
 /// Rank 0 of two, in a call, when it hears that rank 1 has failed.

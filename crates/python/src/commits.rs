@@ -11,6 +11,7 @@ use rankwatch_tap::{fault, keeper, threads};
 
 #[pyfunction]
 fn tell_state_made() {
+    rankwatch_tap::order::note_state();
     keeper::tell(&FromWorker::StateMade);
 }
 

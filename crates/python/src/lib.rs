@@ -12,6 +12,7 @@ macro_rules! export {
 }
 
 mod attach;
+mod checks;
 mod command;
 mod commits;
 mod conveyor;
@@ -29,6 +30,7 @@ use rankwatch_core::{cause, worker_message};
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     attach::export(module)?;
+    checks::export(module)?;
     command::export(module)?;
     commits::export(module)?;
     conveyor::export(module)?;

@@ -1,8 +1,9 @@
 //! Finds the Python line that makes a call. The backend runs without the GIL, so the line is
 //! noted a moment earlier, when the script looks the method up on its process group.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::hash::{Hash, Hasher};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
@@ -14,8 +15,13 @@ use rankwatch_core::worker_message::FromWorker;
 use rankwatch_tap::{calls, keeper, threads};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHasher};
 
+use crate::courier;
+
 /// How far up the stack the user's own code is looked for.
 const DEEPEST: usize = 32;
+/// A site has this many of the user's frames, if they are within `CALLERS` frames of the first.
+const OWN_FRAMES: usize = 5;
+const CALLERS: usize = 12;
 /// Scripts that generate code without end get no more sites after this many.
 const MOST: usize = 1 << 14;
 
@@ -62,7 +68,7 @@ impl Located {
             return Ok(self.method.bind(py).clone());
         }
         if keeper::get().is_some() {
-            note_handled(py);
+            note_handled(py)?;
             if self.is_site {
                 calls::set_site(site(py).unwrap_or_default());
             } else {
@@ -90,18 +96,58 @@ fn bind<'py>(
     }
 }
 
-fn note_handled(py: Python<'_>) {
+fn note_handled(py: Python<'_>) -> PyResult<()> {
     let mut parts = [std::ptr::null_mut(); 3];
     let [class, value, traceback] = &mut parts;
     // SAFETY: the GIL is held, and the three new references are released.
-    unsafe {
+    let handled = unsafe {
         ffi::PyErr_GetExcInfo(class, value, traceback);
-        HANDLED.store(*value as usize, Relaxed);
+        let handled = *value as usize;
         parts.into_iter().for_each(|part| drop(Bound::from_owned_ptr_or_opt(py, part)));
+        handled
+    };
+    if HANDLED.swap(handled, Relaxed) != handled
+        && let Some(errands) = courier::errands(py)
+        && let Err(error) = errands.call_method0("tell_in_flight")
+    {
+        // A signal handler may have raised it, and the call must not go on as if it had not.
+        return Err(error);
+    }
+    Ok(())
+}
+
+/// CPython's own functions, which are faster than a frame's attributes. They are outside the
+/// stable ABI, and Python 3.10 lacks the second.
+#[repr(C)]
+struct FrameFunctions {
+    caller: unsafe extern "C" fn(*mut ffi::PyObject) -> *mut ffi::PyObject,
+    offset: unsafe extern "C" fn(*mut ffi::PyObject) -> c_int,
+}
+
+static FRAME_FUNCTIONS: LazyLock<Option<FrameFunctions>> = LazyLock::new(|| {
+    let [caller, offset] = [c"PyFrame_GetBack", c"PyFrame_GetLasti"].map(rankwatch_tap::symbol);
+    // SAFETY: these are their signatures in every Python that has them.
+    Some(unsafe { std::mem::transmute::<[usize; 2], FrameFunctions>([caller?, offset?]) })
+});
+
+fn caller_of<'py>(frame: &Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>> {
+    let py = frame.py();
+    match &*FRAME_FUNCTIONS {
+        // SAFETY: the GIL is held, and the result is null or a new reference.
+        Some(fast) => unsafe { Bound::from_owned_ptr_or_opt(py, (fast.caller)(frame.as_ptr())) },
+        None => frame.getattr(intern!(py, "f_back")).ok().filter(|caller| !caller.is_none()),
     }
 }
 
-/// Visits the frames and their code from the innermost to the first of the user's own.
+fn offset_in(frame: &Bound<'_, PyAny>) -> Option<c_int> {
+    match &*FRAME_FUNCTIONS {
+        // SAFETY: the GIL is held, and this is a frame.
+        Some(fast) => Some(unsafe { (fast.offset)(frame.as_ptr()) }),
+        None => frame.getattr(intern!(frame.py(), "f_lasti")).ok()?.extract().ok(),
+    }
+}
+
+/// Visits the frames and their code, from the innermost through the first few of the user's own.
 fn walk<'py>(
     py: Python<'py>,
     known: &mut Known,
@@ -109,25 +155,24 @@ fn walk<'py>(
 ) -> Option<()> {
     // SAFETY: the GIL is held, and the frame is borrowed.
     let mut frame = unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyEval_GetFrame().cast()) }?;
-    for _ in 0..DEEPEST {
+    let (mut own, mut left) = (0, DEEPEST);
+    loop {
         // SAFETY: it is a frame, and its code is a new reference.
         let code = unsafe {
             Bound::from_owned_ptr(py, ffi::PyFrame_GetCode(frame.as_ptr().cast()).cast())
         };
         visit(&frame, &code)?;
         let (_, library) = known.code.entry(code.as_ptr() as usize).or_insert_with(|| {
-            let file = code.getattr(intern!(py, "co_filename")).map(|it| it.to_string());
+            let file = code.getattr(intern!(py, "co_filename")).map(|file| file.to_string());
             (code.clone().unbind(), file.is_ok_and(|file| is_library(&file)))
         });
-        if !*library {
-            break;
-        }
-        frame = frame.getattr(intern!(py, "f_back")).ok()?;
-        if frame.is_none() {
-            break;
+        own += usize::from(!*library);
+        left = if own == 1 && !*library { CALLERS } else { left - 1 };
+        match (own < OWN_FRAMES && left > 0).then(|| caller_of(&frame)).flatten() {
+            Some(caller) => frame = caller,
+            None => return Some(()),
         }
     }
-    Some(())
 }
 
 fn site(py: Python<'_>) -> Option<SiteId> {
@@ -135,8 +180,7 @@ fn site(py: Python<'_>) -> Option<SiteId> {
     let mut known = KNOWN.try_lock().filter(|known| known.code.len() < MOST)?;
     let mut hasher = FxHasher::default();
     walk(py, &mut known, |frame, code| {
-        let offset: i64 = frame.getattr(intern!(py, "f_lasti")).ok()?.extract().ok()?;
-        (code.as_ptr() as usize, offset).hash(&mut hasher);
+        (code.as_ptr() as usize, offset_in(frame)?).hash(&mut hasher);
         Some(())
     })?;
     let key = hasher.finish();

@@ -61,7 +61,15 @@ mod tests {
         let lane = Lane { group: 9, route: Route::Pair { from: 1, to: 2, tag: -3 } };
         let signature = Signature { count: Some(7), dtype: Some(6), ..Signature::bare(Op::Recv) };
         let limit = Some(Duration::from_secs(600));
-        Call { ticket: 0, spot: Spot { lane, seq: 4 }, signature, digest: 5, site: 6, limit }
+        Call {
+            ticket: 0,
+            spot: Spot { lane, seq: 4 },
+            signature,
+            digest: 5,
+            splits: rankwatch_core::call::Splits([7, 8, 9]),
+            site: 6,
+            limit,
+        }
     }
 
     fn changes(reader: &mut Reader, ring: &Ring) -> Vec<Change> {

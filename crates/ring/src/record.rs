@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use rankwatch_core::call::{Call, Lane, Op, Route, Signature, Spot};
+use rankwatch_core::call::{Call, Lane, Op, Route, Signature, Splits, Spot};
 
-pub const WORDS: usize = 8;
+pub const WORDS: usize = 10;
 
 fn join(low: u32, high: u32) -> u64 {
     u64::from(low) | u64::from(high) << 32
@@ -16,7 +16,8 @@ fn split(word: u64) -> (u32, u32) {
 
 /// All ones stand for a missing value.
 pub fn pack(call: &Call) -> [u64; WORDS] {
-    let Signature { op, dtype, count, root, reduction } = call.signature;
+    let Signature { op, dtype, count, root, reduction, commits } = call.signature;
+    let Splits([hash, by_sender, by_receiver]) = call.splits;
     let (route, from, to, tag) = match call.spot.lane.route {
         Route::All => (0, 0, 0, 0),
         Route::Pair { from, to, tag } => (1, from, to, tag),
@@ -33,11 +34,25 @@ pub fn pack(call: &Call) -> [u64; WORDS] {
         join(u32::from_le_bytes(small), call.site),
         join(from, to),
         join(tag as u32, root.unwrap_or(u32::MAX)),
+        join(commits.unwrap_or(u32::MAX), hash),
+        join(by_sender, by_receiver),
     ]
 }
 
 pub fn unpack(ticket: u64, words: [u64; WORDS]) -> Option<Call> {
-    let [group, seq, digest, count, limit, small_and_site, ends, tag_and_root] = words;
+    let [
+        group,
+        seq,
+        digest,
+        count,
+        limit,
+        small_and_site,
+        ends,
+        tag_and_root,
+        commits_and_hash,
+        weighted,
+    ] = words;
+    let ((commits, hash), (by_sender, by_receiver)) = (split(commits_and_hash), split(weighted));
     let ((small, site), (from, to), (tag, root)) =
         (split(small_and_site), split(ends), split(tag_and_root));
     let [op, route, dtype, reduction] = small.to_le_bytes();
@@ -53,6 +68,7 @@ pub fn unpack(ticket: u64, words: [u64; WORDS]) -> Option<Call> {
         count: (count != u64::MAX).then_some(count),
         root: (root != u32::MAX).then_some(root),
         reduction: (reduction != u8::MAX).then_some(reduction),
+        commits: (commits != u32::MAX).then_some(commits),
     };
     let limit = (limit != u64::MAX).then(|| Duration::from_millis(limit));
     Some(Call {
@@ -60,6 +76,7 @@ pub fn unpack(ticket: u64, words: [u64; WORDS]) -> Option<Call> {
         spot: Spot { lane: Lane { group, route }, seq },
         signature,
         digest,
+        splits: Splits([hash, by_sender, by_receiver]),
         site,
         limit,
     })

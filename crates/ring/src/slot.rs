@@ -19,7 +19,7 @@ pub enum Flag {
     OnStream = 1 << 6,
 }
 
-#[repr(C, align(32))]
+#[repr(C)]
 pub struct Slot {
     /// The ticket, the flags and the progress. Zero while the body is being written.
     state: AtomicU64,

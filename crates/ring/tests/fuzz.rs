@@ -32,7 +32,15 @@ fn survives(seed: u64) -> bool {
         if turn <= CALLS {
             let spot = Spot { lane: Lane { group: 1, route: Route::All }, seq: turn };
             let signature = Signature::bare(Op::AllReduce);
-            let call = Call { ticket: 0, spot, signature, digest: 3, site: 0, limit: None };
+            let call = Call {
+                ticket: 0,
+                spot,
+                signature,
+                digest: 3,
+                splits: Default::default(),
+                site: 0,
+                limit: None,
+            };
             let ticket = ring.publish(call);
             ring.slot(ticket).advance(ticket, random.choice(Progress::ALL).unwrap());
         }

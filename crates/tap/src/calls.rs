@@ -7,12 +7,12 @@ use std::sync::atomic::{
 };
 
 use parking_lot::Mutex;
-use rankwatch_core::call::{Call, Lane, Op, Progress, Route, Signature, SiteId, Spot};
+use rankwatch_core::call::{Call, Lane, Op, Progress, Route, Signature, SiteId, Splits, Spot};
 use rankwatch_ring::{Flag, SLOTS, Slot};
 
 use crate::groups::{Group, Tail};
 use crate::keeper::{self, Keeper};
-use crate::{errors, threads};
+use crate::{errors, order, threads};
 
 /// What the worker keeps about a call beside its slot.
 struct Beside {
@@ -29,6 +29,7 @@ static PUBLISHING: Mutex<()> = Mutex::new(());
 thread_local! {
     static CURRENT: Cell<Option<Active>> = const { Cell::new(None) };
     static SITE: Cell<SiteId> = const { Cell::new(0) };
+    static SPLITS: Cell<Splits> = const { Cell::new(Splits([0; 3])) };
 }
 
 /// Leads to a call's record.
@@ -71,6 +72,11 @@ pub fn set_site(site: SiteId) {
     SITE.set(site);
 }
 
+/// And its split sizes.
+pub(crate) fn set_splits(splits: Splits) {
+    SPLITS.set(splits);
+}
+
 pub fn current() -> Option<Active> {
     CURRENT.get()
 }
@@ -88,13 +94,24 @@ pub fn enter(
 ) -> Result<(), Refused> {
     let keeper = keeper::get().filter(|_| !group.is_cancelled()).ok_or(Refused)?;
     let thread = threads::note_issue();
+    let is_collective = route == Route::All && !signature.op.forms_a_group();
+    let commits = order::commits_before(group.era).filter(|_| is_collective);
+    let signature = Signature { commits, ..signature };
     let mut book = group.book.lock();
     if book.extension.1.is_some_and(|ticket| !Handle { ticket, group, keeper }.is_open()) {
         book.extension = Default::default();
     }
     let ((seq, digest), before) = book.number(route, signature, comparable);
     let spot = Spot { lane: Lane { group: group.id, route }, seq };
-    let call = Call { ticket: 0, spot, signature, digest, site: SITE.take(), limit: book.limit() };
+    let call = Call {
+        ticket: 0,
+        spot,
+        signature,
+        digest,
+        splits: SPLITS.take(),
+        site: SITE.take(),
+        limit: book.limit(),
+    };
     let handle = {
         let _turn = PUBLISHING.lock();
         Handle { ticket: keeper.ring.publish(call), group, keeper }

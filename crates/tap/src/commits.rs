@@ -57,6 +57,7 @@ pub fn await_count(patience: Duration) -> Standing {
 
 /// Returns the next commit's seal. One that fails or is skipped counts too, so ranks stay in step.
 pub fn begin() -> u64 {
+    crate::order::note_commit(crate::groups::era());
     let (round, era) = (keeper::get().map_or(0, |it| it.commission.round), fault::number());
     let mut ledger = LEDGER.lock();
     let count = if ledger.latest.era == era { ledger.latest.count + 1 } else { 1 };

@@ -22,6 +22,8 @@ struct State {
     notice: Option<Notice>,
     /// `None` until the keepers have compared notes.
     tainted: Option<bool>,
+    /// What they found: whether every finished call of the job is good.
+    clean: Option<bool>,
     /// A default group has formed since.
     reformed: bool,
     /// No default group can form any more.
@@ -42,6 +44,7 @@ struct State {
 static STATE: Mutex<State> = Mutex::new(State {
     notice: None,
     tainted: None,
+    clean: None,
     reformed: false,
     abandoned: false,
     reported: None,
@@ -71,7 +74,7 @@ pub(crate) fn arm(keeper: &Keeper, notice: Notice) {
     let mut state = STATE.lock();
     state.served.retain(|(_, served)| *served >= number);
     (state.notice, state.reformed, state.abandoned) = (Some(notice), false, false);
-    (state.tainted, state.arming, state.unsighted) = (None, true, true);
+    (state.tainted, state.clean, state.arming, state.unsighted) = (None, None, true, true);
     drop(state);
     preemption::IS_FUTILE.store(keeper::policy().intervenes(), Relaxed);
     cancel(keeper, number);
@@ -121,8 +124,12 @@ fn cancel(keeper: &Keeper, number: FaultNumber) {
 
 pub(crate) fn settle(keeper: &Keeper, number: FaultNumber, clean: bool) {
     let mut state = STATE.lock();
-    if state.notice.as_ref().is_none_or(|notice| notice.number != number) || state.tainted.is_some()
-    {
+    if state.notice.as_ref().is_none_or(|notice| notice.number != number) {
+        return;
+    }
+    state.clean = Some(clean);
+    if state.tainted.is_some() {
+        CHANGED.notify_all();
         return;
     }
     state.tainted = Some(!clean || cuda::is_dead());
@@ -240,6 +247,22 @@ pub fn is_tainted(number: FaultNumber) -> bool {
     !current(&state) || *state.tainted.get_or_insert(true)
 }
 
+/// Whether garbage is proven to be only in calls that never finished. Waits for that proof.
+pub(crate) fn is_contained() -> bool {
+    let mut state = STATE.lock();
+    CHANGED.wait_while_for(
+        &mut state,
+        |state| state.notice.is_some() && state.clean.is_none(),
+        PROOF,
+    );
+    *state.clean.get_or_insert(false) && !state.reformed
+}
+
+/// Makes [`await_until`] look again.
+pub(crate) fn wake() {
+    CHANGED.notify_all();
+}
+
 /// A new default group has formed on this rank.
 pub fn reform() {
     let mut state = STATE.lock();
@@ -247,6 +270,7 @@ pub fn reform() {
         state.owed.clear();
         preemption::IS_FUTILE.store(false, Relaxed);
         drop(state);
+        crate::damage::forget();
         keeper::tell(&FromWorker::Reformed);
     }
 }

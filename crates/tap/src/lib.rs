@@ -8,8 +8,10 @@
 mod hook;
 
 pub mod calls;
+pub mod checks;
 pub mod commits;
 pub mod cuda;
+pub mod damage;
 mod elf;
 pub mod errors;
 pub mod fault;
@@ -17,6 +19,7 @@ mod gloo;
 pub mod groups;
 pub mod keeper;
 pub mod nccl;
+pub mod order;
 pub mod preemption;
 pub mod threads;
 mod torch;
@@ -71,6 +74,11 @@ pub fn attach(folder: &Path, known_version: bool) -> Attached {
         nccl: backends && nccl,
         unknown_nccl: nccl::unknown(&imports),
     }
+}
+
+/// The address of a function that the interpreter exports.
+pub fn symbol(name: &std::ffi::CStr) -> Option<usize> {
+    elf::symbol(c"", name)
 }
 
 /// Called as Python exits, before CUDA tears itself down under the helper threads.

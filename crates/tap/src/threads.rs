@@ -75,6 +75,11 @@ pub fn issuer() -> u64 {
     keeper::get().filter(|_| helper).map_or_else(current, |keeper| keeper.ring.issuer.load(Relaxed))
 }
 
+/// Whether this is that thread, or autograd's on its behalf. Gloo's callbacks keep no order.
+pub(crate) fn works_for(thread: u64) -> bool {
+    current() == thread || (issuer() == thread && name_starts_with(b"pt_autograd"))
+}
+
 /// Notes that this thread is making a call, and returns the issuer behind it.
 pub fn note_issue() -> u64 {
     let issuer = issuer();

@@ -203,6 +203,21 @@ def _is_split(c10d: Any, given: dict[str, Any]) -> bool:
     return on_nccl and default.bound_device_id is not None and not lazy
 
 
+def _is_of_this_job(c10d: Any, given: dict[str, Any]) -> bool:
+    """RL trainers call torch's helper themselves, to share a group with an inference server.
+
+    Such a group meets in a store of its own, and its ranks are not the job's.
+    """
+    lists_its_ranks = len(given["global_ranks_in_group"]) == given["group_size"]
+    return lists_its_ranks and _innermost(given["store"]) is _innermost(c10d._get_default_store())
+
+
+def _innermost(store: Any) -> Any:
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store
+
+
 def _create(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not _sidecar.start_if_due():
         return real(*args, **kwargs)
@@ -216,6 +231,11 @@ def _create(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         here, timeout = world.current, given["timeout"]
         ranks = needed = list(given["global_ranks_in_group"] or range(given["group_size"]))
         name = "" if is_default else _shown_name(given.get("group_desc"), given["group_name"])
+        if here and not is_default:
+            if not _is_of_this_job(c10d, given):
+                here = None
+            elif given["group_name"].isdecimal():  # Other names are hashes of the list.
+                here.tell_new_group(int(given["group_name"]), ranks)
         if here and not is_default and _is_split(c10d, given):
             needed = list(range(c10d.get_world_size()))
         if here and here.rank in needed:

@@ -1,12 +1,13 @@
 """The watched groups that belong to one default group."""
 
 import hashlib
+import sys
 from collections import Counter
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from .. import _native
+from .. import _native, _stacks
 from .._warn import warn_once
 from . import attach
 
@@ -51,6 +52,10 @@ class World:
         self._made[identity] += 1
         number = (int.from_bytes(identity[:8], "little") + self._made[identity]) % 2**64
         return _native.Group(number, name, ranks, self.rank, on_gpu, timeout, self.era)
+
+    def tell_new_group(self, number: int, ranks: list[int]) -> None:
+        world = int.from_bytes(hashlib.blake2b(self.label.encode()).digest()[:8], "little")
+        _native.tell_new_group(world, number, ranks, _stacks.of_frame(sys._getframe()))
 
     def watch(self, process_group: Any, name: str, ranks: list[int], timeout: timedelta) -> None:
         for backend in attach.backends_of(process_group):

@@ -2,30 +2,46 @@
 
 use std::collections::BTreeSet;
 
-use crate::call::{Route, Signature, Spot, UNNUMBERED};
+use crate::call::{Lane, Route, Signature, Spot, UNNUMBERED, digest_gap};
 use crate::cause::{Cause, Claim};
 use crate::picture::{History, Picture, Trait};
 use crate::ranks::{Cohorts, RankSet};
 
+fn is_on_gpu(picture: &Picture, lane: Lane) -> bool {
+    picture.group(lane).is_some_and(|group| group.on_gpu)
+}
+
 /// The places up to which two ranks' calls may differ. Their histories settle it.
-pub fn suspects(picture: &Picture) -> Vec<Spot> {
+pub fn suspects(picture: &Picture, in_fault: bool) -> Vec<Spot> {
     let comparable = |spot: &Spot| {
         spot.seq != UNNUMBERED && picture.lanes.get(&spot.lane).is_some_and(|lane| !lane.opaque)
     };
+    let stalled = || picture.waits.keys().filter(|wait| wait.stalled);
+    let leaving = picture.with(Trait::Exiting) | &picture.with(Trait::Ended);
+    // A legal difference leaves a gap for good. While a lane moves, the tallies look after those.
+    let is_at_rest = |lane: Lane| {
+        let has_lost_a_rank = match (lane.route, picture.group(lane)) {
+            (Route::Pair { from, to, .. }, _) => leaving.contains(from) || leaving.contains(to),
+            (_, group) => group.is_some_and(|group| group.members.overlaps(&leaving)),
+        };
+        in_fault || has_lost_a_rank || stalled().any(|wait| wait.spot.lane == lane)
+    };
     let in_digests = picture.lanes.iter().flat_map(|(&lane, drawn)| {
         let pairs = drawn.digests.iter().zip(drawn.digests.iter().skip(1));
-        pairs.filter(|(a, b)| a.0 == b.0).map(move |(a, _)| Spot { lane, seq: a.0 })
+        let pairs = pairs.filter(|(a, b)| a.0 == b.0);
+        let pairs = pairs.filter(move |(a, b)| digest_gap(a.1, b.1).is_none() || is_at_rest(lane));
+        pairs.map(move |(a, _)| Spot { lane, seq: a.0 })
     });
-    let stalled = || picture.waits.keys().filter(|wait| wait.stalled);
     let in_waits = (stalled().zip(stalled().skip(1)))
-        .filter(|(a, b)| a.spot == b.spot && a.signature.conflicts(b.signature))
+        .filter(|(a, b)| a.spot == b.spot)
+        .filter(|(a, b)| a.signature.conflicts(b.signature, is_on_gpu(picture, a.spot.lane)))
         .map(|(a, _)| a.spot);
     // Digests from different places say nothing, and the job may end before the next tally.
     let last_check = picture.with(Trait::Ended) == picture.covered;
     let uneven = picture.lanes.iter().filter(|_| last_check).flat_map(|(&lane, drawn)| {
         drawn.issued.iter().rev().skip(1).map(move |(&seq, _)| Spot { lane, seq })
     });
-    let all = picture.disputed.into_iter().chain(in_digests).chain(in_waits).chain(uneven);
+    let all = picture.doubts.iter().copied().chain(in_digests).chain(in_waits).chain(uneven);
     all.filter(comparable).collect()
 }
 
@@ -39,39 +55,105 @@ fn signature_at(history: &History, seq: u64) -> Option<Signature> {
     history.signatures.get(usize::try_from(seq.checked_sub(history.first)?).ok()?).copied()
 }
 
+/// The sides of the call at this place, if they conflict.
+fn sides_at(picture: &Picture, spot: Spot) -> Option<Cohorts<Option<Signature>>> {
+    let on_gpu = is_on_gpu(picture, spot.lane);
+    let histories = picture.histories.iter();
+    let made =
+        histories.filter_map(|(history, ranks)| Some((signature_at(history, spot.seq)?, ranks)));
+    let made: Vec<_> = made.collect();
+    let any = |conflict: &dyn Fn(Signature, Signature) -> bool| {
+        made.iter().any(|(ours, _)| made.iter().any(|(theirs, _)| conflict(*ours, *theirs)))
+    };
+    let in_data = any(&|ours, theirs| ours.data_conflicts(theirs, on_gpu));
+    if !in_data && !any(&Signature::commits_conflict) {
+        return None;
+    }
+    let mut sides = Cohorts::default();
+    for (signature, ranks) in made {
+        let side = match signature.commits {
+            _ if in_data => Signature { commits: None, ..signature },
+            None => continue,
+            commits => Signature { commits, ..Signature::bare(signature.op) },
+        };
+        sides.add(Some(side), ranks);
+    }
+    Some(sides)
+}
+
+fn splits_at(picture: &Picture, spot: Spot) -> Option<Claim> {
+    let members = &picture.group(spot.lane)?.members;
+    let (ranks, sum) = picture.splits.get(&spot.seq)?;
+    if *ranks != members.len() || sum.is_zero() {
+        return None;
+    }
+    let ends = sum.ends(members);
+    let known: RankSet = ends.into_iter().flatten().collect();
+    let culprits = if known.is_empty() { members.clone() } else { known };
+    Some(Claim { culprits, cause: Cause::SplitsMismatch { spot, ends } })
+}
+
 /// Finds the first call that differs in the histories that lead up to `asked`.
 pub fn find(picture: &Picture, asked: Spot) -> Option<Mismatch> {
-    let histories = &picture.histories;
-    let at =
-        |seq| histories.iter().filter_map(move |(it, ranks)| Some((signature_at(it, seq)?, ranks)));
-    let places =
-        histories.iter().flat_map(|(it, _)| (it.first..=u64::MAX).take(it.signatures.len()));
-    let places: BTreeSet<_> = places.collect();
-    let differs = |&seq: &u64| at(seq).any(|(a, _)| at(seq).any(|(b, _)| a.conflicts(b)));
-
-    let mut sides = Cohorts::default();
-    let (seq, culprits) = match places.into_iter().find(differs) {
-        Some(seq) => {
-            at(seq).for_each(|(signature, ranks)| sides.add(Some(signature), ranks));
-            (seq, sides.minority())
-        }
-        None => {
-            let mut by_digest = Cohorts::default();
-            for (history, ranks) in histories.iter() {
-                history.digest.into_iter().for_each(|digest| by_digest.add(digest, ranks));
-            }
-            if by_digest.len() < 2 {
-                return None;
-            }
-            sides.add(None, &by_digest.ranks());
-            (asked.seq, by_digest.minority())
-        }
-    };
     let voters = match asked.lane.route {
         Route::All => picture.group(asked.lane)?.members.clone(),
         _ => RankSet::default(),
     };
-    let all_voted = voters.is_subset(&sides.ranks());
-    let cause = Cause::Mismatch { spot: Spot { seq, ..asked }, sides };
-    Some(Mismatch { claim: Claim { culprits, cause }, all_voted })
+    let found = |spot, culprits, sides: Cohorts<_>| Mismatch {
+        all_voted: voters.is_subset(&sides.ranks()),
+        claim: Claim { culprits, cause: Cause::Mismatch { spot, sides } },
+    };
+    let histories = &picture.histories;
+    let places = histories
+        .iter()
+        .flat_map(|(history, _)| (history.first..=u64::MAX).take(history.signatures.len()));
+    let places: BTreeSet<_> = match histories.len() {
+        0 | 1 => picture.splits.keys().copied().collect(),
+        _ => places.collect(),
+    };
+    for spot in places.into_iter().map(|seq| Spot { seq, ..asked }) {
+        if let Some(sides) = sides_at(picture, spot) {
+            return Some(found(spot, sides.minority(), sides));
+        }
+        if let Some(claim) = splits_at(picture, spot) {
+            return Some(Mismatch { claim, all_voted: true });
+        }
+    }
+    let digests = histories.iter().filter_map(|(history, ranks)| Some((history.digest?, ranks)));
+    let mut by_digest = Cohorts::default();
+    for (digest, ranks) in digests {
+        let mut known = by_digest.iter().map(|(known, _)| *known);
+        let alike = known.find(|known| digest_gap(*known, digest).is_some());
+        drop(known);
+        by_digest.add(alike.unwrap_or(digest), ranks);
+    }
+    let mut sides = Cohorts::default();
+    sides.add(None, &by_digest.ranks());
+    (by_digest.len() > 1).then(|| found(asked, by_digest.minority(), sides))
+}
+
+/// Finds the first call of `new_group` in which a listed member passed another list, or two groups
+/// of several ranks got one name.
+pub fn in_new_group(picture: &Picture) -> Option<Mismatch> {
+    let formations = &picture.formations;
+    formations.groups.chunk_by(|one, other| one.0 == other.0).find_map(|namesakes| {
+        let name = namesakes[0].0;
+        let passed = formations.known.matching(|(first, last)| (first..=last).contains(&&name));
+        let listed: RankSet = namesakes.iter().map(|(_, listed, _)| listed).collect();
+        let callers: RankSet = namesakes.iter().map(|(_, _, callers)| callers).collect();
+        let dissenters = (&listed & &passed) - &callers;
+        if namesakes.len() == 1 && dissenters.is_empty() {
+            return None;
+        }
+        let lists =
+            namesakes.iter().map(|(_, listed, callers)| (Some(listed.clone()), callers.clone()));
+        let mut sides: Vec<_> = lists.chain([(None, dissenters)]).collect();
+        sides.retain(|(_, ranks)| !ranks.is_empty());
+        sides.sort_by_key(|(_, ranks)| ranks.first());
+        let mut votes = Cohorts::default();
+        sides.iter().enumerate().for_each(|(side, (_, ranks))| votes.add(side, ranks));
+        let claim =
+            Claim { culprits: votes.minority(), cause: Cause::GroupMismatch { name, sides } };
+        Some(Mismatch { claim, all_voted: listed.is_subset(&votes.ranks()) })
+    })
 }

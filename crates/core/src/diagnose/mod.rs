@@ -3,6 +3,7 @@
 mod arrival;
 pub mod chain;
 pub mod deadlock;
+pub mod in_flight;
 pub mod left;
 pub mod liveness;
 pub mod mismatch;

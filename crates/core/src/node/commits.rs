@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::call::Spot;
+use crate::call::{Op, Spot};
 use crate::commit::{self, Ballot, Count, Decree, Mark, Poll, Resolution, Slot};
 use crate::mesh_message::Message;
 use crate::picture::Picture;
@@ -17,6 +17,8 @@ struct Pending {
     /// The worker's last call before it.
     ticket: u64,
     places: Vec<(Spot, u64)>,
+    /// The last `all_to_all` in each lane that has had one since the commit before.
+    exchanges: Vec<Spot>,
     stage: Stage,
 }
 
@@ -36,6 +38,10 @@ pub(super) struct Commits {
     pub good: Option<(Count, Slot)>,
     /// How many commits have counted, in all rounds.
     pub counted: u64,
+    /// A group has formed since the last commit, and no digest shows who passed which list.
+    pub follows_a_new_group: bool,
+    /// The worker's last call before its last commit.
+    ticket: u64,
     latest: Option<Count>,
     pending: Option<Pending>,
     /// The worker's last commit, if it was skipped.
@@ -66,11 +72,22 @@ impl Node {
         let shares = places.iter().filter_map(|&(spot, digest)| {
             Some(commit::share(self.me.rank, self.journal.group(spot.lane)?, spot, digest))
         });
-        let sum = shares.fold(0, u64::wrapping_add);
+        // A sum other than zero makes a survey look at the commit before it counts.
+        let mut sum = shares.fold(self.commits.follows_a_new_group.into(), u64::wrapping_add);
+        let since = if mark.count > 1 { self.commits.ticket } else { 0 };
+        let mut exchanges = BTreeMap::new();
+        for call in self.journal.recent().take_while(|call| call.ticket > since) {
+            if call.ticket <= ticket && call.signature.op == Op::AllToAll {
+                sum = sum.wrapping_add(u64::from(call.splits.0[0]) << 32);
+                exchanges.entry(call.spot.lane).or_insert(call.spot);
+            }
+        }
+        (self.commits.ticket, self.commits.follows_a_new_group) = (ticket, false);
+        let exchanges = exchanges.into_values().collect();
         let ballot = Ballot { mark, ranks: 1, sum, origin: Some(origin), last };
         let slot = self.commits.next;
         self.commits.pending =
-            Some(Pending { slot, ballot, ticket, places, stage: Stage::Copying });
+            Some(Pending { slot, ballot, ticket, places, exchanges, stage: Stage::Copying });
     }
 
     pub(super) fn hear_commit_wait(&mut self, waits: bool) {
@@ -178,6 +195,7 @@ impl Node {
         if pending.stage >= Stage::Whole {
             poll.ballots.insert(pending.ballot.mark, pending.ballot);
             poll.places.extend(&pending.places);
+            poll.exchanges.extend(&pending.exchanges);
         }
         poll
     }

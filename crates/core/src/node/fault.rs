@@ -148,7 +148,8 @@ impl Node {
         }
         self.fault_number += 1;
         self.journal.drop_groups(&fault.groups);
-        self.tallies = Default::default();
+        (self.tallies, self.doubts) = Default::default();
+        (self.worker.formations, self.worker.in_flight) = Default::default();
         self.judge = Default::default();
         self.worker.backend_error = None;
     }

@@ -118,9 +118,9 @@ impl Node {
                 self.route(to, tally);
             }
         }
-        let undisputed = self.tallies.disputed.is_none();
-        self.tallies.check(&self.journal);
-        if undisputed && self.tallies.disputed.is_some() {
+        let checked = self.tallies.check(self.me.rank, &self.journal);
+        checked.onward.into_iter().for_each(|(to, tally)| self.route(to, tally));
+        if self.doubts.dispute(self.now, checked.disputed) {
             self.ask();
         }
     }
@@ -185,6 +185,7 @@ impl Node {
         if ruling.excused.contains(self.me.rank) {
             self.journal.excused_at = self.now;
         }
+        self.follow_checks(&ruling.checked);
         if let Some(warning) = ruling.warning
             && self.warned.insert(warning.key)
             && self.speaks()

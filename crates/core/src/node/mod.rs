@@ -3,6 +3,7 @@
 //! Call [`Node::advance`] with the time, then [`Node::handle`] for each event, then
 //! [`Node::poll`], and carry out the actions that it returns.
 
+mod checks;
 mod commits;
 mod ending;
 mod fault;
@@ -19,6 +20,7 @@ use std::time::Duration;
 use crate::Time;
 use crate::cause::{Exit, is_stop_signal};
 use crate::commit::Slot;
+use crate::doubts::Doubts;
 use crate::incident::Incident;
 use crate::journal::Journal;
 use crate::judge::Judge;
@@ -141,6 +143,7 @@ pub struct Node {
     pub journal: Journal,
     worker: Worker,
     tallies: Tallies,
+    doubts: Doubts,
     links: Links,
     pace: gossip::Pace,
 
@@ -183,6 +186,7 @@ impl Node {
             journal: Journal::default(),
             worker: Worker::default(),
             tallies: Tallies::default(),
+            doubts: Doubts::default(),
             links: Links::default(),
             pace: gossip::Pace::default(),
             surveys: BTreeMap::new(),

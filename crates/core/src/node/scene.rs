@@ -138,7 +138,9 @@ impl Node {
         let blamed =
             claim.filter(|claim| claim.culprits.contains(self.me.rank)).map(|it| &it.cause);
         let differing = match claim.map(|claim| &claim.cause) {
-            Some(Cause::Mismatch { spot, .. }) => self.journal.call_at(*spot),
+            Some(Cause::Mismatch { spot, .. } | Cause::SplitsMismatch { spot, .. }) => {
+                self.journal.call_at(*spot)
+            }
             _ => None,
         };
         let own = fault.and_then(|fault| fault.own.as_ref());
@@ -173,6 +175,11 @@ impl Node {
             _ => {}
         }
 
+        if let Some(Cause::GroupMismatch { name, .. }) = claim.map(|claim| &claim.cause)
+            && let Some(call) = self.worker.formations.named(*name)
+        {
+            (doing, stack) = (format!("passed {} to new_group", call.listed), call.stack.clone());
+        }
         let aftermath = match fault.and_then(|fault| fault.aftermath.as_ref()) {
             Some(Cause::CudaError(error)) => {
                 Some(format!("and lost its CUDA context after the cancel: {}", error.meaning))

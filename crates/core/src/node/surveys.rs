@@ -117,6 +117,7 @@ impl Node {
         let worried = !stalled.is_empty()
             || self.asking.unanswered.is_some()
             || self.commits.paused
+            || (self.doubts.are_open() && self.fault.is_none())
             || self.journal.failed().is_some()
             || missed > 0
             || self.links.quiet(self.now).next().is_some()
@@ -243,7 +244,6 @@ impl Node {
         let me = RankSet::one(self.me.rank);
         let mut picture = Picture {
             covered: me.clone(),
-            disputed: self.tallies.disputed,
             backend_error: self.worker.backend_error.clone(),
             commits: self.draw_commits(),
             ..Picture::default()
@@ -261,10 +261,7 @@ impl Node {
             let on_gpu = |lane| self.journal.group(lane).is_some_and(|group| group.on_gpu);
             picture.waits.retain(|wait, _| on_gpu(wait.spot.lane));
         }
-        let asked = survey.question.history;
-        if let Some(history) = asked.and_then(|spot| self.journal.history_up_to(self.now, spot)) {
-            picture.histories.add(history, &me);
-        }
+        self.draw_checks(survey.question.history, &mut picture);
         let fresh = self
             .worker
             .sighting

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::Time;
-use crate::call::{Lane, Progress, Route, SiteId};
-use crate::cause::{Cause, Claim, Exit};
+use crate::call::{Lane, Op, Progress, Route, SiteId};
+use crate::cause::{Cause, Claim, Exit, Raised};
 use crate::duration::{Limit, spent};
+use crate::formations::Formations;
 use crate::picture::Trait;
 use crate::ranks::RankSet;
 use crate::stack::{Sighting, Stack};
@@ -22,6 +23,8 @@ const STOPPING: Duration = Duration::from_secs(60);
 const SIGNAL_SPREAD: Duration = Duration::from_millis(100);
 /// How long an abort is kept back, for a survey to find a mismatch behind it.
 const ABORT_INQUIRY: Duration = Duration::from_millis(30);
+/// The same, where that takes the split sizes of ranks that may not have arrived yet.
+const SPLITS_INQUIRY: Duration = Duration::from_millis(700);
 /// Failures that are further apart did not happen together.
 const TOGETHER: Duration = Duration::from_secs(2);
 
@@ -35,6 +38,9 @@ pub(super) struct Phase {
 #[derive(Default)]
 pub(super) struct Worker {
     pub sites: BTreeMap<SiteId, Stack>,
+    pub formations: Formations,
+    /// The exception that was in flight in all calls after this ticket.
+    pub in_flight: Option<(u64, Raised)>,
     /// Innermost last.
     pub phases: Vec<Phase>,
     debugging: bool,
@@ -83,6 +89,14 @@ impl Node {
                 worker.retired |= destroyed.is_some_and(|it| it.name.is_empty());
                 self.journal.destroy_group(group, raised);
             }
+            FromWorker::NewGroup(formation) => self.hear_new_group(formation),
+            FromWorker::InFlight(ticket, raised) => {
+                // What a handler does after the fault is no cause of it.
+                if self.fault.as_ref().is_none_or(|fault| !fault.told || fault.reformed) {
+                    worker.in_flight = raised.map(|raised| (ticket, raised));
+                }
+            }
+            FromWorker::Check(request) => self.hear_check(request),
             FromWorker::Site(id, stack) => drop(worker.sites.insert(id, stack)),
             FromWorker::PhaseEntered { id, name, timeout } => {
                 worker.phases.push(Phase { id, name, entered_at: self.now, timeout });
@@ -161,9 +175,13 @@ impl Node {
         if self.terms.sidecar && self.fault.is_none() && cause.is_a_stop() {
             self.worker.told_to_stop_at = Some(self.now);
         }
+        let mut open = self.journal.unfinished();
+        let in_all_to_all = open.any(|open| open.call.signature.op == Op::AllToAll);
+        drop(open);
         let pause = match cause {
             _ if self.fault.is_some() => Duration::ZERO,
             _ if self.is_stopping() && cause.follows_from_a_stop() => SIGNAL_SPREAD,
+            Cause::Died { exit: Exit::ABORT, .. } if in_all_to_all => SPLITS_INQUIRY,
             Cause::Died { exit: Exit::ABORT, .. } => ABORT_INQUIRY,
             _ => Duration::ZERO,
         };

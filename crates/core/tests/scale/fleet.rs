@@ -247,7 +247,15 @@ impl Fleet {
             keeper.ticket += 1;
             let spot = Spot { lane: Lane { group, route: Route::All }, seq };
             let (signature, digest) = (Signature::bare(Op::AllReduce), 2 * seq + 1);
-            Call { ticket: keeper.ticket, spot, signature, digest, site: 0, limit: None }
+            Call {
+                ticket: keeper.ticket,
+                spot,
+                signature,
+                digest,
+                splits: Default::default(),
+                site: 0,
+                limit: None,
+            }
         };
         while keeper.step < finished || (keeper.open.is_none() && !keeper.dead_worker) {
             if let Some(open) = keeper.open.take() {

@@ -32,6 +32,7 @@ impl Request {
     pub fn new(group: GroupId, route: Route, op: Op, count: u64) -> Self {
         let reduces = matches!(op, Op::AllReduce | Op::ReduceScatter | Op::Reduce);
         let signature = Signature {
+            commits: None,
             dtype: Some(FLOAT32),
             count: Some(count),
             reduction: reduces.then_some(0),

@@ -188,7 +188,15 @@ impl Worker {
         let spot = if numbered { place } else { Spot { lane, seq: UNNUMBERED } };
         let ticket = index as u64 + 1;
         self.records.push(Record {
-            call: Call { ticket, spot, signature, digest: *digest, site: 0, limit: None },
+            call: Call {
+                ticket,
+                spot,
+                signature,
+                digest: *digest,
+                splits: Default::default(),
+                site: 0,
+                limit: None,
+            },
             status: Status { stream, ..Progress::Calling.into() },
             request,
             place,

@@ -5,10 +5,12 @@
 //! version that the tests have run on. In a newer torch the options are not read.
 
 use std::ffi::c_char;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use rankwatch_core::call::{Op, Route, Signature};
+use rankwatch_core::call::{Op, Route, Signature, Splits};
 
+use crate::damage::ANYWHERE;
 use crate::groups::Group;
 
 /// In a `ReduceOp`, after the virtual table and the reference counts.
@@ -21,6 +23,10 @@ static OPTIONS_READABLE: AtomicBool = AtomicBool::new(false);
 late_bound! { c"libtorch_cpu.so";
     aoti_torch_get_numel(tensor: usize, count: *mut i64) -> i32;
     aoti_torch_get_dtype(tensor: usize, dtype: *mut i32) -> i32;
+    aoti_torch_get_layout(tensor: usize, layout: *mut i32) -> i32;
+    aoti_torch_get_data_ptr(tensor: usize, data: *mut usize) -> i32;
+    aoti_torch_get_storage_offset(tensor: usize, offset: *mut i64) -> i32;
+    aoti_torch_get_storage_size(tensor: usize, bytes: *mut i64) -> i32;
     _ZN3c106detail14torchCheckFailEPKcS2_jS2_(function: *const c_char, file: *const c_char, line: u32, text: *const c_char) -> ();
 }
 
@@ -69,6 +75,42 @@ unsafe fn elements(vector: usize, size: usize) -> impl Iterator<Item = usize> {
     (begin..end).step_by(size)
 }
 
+/// # Safety
+/// `tensor` must be the address of an `at::Tensor`.
+unsafe fn dtype_and_count(tensor: usize) -> (u8, u64) {
+    let (mut count, mut dtype) = (0, 0);
+    // SAFETY: the caller's promise.
+    unsafe { (aoti_torch_get_numel(tensor, &mut count), aoti_torch_get_dtype(tensor, &mut dtype)) };
+    (dtype as u8, count as u64)
+}
+
+/// The addresses of a tensor's whole storage, if it has one.
+///
+/// # Safety
+/// `tensor` must be the address of an `at::Tensor`.
+unsafe fn storage(tensor: usize) -> Option<Range<usize>> {
+    const STRIDED: i32 = 0;
+    let (mut layout, mut data, mut offset, mut size) = (-1, 0, 0, 0);
+    // SAFETY: the caller's promise. For another layout, torch would print an error.
+    let (codes, dtype) = unsafe {
+        aoti_torch_get_layout(tensor, &mut layout);
+        if layout != STRIDED {
+            return None;
+        }
+        let codes = [
+            aoti_torch_get_data_ptr(tensor, &mut data),
+            aoti_torch_get_storage_offset(tensor, &mut offset),
+            aoti_torch_get_storage_size(tensor, &mut size),
+        ];
+        (codes, dtype_and_count(tensor).0)
+    };
+    if data == 0 && codes == [Some(0); 3] {
+        return Some(0..0);
+    }
+    let start = data.checked_sub(offset as usize * Signature::item_size(dtype)? as usize)?;
+    (codes == [Some(0); 3]).then(|| start..start + size as usize)
+}
+
 impl<'a> Arguments<'a> {
     /// # Safety
     /// `words` must be arguments of these kinds.
@@ -76,33 +118,77 @@ impl<'a> Arguments<'a> {
         Self { parameters, words }
     }
 
-    /// The type of an argument's first tensor that has elements, and the elements of all.
-    fn data(&self, index: usize) -> (Option<u8>, u64) {
-        let (mut first, mut total) = (None, 0);
-        let mut add = |tensor: usize| {
-            let (mut count, mut dtype) = (0, 0);
-            // SAFETY: `tensor` is the address of an `at::Tensor`.
-            unsafe {
-                (aoti_torch_get_numel(tensor, &mut count), aoti_torch_get_dtype(tensor, &mut dtype))
-            };
-            if total == 0 {
-                first = Some(dtype as u8);
-            }
-            total += count as u64;
-        };
+    /// Visits the address of each `at::Tensor` in an argument.
+    fn each_tensor(&self, index: usize, mut visit: impl FnMut(usize)) {
         let word = self.words.get(index).copied().unwrap_or_default();
         // SAFETY: the kind of parameter says what the word points to.
         unsafe {
             match self.parameters.get(index) {
-                Some(Parameter::Tensor) => add(word),
-                Some(Parameter::Tensors) => elements(word, 8).for_each(add),
+                Some(Parameter::Tensor) => visit(word),
+                Some(Parameter::Tensors) => elements(word, 8).for_each(visit),
                 Some(Parameter::TensorLists) => {
-                    elements(word, 24).flat_map(|it| elements(it, 8)).for_each(add)
+                    elements(word, 24).flat_map(|list| elements(list, 8)).for_each(visit)
                 }
                 _ => {}
             }
         }
+    }
+
+    /// The type of an argument's first tensor that has elements, and the elements of all.
+    fn data(&self, index: usize) -> (Option<u8>, u64) {
+        let (mut first, mut total) = (None, 0);
+        self.each_tensor(index, |tensor| {
+            // SAFETY: that is a tensor's address.
+            let (dtype, count) = unsafe { dtype_and_count(tensor) };
+            if total == 0 {
+                first = Some(dtype);
+            }
+            total += count;
+        });
         (first, total)
+    }
+
+    pub fn storages(&self, add: &mut dyn FnMut(Range<usize>)) {
+        for index in 0..self.parameters.len() {
+            // SAFETY: that is a tensor's address.
+            self.each_tensor(index, |tensor| add(unsafe { storage(tensor) }.unwrap_or(ANYWHERE)));
+        }
+    }
+
+    /// Visits the elements of each rank's part, in the output (0) or the input (1) of an `all_to_all`.
+    fn each_part(&self, index: usize, ranks: usize, mut visit: impl FnMut(u64)) {
+        let Some(sizes) = self.of_kind(Parameter::Sizes).nth(index) else {
+            // SAFETY: that is a tensor's address.
+            return self.each_tensor(index, |tensor| visit(unsafe { dtype_and_count(tensor) }.1));
+        };
+        // SAFETY: this is a vector of 64-bit sizes.
+        let rows = || unsafe { elements(sizes, 8).map(|size| *(size as *const u64)) };
+        let total = self.data(index).1;
+        if rows().next().is_none() {
+            (0..ranks).for_each(|_| visit(total / ranks as u64));
+        }
+        let row = total.checked_div(rows().fold(0, u64::wrapping_add)).unwrap_or(0);
+        rows().for_each(|rows| visit(rows.wrapping_mul(row)));
+    }
+
+    pub fn splits(&self, op: Op, group: &Group) -> Splits {
+        let mut sum = Splits::default();
+        if op == Op::AllToAll {
+            let (me, ranks) = (group.me, &group.ranks);
+            let (mut senders, mut receivers) = (ranks.iter(), ranks.iter());
+            self.each_part(0, ranks.len(), |size| {
+                sum = sum
+                    + senders
+                        .next()
+                        .map(|from| Splits::expected(*from, me, size))
+                        .unwrap_or_default();
+            });
+            self.each_part(1, ranks.len(), |size| {
+                sum = sum
+                    + receivers.next().map(|to| Splits::sent(me, *to, size)).unwrap_or_default();
+            });
+        }
+        sum
     }
 
     fn of_kind(&self, kind: Parameter) -> impl Iterator<Item = usize> {
@@ -116,9 +202,8 @@ impl<'a> Arguments<'a> {
         Some(unsafe { *((options + offset) as *const T) })
     }
 
-    /// The lane and signature, and whether all ranks must agree on it. `None` if torch is about
-    /// to refuse the arguments.
-    pub fn read(&self, op: Op, group: &Group) -> Option<(Route, Signature, bool)> {
+    /// The lane and the signature. `None` if torch is about to refuse the arguments.
+    pub fn read(&self, op: Op, group: &Group) -> Option<(Route, Signature)> {
         // Ranks may bring uneven parts to a gather of all, but agree on the whole.
         let (dtype, count) = match op {
             Op::Barrier => (None, 0),
@@ -139,7 +224,8 @@ impl<'a> Arguments<'a> {
         let signature = Signature {
             op,
             dtype,
-            count: dtype.map(|_| count).filter(|_| op != Op::AllToAll || even),
+            count: dtype.map(|_| count).filter(|_| op != Op::AllToAll || even || count == 0),
+            commits: None,
             root: root.and_then(|root| group.global_rank(root)),
             reduction: reduces.then(|| self.option(REDUCTION_OFFSET)).flatten(),
         };
@@ -154,7 +240,6 @@ impl<'a> Arguments<'a> {
             (Op::Recv, Some(tag), None) => Route::AnySource { to: group.me, tag },
             _ => Route::All,
         };
-        // A rank that neither sends nor receives may pass any type.
-        Some((route, signature, op != Op::AllToAll || count > 0))
+        Some((route, signature))
     }
 }

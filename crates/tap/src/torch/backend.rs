@@ -14,7 +14,7 @@ use super::lazy;
 use crate::calls::{self, Refused};
 use crate::elf::Import;
 use crate::hook::Finally;
-use crate::{errors, groups, keeper, nccl};
+use crate::{damage, errors, groups, keeper, nccl};
 
 const CLASSES: [&str; 3] = [
     "_ZN4c10d16ProcessGroupGloo",
@@ -105,15 +105,19 @@ impl Method {
         // SAFETY: the parameters come from the method's mangled name.
         let arguments = unsafe { Arguments::new(&self.parameters, &words) };
         let call = group.and_then(|group| Some((group, arguments.read(self.op, group)?)));
-        let Some((group, (route, signature, comparable))) = call else {
+        let Some((group, (route, signature))) = call else {
             return real();
         };
-        if let Err(Refused) = calls::enter(group, route, signature, comparable) {
+        calls::set_splits(arguments.splits(self.op, group));
+        if let Err(Refused) = calls::enter(group, route, signature, true) {
             // An exception would leave NCCL's batch open for good, so that fails at its end.
             if !nccl::is_batching() {
                 arguments::throw(errors::REFUSAL);
             }
             return real();
+        }
+        if let Some(active) = calls::current().filter(|_| self.op != Op::Send) {
+            damage::note(active.handle, |add| arguments.storages(add));
         }
         let returned = Cell::new(false);
         let _leave = Finally(|| calls::leave(returned.get()));

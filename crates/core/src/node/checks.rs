@@ -1,0 +1,66 @@
+//! What a node adds to a survey so that the ranks' calls can be compared.
+
+use crate::call::{Op, Spot};
+use crate::formations::Formation;
+use crate::picture::Picture;
+use crate::ranks::{Cohorts, RankSet};
+use crate::worker_message::ToWorker;
+
+use super::Node;
+
+/// A rank that makes more calls than this with one exception in flight is working, not cleaning up.
+const CLEAN_UP_CALLS: u64 = 16;
+/// How far back a rank that has stopped looks for an `all_to_all` that is yet to be compared.
+const LAST_CALLS: usize = 256;
+
+impl Node {
+    pub(super) fn hear_check(&mut self, request: u64) {
+        let journal = &self.journal;
+        let made = journal.recent().next().map_or(0, |call| call.ticket);
+        let open = journal.unfinished().map(|open| open.call.ticket - 1).min();
+        let answer = ToWorker::Checked { request, ticket: open.unwrap_or(made).min(made) };
+        self.doubts.check(self.now, journal.finished_since(self.doubts.checked_at), answer);
+        self.ask();
+    }
+
+    pub(super) fn follow_checks(&mut self, checked: &Cohorts<u64>) {
+        let own = checked.iter().find(|(_, ranks)| ranks.contains(self.me.rank));
+        if let Some(answer) = own.and_then(|(number, _)| self.doubts.clear(*number)) {
+            self.tell(answer);
+        }
+    }
+
+    pub(super) fn hear_new_group(&mut self, formation: Formation) {
+        if formation.involves(self.me.rank) {
+            self.commits.follows_a_new_group = true;
+            self.ask();
+        }
+        self.worker.formations.add(self.me.rank, formation);
+    }
+
+    pub(super) fn draw_checks(&self, asked: Option<Spot>, picture: &mut Picture) {
+        let (me, journal) = (RankSet::one(self.me.rank), &self.journal);
+        self.doubts.draw(&me, picture);
+        picture.formations = self.worker.formations.draw(self.me.rank);
+        if let Some((since, raised)) = &self.worker.in_flight {
+            let latest = journal.recent().next().map_or(0, |call| call.ticket);
+            if (since + 1..=since + CLEAN_UP_CALLS).contains(&latest) {
+                picture.in_flight.add(raised.clone(), &me);
+            }
+        }
+        if self.fault.is_some() || self.worker.exit.is_some() {
+            let mut recent = journal.recent().take(LAST_CALLS);
+            let last = recent.find(|call| call.signature.op == Op::AllToAll);
+            picture.doubts.extend(last.map(|call| call.spot));
+        }
+        let Some(asked) = asked else { return };
+        let Some(history) = journal.history_up_to(self.now, asked) else { return };
+        let places = history.first..history.first + history.signatures.len() as u64;
+        picture.histories.add(history, &me);
+        for call in journal.recent().filter(|call| call.signature.op == Op::AllToAll) {
+            if call.spot.lane == asked.lane && places.contains(&call.spot.seq) {
+                picture.splits.insert(call.spot.seq, (1, call.splits));
+            }
+        }
+    }
+}
