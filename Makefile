@@ -1,6 +1,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.11.*
 VENV ?= .venv
+CONDA ?= micromamba
 JOBS ?= 2
 CORE ?= core and not gpu
 
@@ -12,7 +13,7 @@ PYTEST = -m pytest --numprocesses=$(JOBS)
 # pip compiles nothing here, and each of the tests' many processes imports torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo dist install lint test test-core test-full test-gpu bench bench-gpu
+.PHONY: demo dist install lint test test-core test-conda test-full test-gpu bench bench-gpu
 
 demo: install
 	$(VENV)/bin/rankwatch drill recovery
@@ -54,14 +55,28 @@ test: install
 test-core: install
 	$(VENV)/bin/python $(PYTEST) -m '$(CORE)'
 
-# Also the slow tests, such as the launchers, frameworks and soaks, and the core on the oldest torch.
+# conda-forge's torch is laid out otherwise than PyPI's, and built with another compiler.
+.venv-conda/.tools:
+	$(CONDA) create --quiet --yes --prefix $(abspath $(@D)) --override-channels --channel conda-forge \
+		'pytorch>=2.8=cpu_generic*' python=3.12 numpy pip
+	$(@D)/bin/python -m pip install --quiet pytest pytest-xdist safetensors torchdata
+	touch $@
+
+# This build has no NCCL for the fake GPU to stand under.
+test-conda: dist/.built .venv-conda/.tools
+	.venv-conda/bin/python -m pip install --quiet --force-reinstall --no-deps dist/*.whl
+	.venv-conda/bin/python $(PYTEST) --ignore=tests/fake_gpu -m 'core and not gpu and not slow'
+
+# Also the slow tests, such as the launchers, frameworks and soaks, and the core on the oldest torch
+# and on conda-forge's.
 test-full: test
-	.ci/full-needs
+	CONDA=$(CONDA) .ci/full-needs
 	$(PIP) --requirement requirements-full.txt
 	$(VENV)/bin/python $(PYTEST) -m 'slow and not gpu'
 	cargo test --locked --release -p rankwatch-core --test scale -- --ignored
 	$(MAKE) test-core VENV=.venv-newest TORCH=torch CORE='core and not gpu and slow'
 	$(MAKE) test-core VENV=.venv-oldest TORCH='torch==2.8.*'
+	$(MAKE) test-conda
 
 # GPU_PYTHON names a Python that already has rankwatch, torch, torchdata and pytest-xdist.
 test-gpu:

@@ -111,11 +111,18 @@ impl Object {
         self.path().file_name().is_some_and(|name| name.as_bytes().starts_with(prefix.as_bytes()))
     }
 
-    /// Whether this is one of torch's own libraries in `folder`.
+    /// Whether this is one of torch's own libraries: one that `folder` lists, or that lies beside
+    /// them. In conda-forge's torch that folder holds symlinks, and the libraries load from elsewhere.
     pub fn is_in(&self, folder: &Path) -> bool {
-        let own = ["libtorch", "libc10"].iter().any(|prefix| self.is_named(prefix));
-        own && self.path().parent().and_then(|it| it.canonicalize().ok())
-            == folder.canonicalize().ok()
+        if !["libtorch", "libc10"].iter().any(|prefix| self.is_named(prefix)) {
+            return false;
+        }
+        let (Some(name), Ok(file)) = (self.path().file_name(), self.path().canonicalize()) else {
+            return false;
+        };
+        [name, OsStr::new("libtorch_cpu.so")].iter().any(|listed| {
+            folder.join(listed).canonicalize().is_ok_and(|real| real.parent() == file.parent())
+        })
     }
 
     fn ranges(&self, kind: u32) -> impl Iterator<Item = (Range<usize>, u32)> {
