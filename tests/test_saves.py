@@ -31,8 +31,7 @@ def as_bytes(tensors):
 
 
 def stock_read(folder, tmp_path):
-    (save,) = folder.iterdir()
-    dcp_to_torch_save(save, tmp_path / "whole.pt")
+    dcp_to_torch_save(folder / "latest", tmp_path / "whole.pt")
     return torch.load(tmp_path / "whole.pt", weights_only=False)
 
 

@@ -1,6 +1,7 @@
 """Whatever happens to a save, there is a whole one or a clear error, and nothing is lost."""
 
 import ctypes
+import errno
 import itertools
 import json
 import os
@@ -13,9 +14,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from rankwatch._state import disk, saver
+from rankwatch._state import disk, saver, saves
 from rankwatch._state.errors import StateError
-from support.slots import Forked, Slots, forked
+from support.slots import Forked, Slots, forked, on_ranks
 from support.training import Net, make, train
 
 
@@ -33,10 +34,10 @@ def step_in(folder, size=1):
     return step
 
 
-def savers(folder, step, prepare=lambda rank: None):
+def savers(folder, step, prepare=lambda rank: None, keep=1):
     def main(rank, slots):
         prepare(rank)
-        slots.save(folder, name=name, place=(rank, 2))
+        saver.save(slots.latest, folder, rank, 2, "job", name, keep)
 
     name = os.urandom(4).hex()
     return [Forked(main, rank, commit(step, rank)) for rank in range(2)]
@@ -46,8 +47,42 @@ def contents(folder):
     return {it: it.read_bytes() for it in folder.rglob("*") if it.is_file()}
 
 
-@pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.slow)])
-def test_a_kill_at_any_point_leaves_one_whole_save(victim, tmp_path):
+def save(folder, step, keep=3, job="job", origin="", after_failure=False):
+    values = {"step": step, "rows": torch.full((50_000,), float(step))}
+    slots = Slots(origin=origin).commit(values)
+    saver.save(slots.latest, folder, 0, 1, job, str(step), keep, after_failure)
+
+
+def numbers(folder):
+    return sorted(int(path.name[5:]) for path in folder.glob("save-*"))
+
+
+def mount_like(kind):
+    """From now on, this process is refused what that kind of bucket mount refuses."""
+
+    def hook(event, arguments):
+        if event == "os.rename":
+            is_folder = os.path.isdir(arguments[0])
+            is_large = is_folder and len(os.listdir(arguments[0])) > 2
+            if {"no renames": True, "file renames": is_folder, "small renames": is_large}[kind]:
+                raise OSError(errno.ENOSYS, "Function not implemented")
+        overwrites = event == "open" and arguments[1] == "w" and os.path.exists(arguments[0])
+        if overwrites or event in ("os.symlink", "os.link"):
+            raise OSError(errno.EPERM, "Operation not permitted")
+
+    if kind != "disk":
+        sys.addaudithook(hook)
+
+
+@pytest.mark.parametrize(
+    ("victim", "mount"),
+    [
+        (0, "disk"),
+        pytest.param(0, "no renames", marks=pytest.mark.slow),
+        pytest.param(1, "disk", marks=pytest.mark.slow),
+    ],
+)
+def test_a_kill_at_any_point_leaves_one_whole_save(victim, mount, tmp_path, capfd):
     def die_at_the_nth_change(rank):
         def hook(event, arguments):
             changes = event in ("os.mkdir", "os.rename", "os.remove", "os.rmdir")
@@ -55,13 +90,14 @@ def test_a_kill_at_any_point_leaves_one_whole_save(victim, tmp_path):
                 os.kill(os.getpid(), signal.SIGKILL)
 
         count = itertools.count()
+        mount_like(mount)
         if rank == victim:
             sys.addaudithook(hook)
 
     assert [it.outcome() for it in savers(tmp_path / "first", 0)] == [(None, None)] * 2
     steps = []
     for nth in itertools.count():
-        folder = shutil.copytree(tmp_path / "first", tmp_path / str(nth))
+        folder = shutil.copytree(tmp_path / "first", tmp_path / str(nth), symlinks=True)
         processes = savers(folder, 10, die_at_the_nth_change)
         assert processes[victim].outcome() == (None, None)
         if processes[victim].process.exitcode == 0:
@@ -69,8 +105,10 @@ def test_a_kill_at_any_point_leaves_one_whole_save(victim, tmp_path):
             break
         processes[1 - victim].kill()  # As its keeper would.
         steps.append(step_in(folder, 2))
-        assert [it.outcome() for it in savers(folder, 20)] == [(None, None)] * 2
-        assert (step_in(folder, 2), len(os.listdir(folder))) == (20, 1)
+        again = savers(folder, 20, lambda rank: mount_like(mount))
+        assert [process.outcome() for process in again] == [(None, None)] * 2
+        assert (step_in(folder, 2), len(os.listdir(folder))) == (20, 2)
+    assert "damaged" not in capfd.readouterr().err
     assert steps == sorted(steps)
     assert set(steps) == ({0, 10} if victim == 0 else {0})
 
@@ -128,6 +166,7 @@ def test_one_rank_that_cannot_write_ends_the_save(victim, tmp_path):
     assert f"rank {victim} cannot write to {tmp_path}: File too large" in errors[victim]
     assert victim == 0 or "another rank gave up" in errors[0]
     assert contents(tmp_path) == before
+    assert "previous" not in errors[victim]
 
 
 def test_hosts_that_do_not_share_the_folder_are_told(tmp_path, monkeypatch):
@@ -183,7 +222,7 @@ def test_only_a_job_that_resumed_from_a_save_replaces_it(tmp_path):
     origin = disk.restore(tmp_path, values := {"step": None, "rows": None}, 0, 1)
     assert values["step"] == 1
     Slots(origin=origin).commit(values).save(tmp_path, job="two")
-    assert os.listdir(tmp_path) == ["save-00000002"]
+    assert sorted(os.listdir(tmp_path)) == ["latest", "save-00000002"]
 
 
 def test_what_is_not_a_save_of_ours_is_refused(tmp_path):
@@ -201,3 +240,88 @@ def test_what_is_not_a_save_of_ours_is_refused(tmp_path):
         with pytest.raises(StateError, match=words):
             commit(2).save(folder)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("mount", ["disk", "no renames", "file renames", "small renames"])
+def test_the_newest_saves_stay(mount, tmp_path):
+    for step in range(1, 5):
+        processes = savers(tmp_path, step, lambda rank: mount_like(mount), keep=3)
+        assert [process.outcome() for process in processes] == [(None, None)] * 2
+    assert (numbers(tmp_path), len(os.listdir(tmp_path))) == ([2, 3, 4], 4)
+    assert step_in(tmp_path, 2) == 4
+    latest = tmp_path / "latest"
+    assert (os.readlink(latest) if mount == "disk" else latest.read_text()[:-1]) == "save-00000004"
+
+
+def test_a_failed_jobs_last_save_pushes_none_out(tmp_path):
+    for step in range(1, 5):
+        save(tmp_path, step, keep=2, after_failure=step == 4)
+    assert (numbers(tmp_path), step_in(tmp_path)) == ([2, 3, 4], 4)
+    save(tmp_path, 5, keep=2)
+    assert numbers(tmp_path) == [4, 5]
+
+
+@pytest.mark.parametrize("is_reported", [True, False])
+def test_older_saves_make_room(is_reported, tmp_path, monkeypatch):
+    def main():
+        if not mount_tmpfs(tmp_path, 600_000):
+            return None
+        for step in range(1, 6):
+            save(tmp_path, step, keep=4)
+        return numbers(tmp_path), step_in(tmp_path)
+
+    if not is_reported:  # As with a quota.
+        usage = shutil.disk_usage(tmp_path)
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    result, error = Forked(main).outcome()
+    assert not error, error
+    if result is None:
+        pytest.skip("no file system can be mounted here")
+    assert result == ([4, 5], 5)
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+def test_nothing_of_anyone_elses_is_deleted(is_early, tmp_path):
+    save(tmp_path, 1)
+    first = tmp_path / "save-00000001"
+    if is_early:
+        manifest = saves.read_manifest(first)
+        del manifest["folder"], manifest["beside"]
+        (first / saves.MANIFEST).write_bytes(saves.sign(manifest))
+    shutil.copytree(first, tmp_path / "save-20261229")
+    (tmp_path / "latest").unlink()
+    for name in ("latest", ".draft-paper/text", ".trash-1000/file", "save-00000003/mine"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("mine")
+    (first / "model.safetensors").write_text("mine")
+    theirs = {path: data for path, data in contents(tmp_path).items() if path.parent != first}
+    theirs[first / "model.safetensors"] = b"mine"
+    for step in range(2, 6):
+        origin = disk.restore(tmp_path, values := {"step": None, "rows": None}, 0, 1)
+        assert values["step"] == step - 1
+        save(tmp_path, step, keep=1, job=f"job {step}", origin=origin)
+    left = contents(tmp_path)
+    assert {path: data for path, data in left.items() if "00006" not in str(path)} == theirs
+
+
+def test_all_ranks_go_back_when_one_finds_damage(tmp_path, capfd):
+    def main(rank):
+        origin = disk.restore(tmp_path, values := {"step": None, "rows": None}, rank, 2)
+        return values["step"], origin
+
+    for step in (10, 20, 30):
+        assert [one.outcome() for one in savers(tmp_path, step, keep=3)] == [(None, None)] * 2
+    (tmp_path / "save-00000003" / saves.MANIFEST).write_text("{")
+    with (tmp_path / "save-00000002" / "__1_0.distcp").open("r+b") as file:
+        file.seek(100_000)
+        file.write(b"rot")
+    damaged = contents(tmp_path / "save-00000002")
+    ((step, origin),) = set(on_ranks(2, main))
+    assert step == 10
+    said = capfd.readouterr().err
+    assert "save-00000002 is damaged: __1_0.distcp fails its checksum" in said
+    assert said.count("GOES BACK to save-00000001") == 2
+
+    save(tmp_path, 40, keep=2, job="next", origin=origin)
+    assert (numbers(tmp_path), step_in(tmp_path)) == ([1, 2, 3, 4], 40)
+    assert contents(tmp_path / "save-00000002") == damaged

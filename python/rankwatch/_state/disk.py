@@ -1,18 +1,74 @@
-"""Resumes from the newest save in the state folder."""
+"""Resumes from the newest whole save in the state folder."""
 
+import contextlib
 import hashlib
 import os
 import tempfile
 import time
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from . import from_disk, resume, saves
+from .._warn import warn_once
+from . import from_disk, resume, saves, votes
 from .errors import Misfit, StateError
 from .records import Reader
 
 _PROBE_SIZE = 64 << 20
+
+
+class Choice(NamedTuple):
+    reader: Reader
+    #: The job's origin: the save's unique name, and then a line for each newer, damaged one.
+    origin: str
+
+
+def choose(folder: Path, rank: int, world_size: int) -> Choice | None:
+    """The newest save that is whole, which is the same on all ranks. Nothing is loaded yet."""
+    with _reading(folder):
+        found = saves.listed(folder)
+    if not found:
+        votes.abstain()
+        return None
+    damage: list[str] = []
+    passed_over: list[str] = []
+    for save in reversed(found):
+        name = saves.identity(save.manifest) if save.manifest else save.path.name
+        # Without a store to vote through, each rank must check everything.
+        share = (rank, world_size) if votes.are_possible() else (0, 1)
+        try:
+            with _reading(folder):
+                reader = Reader(save.path)
+                reader.check_rest(*share)
+            finding = ""
+        except saves.DamagedError as error:
+            finding = error.finding
+        if finding := votes.agree(name, finding):
+            damage.append(finding)
+            passed_over.append(save.path.name)
+            continue
+        for finding in damage:
+            warn_once(
+                f"{finding}. THE JOB GOES BACK to {save.path.name}, and redoes the work since. "
+                "The damaged save is left as it is."
+            )
+        return Choice(reader, "\n".join([name, *passed_over]))
+    others = " No older save is whole either." if len(damage) > 1 else ""
+    raise StateError(f"{damage[0]}.{others} Put back a good copy, or move it away to start afresh.")
+
+
+def load(
+    reader: Reader, values: dict[str, Any], rank: int, world_size: int, review: resume.Review
+) -> None:
+    try:
+        with _reading(reader.save.parent):
+            from_disk.load(reader, values, rank, world_size, review)
+    except Misfit as misfit:
+        raise StateError(
+            f"the save {reader.save} does not fit this job: {misfit}. Run the job as it was, or "
+            "use another --state-dir."
+        ) from misfit.__cause__
 
 
 def restore(
@@ -22,22 +78,22 @@ def restore(
     world_size: int,
     review: resume.Review = lambda *_: None,
 ) -> str:
-    """Loads the save into `values`, and returns its unique name, or "" if there is none."""
+    """Loads the chosen save into `values`, and returns the job's origin, or "" if there is none."""
+    if (choice := choose(folder, rank, world_size)) is None:
+        return ""
+    load(choice.reader, values, rank, world_size, review)
+    return choice.origin
+
+
+@contextlib.contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    """An error of the file system may pass, so it is no reason to go back to an older save."""
     try:
-        if not (found := saves.listed(folder)):
-            return ""
-        reader = Reader(found[-1])
-        from_disk.load(reader, values, rank, world_size, review)
+        yield
     except OSError as error:
         raise StateError(
             f"the saves in {folder} cannot be read: {error}. Check the --state-dir."
         ) from error
-    except Misfit as misfit:
-        raise StateError(
-            f"the save {found[-1]} does not fit this job: {misfit}. Run the job as it was, or use "
-            "another --state-dir."
-        ) from misfit.__cause__
-    return saves.identity(reader.manifest)
 
 
 def seconds_to_save(folder: Path, size: int) -> float:

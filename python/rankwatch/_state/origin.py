@@ -1,13 +1,16 @@
 """Where a State begins: the last commit, the newest save, or the script's own values."""
 
 import os
+import time
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
 from .. import _native
 from .._warn import say
-from . import disk, from_memory
+from . import disk, from_memory, settings, stale
+from .review import CheckpointIsNewerError, Review, Setup
 
 
 class Origin:
@@ -15,19 +18,74 @@ class Origin:
         self, values: dict[str, Any], commission: _native.Commission, slots: list[int]
     ) -> None:
         """Resumes into `values`."""
-        self.rank, world_size = _place()
+        self.rank, self._world_size = _place()
         #: Of the save that the job began from, if any.
         self.name = ""
+        self._notes: dict[str, Any] = {"commits": 0}
+        #: While it is in doubt whether this job trains, its commits keep the save's setup.
+        self._doubt: tuple[stale.Guard, bytes] | None = None
         if commission.resume is not None:
-            self.name = from_memory.load(slots[commission.resume], values, lambda *_: None)
-        elif (folder := commission.state_dir) is not None:
-            self.name = disk.restore(folder, values, self.rank, world_size)
-            if self.name and self.rank == 0:
-                say(f"resuming from the save in {folder}")
+            self.name = from_memory.load(slots[commission.resume], values, self._take_notes)
+        elif commission.state_dir is not None:
+            self._start_from(commission.state_dir, values, commission.resume_anyway)
 
     def notes(self) -> dict[str, Any]:
         """What the next commit keeps besides the values."""
-        return {}
+        if self._doubt is not None and self._doubt[0].sees_training():
+            self._notes["setup"], self._doubt = self._doubt[1], None
+        self._notes["commits"] += 1
+        return dict(self._notes)
+
+    def _take_notes(self, saved: dict[str, Any], context: dict[str, Any]) -> None:
+        self._notes |= context["notes"]
+
+    def _start_from(self, folder: Path, values: dict[str, Any], anyway: bool) -> None:
+        setup = Setup(values, self.rank, self._world_size)
+        self._notes["setup"] = packed = setup.packed()
+        if (choice := disk.choose(folder, self.rank, self._world_size)) is None:
+            return
+        self.name, reader = choice.origin, choice.reader
+        review = Review(setup, reader.save, values, anyway)
+        try:
+            disk.load(reader, values, self.rank, self._world_size, review)
+        except CheckpointIsNewerError:
+            return
+        review.finish()
+        self._notes["commits"] = review.notes.get("commits", 0)
+        if review.notes.get("uncounted") or "commits" not in review.notes:
+            self._notes["uncounted"] = True
+        if review.ignored:
+            self._doubt = stale.Guard(reader.save, review.ignored, setup.tensors), packed
+            self._notes["setup"] = review.notes["setup"]
+        if self.rank == 0:
+            age = _age(time.time() - reader.manifest["time"])
+            say(
+                f"resuming from the save in {folder}: {reader.save.name}, {age} old, "
+                f"{self._commit_count()}{_overridden(setup, values)}"
+            )
+
+    def _commit_count(self) -> str:
+        """Early saves have no count, so the runs that go on from them know only a part of it."""
+        count = self._notes["commits"]
+        if self._notes.get("uncounted"):
+            return f"after more than {count} commits" if count else "with no count of its commits"
+        return f"after {count} commit{'s' * (count != 1)}"
+
+
+def _overridden(setup: Setup, values: dict[str, Any]) -> str:
+    given, resumed = setup.facts["plain"], dict(settings.plain_values(values))
+    texts = [
+        f"{name} from {settings.show(name, before)} to {settings.show(name, after)}"
+        for name, before, after in settings.changes(given, resumed)
+    ]
+    return f". It sets {', '.join(texts)}." if texts else ""
+
+
+def _age(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
 
 
 def _place() -> tuple[int, int]:

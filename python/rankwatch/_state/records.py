@@ -36,7 +36,7 @@ class Reader:
         return torch.load(data, map_location="cpu", weights_only=True)
 
     def check_rest(self, rank: int, world_size: int) -> None:
-        """This rank's share of what only other tools read, so that no damage goes unnoticed."""
+        """Whatever of this rank's share has not been read. The shares add up to every byte."""
         if rank == 0:
             self._file(saves.METADATA)
         for writer in range(rank, self.world_size, world_size):
@@ -55,9 +55,9 @@ class Reader:
                 file.seek(offset, os.SEEK_SET)
                 data = file.read(length)
         except FileNotFoundError:
-            raise saves.damaged(self.save, f"{name} is missing") from None
+            raise saves.DamagedError(self.save, f"{name} is missing") from None
         if len(data) < length:
-            raise saves.damaged(self.save, f"{name} is cut short")
+            raise saves.DamagedError(self.save, f"{name} is cut short")
         if zlib.crc32(data) != crc32:
-            raise saves.damaged(self.save, f"{name} fails its checksum")
+            raise saves.DamagedError(self.save, f"{name} fails its checksum")
         return data

@@ -2,7 +2,7 @@
 
 Rank 0 makes a draft folder and lists there the digests of what it holds. Each rank writes the
 records that it alone holds, and then its part, which says what they are. When all parts are
-there, rank 0 adds torch's metadata and the manifest, and renames the draft.
+there, rank 0 adds torch's metadata and the manifest, and publishes the draft.
 """
 
 import contextlib
@@ -18,12 +18,12 @@ from typing import Any
 
 import torch
 
-from . import catalog, outline, saves
+from . import catalog, drafts, outline, saves
 from .errors import StateError
 from .layout import Contents
 from .objects import dotted
+from .retention import Retention
 
-_DIGESTS = "digests.json"
 _DRAFT_PATIENCE = 120.0
 #: How long a draft may stay as it is, before the ranks that it waits for are given up.
 _STALL_PATIENCE = 600.0
@@ -44,54 +44,46 @@ def save(
     contents = Contents(descriptor)
     manifest = {"format": saves.FORMAT, "job": job, "name": name, "world_size": world_size}
     tag = hashlib.sha256(saves.identity(manifest).encode()).hexdigest()[:16]
-    draft = folder / f"{saves.DRAFT}{tag}"
+    retention = Retention(folder, job, contents.origin)
+    draft = None
     try:
         if rank == 0:
             folder.mkdir(parents=True, exist_ok=True)
-            _replaceable(folder, job, contents.origin)
+            manifest |= retention.next_save()
             # What killed savers have left could keep this save from fitting.
-            saves.discard(folder, list(folder.glob(f"{saves.DRAFT}*")))
-            draft.mkdir()
+            drafts.sweep(folder)
+            retention.make_room()
+            draft = retention.with_room(drafts.begin, folder, tag, manifest["folder"])
         part, records = _plan(contents)
-        if rank == 0:
-            _write_file(draft / _DIGESTS, json.dumps(list(records)).encode())
+        if draft is not None:
+            retention.with_room(_write_json, draft.path / drafts.DIGESTS, list(records))
         else:
-            _wait_for_draft(draft, rank)
-            _wait_for_files(draft, {_DIGESTS})
-            for digest in json.loads((draft / _DIGESTS).read_bytes()):
+            draft = _wait_for_draft(folder, tag, rank)
+            (digests,) = _wait_for_files(draft.path, [drafts.DIGESTS]).values()
+            for digest in json.loads(digests):
                 records.pop(digest, None)
-        part["records"] = _write_records(draft / saves.data_file(rank), records)
-        _write_file(draft / saves.part_file(rank), json.dumps(part).encode())
+        data_file = draft.path / saves.data_file(rank)
+        part["records"] = retention.with_room(_write_records, data_file, records)
+        retention.with_room(_write_json, draft.path / saves.part_file(rank), part)
         if rank == 0:
-            _wait_for_files(draft, set(map(saves.part_file, range(world_size))))
-            _complete(draft, manifest)
-            older = _replaceable(folder, job, contents.origin)
-            draft.rename(folder / saves.after(older))
-            _sync_folder(folder)
-            saves.discard(folder, older)
+            parts = _wait_for_files(draft.path, list(map(saves.part_file, range(world_size))))
+            retention.refuse_strangers()
+            retention.with_room(_complete, draft.path, manifest, parts)
+            retention.with_room(draft.publish, manifest["folder"])
     except Exception as error:
-        saves.discard(folder, [draft])
-        if isinstance(error, FileNotFoundError) and draft.name in str(error.filename):
+        if draft is not None:
+            draft.discard()
+        if isinstance(error, FileNotFoundError) and draft is not None:
             time.sleep(_DEFERENCE)
             raise StateError(f"another rank gave up the save in {folder}.") from None
         if isinstance(error, OSError):
             raise StateError(
                 f"rank {rank} cannot write to {folder}: {error.strerror or error}. The folder "
-                "must be writable, with room for two saves. The previous save, if any, is whole."
+                "must be writable, with room for two saves."
             ) from error
         raise
-
-
-def _replaceable(folder: Path, job: str, origin: str) -> list[Path]:
-    older = saves.listed(folder)
-    if older:
-        manifest = saves.read_manifest(older[-1])
-        if manifest["job"] != job and saves.identity(manifest) != origin:
-            raise StateError(
-                f"{older[-1]} was written by job {manifest['job']}, and this job did not resume "
-                "from it, so it is left alone. Give each job its own --state-dir."
-            )
-    return older
+    if rank == 0:
+        retention.tidy(manifest["folder"], None if after_failure else keep)
 
 
 def _plan(contents: Contents) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -151,7 +143,7 @@ class _Record:
 
 def _write_records(path: Path, records: dict[str, Any]) -> dict[str, tuple[int, int, int]]:
     written, offset = {}, 0
-    with _durable(path) as file:
+    with drafts.durable(path) as file:
         for digest, contents in records.items():
             record = _Record(file.write)
             if isinstance(contents, torch.Tensor):
@@ -165,42 +157,24 @@ def _write_records(path: Path, records: dict[str, Any]) -> dict[str, tuple[int, 
     return written
 
 
-def _complete(draft: Path, manifest: dict[str, Any]) -> None:
-    ranks = range(manifest["world_size"])
-    files = {it: (draft / it).read_bytes() for it in map(saves.part_file, ranks)}
-    parts = [json.loads(it) for it in files.values()]
-    files[saves.METADATA] = catalog.metadata(parts)
-    _write_file(draft / saves.METADATA, files[saves.METADATA])
+def _complete(draft: Path, manifest: dict[str, Any], parts: dict[str, bytes]) -> None:
+    metadata = catalog.metadata(list(map(json.loads, parts.values())))
+    _write_file(draft / saves.METADATA, metadata)
+    (draft / drafts.DIGESTS).unlink(missing_ok=True)
+    files = parts | {saves.METADATA: metadata}
     checksums = {name: zlib.crc32(data) for name, data in files.items()}
     whole = {**manifest, "time": time.time(), "files": checksums}
     _write_file(draft / saves.MANIFEST, saves.sign(whole))
-    (draft / _DIGESTS).unlink()
-    _sync_folder(draft)
-
-
-@contextlib.contextmanager
-def _durable(path: Path) -> Iterator[Any]:
-    with path.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def _write_file(path: Path, data: bytes) -> None:
-    """Whoever sees the name sees all of the file."""
-    unfinished = path.with_name(f"{path.name}.tmp")
-    with _durable(unfinished) as file:
+    with drafts.durable(path) as file:
         file.write(data)
-    unfinished.rename(path)
 
 
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # Some network file systems refuse.
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _write_json(path: Path, value: dict[str, Any] | list[str]) -> None:
+    """A reader knows that it has all of the file when that parses, so no rename is needed."""
+    _write_file(path, json.dumps(value).encode())
 
 
 def _polls() -> Iterator[float]:
@@ -212,29 +186,37 @@ def _polls() -> Iterator[float]:
         pause = min(pause * 1.3, 0.25)
 
 
-def _wait_for_draft(draft: Path, rank: int) -> None:
+def _wait_for_draft(folder: Path, tag: str, rank: int) -> drafts.Draft:
     deadline = time.monotonic() + _DRAFT_PATIENCE
     for now in _polls():
-        with contextlib.suppress(FileNotFoundError):
-            if draft.name in os.listdir(draft.parent):
-                return
+        if draft := drafts.find(folder, tag):
+            return draft
         if now > deadline:
-            raise StateError(
-                f"rank {rank} has not seen rank 0's draft in {draft.parent} for "
-                f"{_DRAFT_PATIENCE:.0f} s. The --state-dir must be shared by all hosts."
-            )
+            break
+    raise StateError(
+        f"rank {rank} has not seen rank 0's draft in {folder} for {_DRAFT_PATIENCE:.0f} s. The "
+        "--state-dir must be shared by all hosts."
+    )
 
 
-def _wait_for_files(draft: Path, names: set[str]) -> None:
+def _wait_for_files(draft: Path, names: list[str]) -> dict[str, bytes]:
+    """The contents of these JSON files, once each is whole."""
     deadline, progress = time.monotonic() + _STALL_PATIENCE, -1
+    whole: dict[str, bytes] = {}
     for now in _polls():
-        if not (missing := names - set(os.listdir(draft))):
-            return
+        for name in set(os.listdir(draft)).intersection(names).difference(whole):
+            # Some bucket mounts refuse to open a file while it is being written.
+            with contextlib.suppress(ValueError, PermissionError, FileNotFoundError):
+                json.loads(data := (draft / name).read_bytes())
+                whole[name] = data
+        if len(whole) == len(names):
+            return {name: whole[name] for name in names}
         if now > deadline:
-            before, progress = progress, sum(it.stat().st_size for it in draft.glob("*.distcp"))
+            before, progress = progress, sum(file.stat().st_size for file in draft.glob("*.distcp"))
             deadline = now + _STALL_PATIENCE
             if progress == before:
-                raise StateError(
-                    f"the save in {draft.parent} has stalled without {min(missing)}. Check that "
-                    "all hosts are up, and share the --state-dir."
-                )
+                break
+    raise StateError(
+        f"the save in {draft.parent} has stalled without {min(set(names) - set(whole))}. Check "
+        "that all hosts are up, and share the --state-dir."
+    )

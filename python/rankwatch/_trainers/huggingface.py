@@ -8,6 +8,7 @@ from transformers import Trainer, TrainerCallback
 
 from .. import _api, _sidecar
 from .._patching import wrap
+from .._state import weights
 from .._warn import warn_once
 from . import huggingface_loop, phases
 
@@ -26,13 +27,15 @@ class Callback(TrainerCallback):  # type: ignore[misc]
     def __init__(self, *, timeout: phases.Timeout = phases.TIMEOUT) -> None:
         self._timeout = phases.checked(timeout)
         self._evaluation = phases.Phase("evaluate", timeout)
+        # The trainer sets a seed of its own, after the script has made the model.
+        self._is_seeded = weights.is_seeded()
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._attach(state)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if (trainer := self._attach(state)) is not None:
-            huggingface_loop.begin(trainer)
+            huggingface_loop.begin(trainer, self._is_seeded)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._evaluation.renew()

@@ -1,6 +1,5 @@
 """Commits the steps of a Hugging Face `Trainer`, and takes it back to the last one."""
 
-import contextlib
 import inspect
 import pickle
 import time
@@ -10,7 +9,7 @@ from typing import Any
 import transformers
 from transformers.trainer_callback import ExportableState
 
-from . import run
+from . import run, settings
 from .position import Position
 from .standins import StandIns
 
@@ -35,20 +34,19 @@ _SUMS = (
     "_initial_num_input_tokens_seen",
     "current_flos",
 )
-_SETTINGS = ("seed", "data_seed", "learning_rate", "per_device_train_batch_size")
 _NAMES = ("progress", "best", "place", "moments", "history", "sums", "seconds", "callbacks")
 #: The trainer's attribute while a `Loop` has wrapped it.
 _LOOP = "_rankwatch_loop"
 
 
-def begin(trainer: Any) -> None:
+def begin(trainer: Any, is_seeded: bool) -> None:
     if loop := vars(trainer).get(_LOOP):
         loop.close()  # Its run failed before the first epoch.
     if not run.can_begin(trainer.model_wrapped, _obstacle(trainer)):
         return
     # A checkpoint that the script resumes from may leave no epoch in which to redo a step.
     if trainer.state.global_step < trainer.state.max_steps:
-        Loop(trainer)
+        Loop(trainer, is_seeded)
 
 
 def _obstacle(trainer: Any) -> str | None:
@@ -62,14 +60,6 @@ def _obstacle(trainer: Any) -> str | None:
     return "auto_find_batch_size is set" if trainer.args.auto_find_batch_size else None
 
 
-def _settings(trainer: Any) -> dict[str, Any]:
-    samples = None
-    with contextlib.suppress(TypeError):
-        samples = len(trainer.train_dataset)
-    names = (*_SETTINGS, "gradient_accumulation_steps")
-    return {"the dataset's length": samples, **_picked(trainer.args, names)}
-
-
 def _picked(owner: Any, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: getattr(owner, name) for name in names if hasattr(owner, name)}
 
@@ -77,7 +67,7 @@ def _picked(owner: Any, names: tuple[str, ...]) -> dict[str, Any]:
 class Loop:
     """Takes the epochs over, since the trainer has chosen its first before any callback runs."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, is_seeded: bool) -> None:
         self._trainer = trainer
         objects = {
             "model": trainer.model,
@@ -86,7 +76,9 @@ class Loop:
             "scaler": trainer.accelerator.scaler,
         }
         limits = _picked(trainer.args, ("max_steps", "num_train_epochs"))
-        self._run = run.Run(objects, _NAMES, _settings(trainer), limits)
+        step = trainer.state.global_step
+        training = run.describe(settings.of_huggingface, trainer, step, is_seeded)
+        self._run = run.Run(objects, _NAMES, training, limits, trainer.args.train_batch_size)
         self._history = (0, pickle.dumps([]))
         #: When training would have begun, had it taken no break.
         self._began = time.time() - (self._run.saved["seconds"] or 0)

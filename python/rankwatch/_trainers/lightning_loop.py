@@ -4,17 +4,16 @@ Lightning is never told that it restarts, since it then takes other paths than a
 run does. It begins the epoch as usual, and is moved to its place just before the first batch.
 """
 
-import contextlib
 import copy
 import inspect
-import os
 import sys
 from typing import Any
 
 import torch
 
+from .._state import weights
 from .._warn import warn_once
-from . import run
+from . import run, settings
 from .lightning_metrics import Metrics
 from .position import Position
 from .standins import StandIns
@@ -69,22 +68,6 @@ def _warn_of_checkpoint_hooks(trainer: Any) -> None:
             )
 
 
-def _settings(trainer: Any) -> dict[str, Any]:
-    samples = []
-    for loader in trainer.fit_loop._combined_loader.flattened:
-        with contextlib.suppress(TypeError, AttributeError):
-            samples.append((len(loader.dataset), loader.batch_size))
-    return {
-        "the module": type(trainer.lightning_module).__name__,
-        "the seed": os.environ.get("PL_GLOBAL_SEED"),
-        "each dataset's length and batch size": (
-            None if trainer.reload_dataloaders_every_n_epochs else samples
-        ),
-        # A checkpoint of the script's may have changed the groups' rates, and not these.
-        "each learning rate": [repr(it.defaults.get("lr")) for it in trainer.optimizers],
-    }
-
-
 def _modules_of_callbacks(trainer: Any) -> dict[str, Any]:
     """Averaged weights, for one, which are not in a callback's `state_dict`."""
     return {
@@ -112,7 +95,12 @@ class Loop:
             "modules": _modules_of_callbacks(trainer),
         }
         limits = {"max_steps": trainer.max_steps, "max_epochs": trainer.max_epochs}
-        self._run = run.Run(objects, _NAMES, _settings(trainer), limits)
+        step, first_loader = trainer.global_step, self._position.loaders[0]
+        training = run.describe(settings.of_lightning, trainer, step, weights.is_seeded())
+        # A loader that is made anew may have had another batch size in the epoch that resumes.
+        is_steady = not trainer.reload_dataloaders_every_n_epochs
+        batch = getattr(first_loader, "batch_size", None) if is_steady else None
+        self._run = run.Run(objects, _NAMES, training, limits, batch)
         self._is_behind = self._run.is_resumed
         standins.wrap(self._epoch, "advance", self._advance)
         standins.wrap(self._fit, "on_run_end", self._end)

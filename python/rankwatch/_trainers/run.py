@@ -1,6 +1,7 @@
 """The State of one call of `train()` or `fit()`."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -8,6 +9,8 @@ import torch.distributed as dist
 from .. import _native, _sidecar, _worker
 from .._state import State
 from .._state.errors import StateError
+from .._state.review import Training
+from .._state.settings import Settings
 from .._warn import say, warn_once
 
 #: Of the keywords and what they hold, which a save keeps.
@@ -49,44 +52,49 @@ def can_begin(model: Any, obstacle: str | None = None) -> bool:
     return not obstacle
 
 
+def describe(
+    read: Callable[[Any], tuple[Settings, Settings]], trainer: Any, step: int, is_seeded: bool
+) -> Training:
+    """Only a job that may meet a save, or leave the first one, needs its settings."""
+    settings, limits = read(trainer) if saves() and _commission().resume is None else ({}, {})
+    return Training(settings, limits, step, is_seeded)
+
+
 def _commission() -> _native.Commission:
     assert _worker.connection is not None
     return _worker.connection.commission
 
 
-def _differences(then: dict[str, Any], now: dict[str, Any]) -> str:
-    names = [name for name, it in now.items() if then.get(name) != it]
-    return ", ".join(f"{name} was {then.get(name)!r} and is {now[name]!r}" for name in names)
-
-
 class Run:
     """Resumes the objects at once, and leaves the trainer's own values in `saved`.
 
-    `settings` tell this run from another, and `limits` say where it ends. Each of the `names` is
-    a keyword of its own, so that a job of another size loses only those that differed by rank.
+    `limits` say where the run ends, and `batch` counts the samples in one batch of a rank.
+    Each of the `names` is a keyword of its own, so that a job of another size loses only those
+    that differed by rank.
     """
 
     def __init__(
         self,
         objects: dict[str, Any],
         names: tuple[str, ...],
-        settings: dict[str, Any],
+        training: Training,
         limits: dict[str, Any],
+        batch: int | None,
     ) -> None:
         size = dist.get_world_size() if dist.is_initialized() else 1
         self._header: dict[str, Any] = {"format": _FORMAT, "size": size}
-        self._header |= {"settings": settings, "limits": limits}
+        self._header |= {"limits": limits, "batch": batch}
         self._optimizers, self._schedulers = objects["optimizers"], objects["schedulers"]
-        self._state = State(**objects, run=None, **dict.fromkeys(names))
+        self._state = State(**objects, run=training, **dict.fromkeys(names))
         self.saved = {name: getattr(self._state, name) for name in names}
-        then = self._state.run
+        then = None if isinstance(self._state.run, Training) else self._state.run
         self.is_resumed = then is not None
         #: The last commit came after the last epoch, under the same limits.
         self.has_ended = False
         self._last: tuple[int, bool] | None = None
         if then is not None:
             self._check(then)
-            self._old_size = then["size"]
+            self._old_size, self._old_batch = then["size"], then.get("batch", batch)
             self.has_ended = then["ended"] and then["limits"] == limits
             self._last = (then["step"], self.has_ended)
             self._rates = copy.deepcopy(self._take_rates())
@@ -94,19 +102,11 @@ class Run:
                 say(f"training resumes after step {then['step']}")
 
     def _check(self, then: dict[str, Any]) -> None:
-        now = self._header
         if then["format"] != _FORMAT:
             raise StateError(
                 f"the save is of the callback's format {then['format']}, and this rankwatch reads "
                 f"{_FORMAT}. Use the version that wrote it, or another --state-dir."
             )
-        if changed := _differences(then["settings"], now["settings"]):
-            raise StateError(
-                f"the last commit is from another training run: {changed}. Run the job as it was, "
-                "or use another --state-dir."
-            )
-        if changed := _differences(then["limits"], now["limits"]):
-            warn_once(f"the run that resumes had other limits: {changed}")
 
     @property
     def is_warm(self) -> bool:
@@ -115,13 +115,16 @@ class Run:
 
     @property
     def is_resized(self) -> bool:
-        return bool(self._old_size != self._header["size"])
+        """Whether the samples fall into other batches than before."""
+        return (self._old_size, self._old_batch) != (self._header["size"], self._header["batch"])
 
     def batches_now(self, taken: int, per_step: int) -> int:
         """How many of this job's batches hold the samples that the resumed one had used."""
         if not self.is_resized:
             return taken
-        return int(taken * self._old_size // self._header["size"] // per_step * per_step)
+        samples = taken * self._old_size * (self._old_batch or 1)
+        batches = samples // (self._header["size"] * (self._header["batch"] or 1))
+        return int(batches // per_step * per_step)
 
     def _take_rates(self) -> tuple[list[dict[str, Any]], list[Any]]:
         groups = (group for it in self._optimizers for group in it.param_groups)
