@@ -66,6 +66,7 @@ class Review:
         self._setup, self._save, self._values, self._anyway = setup, save, values, anyway
         self._then: dict[str, Any] | None = None
         self._winning: list[Change] = []
+        self._lost_weights = ""
         self.notes: dict[str, Any] = {}
         #: What this job was given in vain, unless it trains on.
         self.ignored: list[str] = []
@@ -118,7 +119,7 @@ class Review:
         has_ended = header.get("ended") and then["limits"] == now["limits"]
         if not self._anyway and header and (has_ended or likeness is Likeness.OTHER):
             return [reason]
-        warn_once(f"{reason}. Those of {self._save} replace them.")
+        self._lost_weights = reason
         self.ignored += [] if self._anyway else [reason]
         return []
 
@@ -155,6 +156,8 @@ class Review:
         schedules = self._setup.schedules
         if self._then is None:
             self._finish_old_save()
+        if self._lost_weights:
+            warn_once(f"{self._lost_weights}. Those of {self._save} replace them.")
         if self._winning:
             schedules.prevail({change.name: change.then for change in self._winning})
             warn_once(
