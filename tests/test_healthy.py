@@ -161,6 +161,19 @@ def test_fsdp2_and_compiled_code_give_stock_results(run, debug):
     assert watched.results == run(body, ranks=2, env=env, launcher="python").results != []
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("torch.version.hip = '7.0'", "ROCm is not supported"),
+        ("rankwatch._native.attach = lambda *_: (False, False, [])", "collectives are not watched"),
+    ],
+)
+def test_a_torch_that_cannot_be_watched_gives_a_warning(run, change, words):
+    job = run(f"{change}\ninit()", ranks=1)
+    assert (job.statuses, len(job.said()), len(job.said(words))) == ([0], 1, 1)
+
+
 def test_a_surprise_in_torch_gives_a_warning_and_a_stock_job(run):
     job = run(
         """

@@ -148,6 +148,7 @@ def test_the_timeout_is_the_groups_own_at_each_call(run, options, fails):
         ranks=2,
     )
     job.assert_fault("timeout", [1], heard_by=[0, 1]) if fails else job.assert_healthy()
+    assert all(" Timed out waiting " in note["text"] for note in job.notes("fault"))
 
 
 def test_per_call_timeouts_stay_torchs(run):
@@ -192,7 +193,7 @@ def test_a_rank_that_never_reaches_init_is_named(start, launcher):
         """
         note("imported")
         if rank == 1:
-            time.sleep(600)
+            time.sleep(600)  # before
         wait_for("imported", range(size))
         with handler():
             init(timeout=timedelta(seconds=4))
@@ -206,7 +207,8 @@ def test_a_rank_that_never_reaches_init_is_named(start, launcher):
         job.processes[1].terminate()
     job.finish()
     job.assert_fault("timeout", [1])
-    assert len(job.said("warning: ")) == 1
+    assert len(job.said("have waited") + job.said("has waited")) == 1
+    assert len(job.said(f"rank 1 is at {job.place('# before')}")) == 1
     assert len(job.said("rank 1 has not reached init_process_group")) == 2
 
 

@@ -86,6 +86,9 @@ def _report(error: BaseException) -> None:
         return
     # A dead context is the first cause, so it gets its chance to be reported first.
     _native.context_is_dead(True)
+    errors = sys.modules.get("rankwatch._state.errors")
+    if isinstance(error, getattr(errors, "StateError", ())):
+        _native.tell_unfixable()
     _native.fail(_stacks.of_exception(error))
 
 

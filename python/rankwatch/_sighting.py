@@ -4,6 +4,7 @@ import linecache
 import re
 import sys
 import threading
+from collections.abc import Iterator
 from types import FrameType, ModuleType
 
 from . import _native, _stacks
@@ -61,18 +62,40 @@ def _library_of(value: object) -> str:
     return str(module).partition(".")[0]
 
 
-def _foreign_library(frame: FrameType | None) -> str | None:
-    if frame is None or not any(name in sys.modules for name in _FOREIGN):
-        return None
-    # A compiled library leaves no frame, but the line that calls it names one of its objects.
+def _objects_named_by(frame: FrameType) -> Iterator[object]:
+    """A compiled library leaves no frame, but the line that calls it names one of its objects."""
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
     scope = {**frame.f_globals, **frame.f_locals}
-    libraries = []
     for path in re.findall(r"[A-Za-z_][\w.]*", line):
         names = scope
         for name in path.split("."):
-            libraries.append(_library_of(value := names.get(name)))
+            yield (value := names.get(name))
             names = getattr(value, "__dict__", {})
+
+
+def _waits_in_a_store(thread: int, frame: FrameType | None) -> bool:
+    """The taps see a wait in a TCPStore. A FileStore only sleeps and looks again."""
+    if _native.waits_in_a_store(thread):
+        return True
+    store = getattr(sys.modules.get("torch.distributed"), "Store", None)
+    if frame is None or store is None:
+        return False
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    waits = re.search(r"\.(wait|get|multi_get)\(", line)
+    return bool(waits) and any(issubclass(type(value), store) for value in _objects_named_by(frame))
+
+
+def _waits_for_a_loader(frame: FrameType) -> bool:
+    return any(
+        function == "_get_data" and file.endswith("dataloader.py")
+        for file, _, function in _stacks.of_frame(frame)
+    )
+
+
+def _foreign_library(frame: FrameType | None) -> str | None:
+    if frame is None or not any(name in sys.modules for name in _FOREIGN):
+        return None
+    libraries = list(map(_library_of, _objects_named_by(frame)))
     while frame is not None:
         libraries.append(str(frame.f_globals.get("__name__")).partition(".")[0])
         frame = frame.f_back
@@ -93,6 +116,7 @@ def look() -> None:
         _stacks.of_frame(frame),
         type(handled).__name__ if handled else None,
         all(_is_bystander(other) or _joins(other, issuer) for other in frames.values()),
-        _foreign_library(frame),
+        "the store" if _waits_in_a_store(issuer, frame) else _foreign_library(frame),
         next(kernels, None),
+        any(map(_waits_for_a_loader, frames.values())),
     )

@@ -140,6 +140,11 @@ pub enum Cause {
         waited: Duration,
         late: RankSet,
     },
+    /// `place` has the lines at which the culprits stand.
+    Stall {
+        idle: Duration,
+        place: Stack,
+    },
     /// `what` names a tensor that was finite and is not. `sharded` says that it is part of a whole.
     NonFinite {
         what: String,
@@ -164,8 +169,35 @@ impl Cause {
             }
             Self::Deadlock(_) => "deadlock",
             Self::Timeout { .. } => "timeout",
+            Self::Stall { .. } => "stall",
             Self::NonFinite { .. } => "non_finite",
         }
+    }
+
+    /// Ends a `Fault`'s message with what code that was written for stock PyTorch looks for.
+    pub fn in_torchs_words(&self) -> String {
+        match self {
+            Self::Timeout { waited, .. } => format!(
+                ". Timed out waiting {}ms: the operation timed out at its timeout",
+                waited.as_millis()
+            ),
+            Self::Left { .. } => ". Connection closed by peer".to_owned(),
+            _ => String::new(),
+        }
+    }
+
+    /// Whether the GPU has run out of memory, be it for torch, a library or NCCL.
+    pub fn is_gpu_out_of_memory(&self) -> bool {
+        let (Self::Exception(Raised { text, .. })
+        | Self::Declared(Raised { text, .. })
+        | Self::CommError { text, .. }) = self
+        else {
+            return false;
+        };
+        let text = text.to_lowercase();
+        let is_full = ["out of memory", "out_of_memory", "failed to cuda calloc"];
+        text.contains("_status_alloc_failed")
+            || (text.contains("cuda") && is_full.iter().any(|words| text.contains(words)))
     }
 
     pub fn is_a_mismatch(&self) -> bool {
@@ -179,7 +211,8 @@ impl Cause {
                 a.class == b.class && stack::leading(&a.stack) == stack::leading(&b.stack)
             }
             (Self::Died { exit: a, .. }, Self::Died { exit: b, .. }) => a == b,
-            (Self::Unresponsive(_), Self::Unresponsive(_)) => true,
+            (Self::Unresponsive(_), Self::Unresponsive(_))
+            | (Self::NonFinite { .. }, Self::NonFinite { .. }) => true,
             _ => self == other,
         }
     }
@@ -258,6 +291,7 @@ impl Claim {
             }
             Cause::GroupMismatch { .. } => "ranks pass different lists to new_group".to_owned(),
             Cause::Mismatch { spot, .. } => format!("ranks disagree on call #{}", spot.seq),
+            Cause::Stall { idle, .. } => format!("nothing has advanced for {}", show(*idle)),
             Cause::NonFinite { .. } => "the trained state is no longer finite".to_owned(),
             Cause::Deadlock(_) => "ranks wait for each other".to_owned(),
             Cause::Timeout { call, waiting, waited, late } => {

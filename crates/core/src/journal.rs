@@ -65,6 +65,8 @@ pub struct Journal {
     failed: Option<Call>,
     /// The first call that failed or was cancelled.
     spoiled: Option<u64>,
+    /// The groups that a timeout of the script's has closed. Their failures spoil nothing.
+    given_up: Vec<GroupId>,
     pub gpu_wait: Option<GpuWait>,
     /// When the judge last excused this rank's waits.
     pub excused_at: Time,
@@ -99,7 +101,8 @@ impl Journal {
             _ => open.since,
         });
         let open = Open { call, status, since };
-        if status.cancelled || status.progress == Progress::Failed {
+        let has_failed = status.progress == Progress::Failed && !self.is_given_up(&call);
+        if status.cancelled || has_failed {
             self.spoiled = least(self.spoiled, Some(call.ticket));
         }
         if status.progress == Progress::Void {
@@ -144,6 +147,20 @@ impl Journal {
 
     pub fn note_failure(&mut self, call: Call) {
         self.failed = Some(call);
+    }
+
+    pub fn is_given_up(&self, call: &Call) -> bool {
+        self.given_up.contains(&call.spot.lane.group)
+    }
+
+    pub fn give_up(&mut self, group: GroupId) {
+        self.given_up.retain(|known| self.groups.contains_key(known));
+        self.given_up.push(group);
+        self.failed = self.failed.filter(|call| !self.is_given_up(call));
+        let first = self.spoiled.and_then(|ticket| self.history.get(self.index_of(ticket)?));
+        if first.is_some_and(|call| self.is_given_up(call)) {
+            self.spoiled = None;
+        }
     }
 
     pub fn note_commit(&mut self, count: u64, world_size: u32) {

@@ -7,11 +7,13 @@ use crate::Time;
 use crate::call::Spot;
 use crate::cause::{Cause, Claim};
 use crate::diagnose::deadlock::{self, Cycle};
-use crate::diagnose::{chain, in_flight, left, liveness, mismatch, taint};
+use crate::diagnose::{chain, in_flight, left, liveness, mismatch, stall, taint};
 use crate::duration::spent;
+use crate::idle::StallLimits;
 use crate::mesh_message::{Alarm, Fate, FaultRuling, Question, Ruling};
 use crate::picture::{Lost, Picture, Trait};
 use crate::ranks::RankSet;
+use crate::stack::Stack;
 use crate::terms::{Policy, Terms};
 use crate::verdict;
 
@@ -43,6 +45,7 @@ pub struct Case<'a> {
     pub world_size: u32,
     /// Whether any other keeper could still turn up.
     pub expects_others: bool,
+    pub stall_limits: StallLimits,
     pub question: Question,
     pub picture: &'a Picture,
     pub fault: Option<OpenCase<'a>>,
@@ -93,6 +96,8 @@ pub struct Judge {
     cleared: BTreeSet<(Spot, u64)>,
     /// The waits that have had their warning.
     warned: BTreeSet<Spot>,
+    /// How long all ranks had been idle at the warning of that.
+    warned_of_idleness: Option<Duration>,
 }
 
 /// The outcome of one line of inquiry.
@@ -133,6 +138,13 @@ impl Judge {
                 }
             }
         }
+        if matches!(finding, Finding::Nothing) && case.fault.is_none() {
+            // The errors that it causes on other ranks must not be taken for a broken link.
+            decision.ruling.given_up = chain::of_own_timeout(case.picture);
+            if decision.ruling.given_up.is_some() {
+                finding = Finding::Inquire(SOON, Question::default());
+            }
+        }
         if matches!(finding, Finding::Nothing) {
             finding = self.departure(case);
         }
@@ -141,6 +153,9 @@ impl Judge {
         }
         if matches!(finding, Finding::Nothing) {
             finding = self.lateness(case, &mut decision.ruling);
+        }
+        if matches!(finding, Finding::Nothing) && case.fault.is_none() {
+            finding = self.stall(case, &mut decision.ruling);
         }
         let claim = match finding {
             Finding::Nothing => None,
@@ -290,6 +305,36 @@ impl Judge {
         finding
     }
 
+    fn stall(&mut self, case: &Case, ruling: &mut Ruling) -> Finding {
+        let picture = case.picture;
+        let Some(idleness) = stall::find(picture) else {
+            self.warned_of_idleness = None;
+            return Finding::Nothing;
+        };
+        // A rank that has not met the others knows too little to end the job.
+        let may_end = picture.covered.len() == u64::from(case.world_size)
+            && picture.with(Trait::Excused).is_empty();
+        let is_due = |place: &Stack| may_end && case.stall_limits.are_spent(idleness, place);
+        let was_warned = self.warned_of_idleness.is_some_and(|before| before <= idleness.shortest);
+        let is_slow = spent(case.terms.warn_after, idleness.shortest) && !was_warned;
+        if !is_slow && !is_due(&Stack::new()) {
+            return Finding::Nothing;
+        }
+        if !case.question.look {
+            return Finding::Inquire(Duration::ZERO, LOOK);
+        }
+        let (culprits, place) = stall::culprits(picture);
+        if is_due(&place) {
+            let cause = Cause::Stall { idle: idleness.shortest, place };
+            return Finding::Fault(Claim { culprits, cause });
+        }
+        if is_slow && ruling.warning.is_none() {
+            self.warned_of_idleness = Some(idleness.shortest);
+            ruling.warning = Some(verdict::idle_warning(case, idleness.shortest, &place));
+        }
+        Finding::Nothing
+    }
+
     fn all_finished(&mut self, case: &Case) -> bool {
         let picture = case.picture;
         let ended = picture.with(Trait::Ended) == picture.covered;
@@ -328,7 +373,9 @@ fn rule_on_fault(
     if let Some(claim) = mismatch.or(own_failure.cloned()) {
         alarm.claim = in_flight::first_cause(picture, claim);
     }
-    if let Some(claim) = picture.claims.iter().find(|it| it.cause.same_reason(&alarm.claim.cause)) {
+    let is_found_only = matches!(alarm.claim.cause, Cause::NonFinite { .. });
+    let alike = picture.claims.iter().find(|claim| claim.cause.same_reason(&alarm.claim.cause));
+    if let Some(claim) = alike.filter(|_| !is_found_only) {
         alarm.claim.culprits |= &claim.culprits;
     }
 
@@ -343,7 +390,10 @@ fn rule_on_fault(
     let gone = [Trait::Ended, Trait::Exiting, Trait::Frozen].map(|it| picture.with(it));
     let gone = gone.iter().collect::<RankSet>() | &picture.gone(Lost::Closed);
     let reformed = picture.with(Trait::Reformed).len() == u64::from(case.world_size);
-    let hopeless = hopeless || matches!(alarm.claim.cause, Cause::Unreachable(_));
+    let grace_is_over = !picture.with(Trait::Spinning).is_empty();
+    let hopeless = hopeless
+        || grace_is_over
+        || matches!(alarm.claim.cause, Cause::Unreachable(_) | Cause::Stall { .. });
     let fate = if reformed && complete && case.terms.policy != Policy::Teardown {
         Fate::Closed
     } else if hopeless || !(reformed || gone.is_empty()) {
@@ -356,5 +406,13 @@ fn rule_on_fault(
     let stopped =
         !fault.announced && alarm.claim.cause.follows_from_a_stop() && all(Trait::Stopping);
     let incident = (!stopped).then(|| verdict::incident(case, &alarm));
-    FaultRuling { alarm, incident, covered: picture.covered.clone(), complete, clean, fate }
+    FaultRuling {
+        alarm,
+        incident,
+        covered: picture.covered.clone(),
+        complete,
+        clean,
+        fate,
+        grace_is_over,
+    }
 }

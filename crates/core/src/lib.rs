@@ -13,6 +13,7 @@ pub mod diagnose;
 pub mod doubts;
 pub mod duration;
 pub mod formations;
+pub mod idle;
 pub mod incident;
 pub mod journal;
 pub mod judge;

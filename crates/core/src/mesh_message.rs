@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::call::Spot;
+use crate::call::{GroupId, Spot};
 use crate::cause::Claim;
 use crate::commit::{Ballot, Count, Decree};
 use crate::incident::{self, Incident};
@@ -53,6 +53,8 @@ pub enum Message {
     Restart {
         round: u32,
         good: Option<Count>,
+        /// A restart has been made to give the script all of the GPU's memory.
+        spares_gpu_memory: bool,
     },
     /// Flooded from rank 0.
     Save(SaveOrder),
@@ -130,6 +132,8 @@ pub struct Ruling {
     pub vouched: RankSet,
     /// The ranks whose doubts are cleared, by the number of their request.
     pub checked: Cohorts<u64>,
+    /// A group that a timeout of the script's has closed, and whom to blame if that goes uncaught.
+    pub given_up: Option<(GroupId, Claim)>,
     pub warning: Option<Warning>,
     pub fault: Option<FaultRuling>,
     pub commits: Option<Decree>,
@@ -159,6 +163,8 @@ pub struct FaultRuling {
     /// No collective finished with garbage or in disagreement. `None` until that is known.
     pub clean: Option<bool>,
     pub fate: Fate,
+    /// The handlers have had their grace already.
+    pub grace_is_over: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

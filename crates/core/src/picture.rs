@@ -10,6 +10,7 @@ use crate::call::{COMMITS, Group, GroupId, Lane, Op, Signature, Splits, Spot};
 use crate::cause::{Claim, Origin, Raised};
 use crate::commit::Poll;
 use crate::formations::FormationPicture;
+use crate::idle::Idleness;
 use crate::incident::ShownCall;
 use crate::ranks::{Cohorts, Rank, RankSet};
 use crate::stack::Stack;
@@ -43,6 +44,10 @@ pub struct Picture {
     pub histories: Cohorts<History>,
     /// And for each `all_to_all` in them: how many ranks have made it, and the sum of their splits.
     pub splits: BTreeMap<u64, (u64, Splits)>,
+    /// A call whose own timeout has run out, with how long its rank waited.
+    pub timed_out: Option<(Wait, Duration, Rank)>,
+    /// Of the ranks that have [`Trait::Idle`].
+    pub idleness: Option<Idleness>,
     /// The error text of one failed call.
     pub backend_error: Option<String>,
     /// Failures that came together with the open fault, one for each reason.
@@ -75,6 +80,16 @@ pub enum Trait {
     Excused,
     /// It is in a phase whose time is up.
     Overran,
+    /// It makes no calls or commits, and uses next to no CPU, GPU or I/O.
+    Idle,
+    /// It may wait for ever: its phase has no limit, or it is under a debugger.
+    Exempt,
+    /// It has gone on calling a cancelled group for the whole grace.
+    Spinning,
+    /// It has failed in a way that no restart mends.
+    Unfixable,
+    /// rankwatch held some of its GPU's memory when the fault came.
+    HeldGpuMemory,
     /// No other thread of it could make a call.
     Alone,
     /// It may be waiting for other ranks where the taps cannot see.
@@ -220,6 +235,8 @@ impl Picture {
             a.long |= b.long;
             a.overdue |= b.overdue;
         });
+        self.timed_out = least(self.timed_out, other.timed_out);
+        self.idleness = self.idleness.into_iter().chain(other.idleness).reduce(Idleness::merge);
         self.doubts.extend(other.doubts);
         self.doubters.merge(other.doubters);
         self.formations.merge(other.formations);

@@ -61,6 +61,9 @@ pub struct Sighting {
     pub inside: Option<String>,
     /// Such a library that is loaded, and whose kernels may be waiting for other ranks.
     pub foreign_kernels: Option<String>,
-    /// Stacks of the child processes, if the thread waits for a data loader.
+    pub gpu_is_busy: bool,
+    /// Another thread, which may fetch ahead for this one, waits for a data loader.
+    pub prefetches: bool,
+    /// Stacks of the child processes, if a thread waits for a data loader.
     pub children: Vec<Stack>,
 }

@@ -1,9 +1,12 @@
 //! Puts findings into words: the incident for a fault, and the warning for a long wait.
 
+use std::time::Duration;
+
 use crate::call::{Route, Signature};
 use crate::cause::{Cause, Claim};
 use crate::diagnose::chain::Chain;
 use crate::diagnose::left::waiting_in;
+use crate::diagnose::stall;
 use crate::duration::show;
 use crate::incident::{Cohort, FORMAT, Incident};
 use crate::judge::Case;
@@ -151,6 +154,12 @@ fn summary(picture: &Picture, claim: &Claim) -> String {
         }
         Cause::KeeperDied | Cause::Unreachable(_) => headline,
         Cause::Unresponsive(_) => headline + &here,
+        Cause::Stall { .. } => format!("{headline}: {}", whereabouts(picture, who)),
+        Cause::NonFinite { what, .. } if who.is_empty() => {
+            let alike = picture.claims.iter().find(|found| found.cause.same_reason(&claim.cause));
+            let finders = alike.map(|found| format!(", found on {}", found.culprits));
+            format!("{headline}: {what}{}; where it began is unknown", finders.unwrap_or_default())
+        }
         Cause::NonFinite { what, .. } => format!("{headline}: {what}"),
         Cause::Left { waiting, counts, .. } => {
             let counts = list(counts.iter().map(|(count, ranks)| format!("{ranks}: {count}")));
@@ -238,5 +247,18 @@ pub fn warning(picture: &Picture, wait: &Wait, waiters: &Waiters, chain: &Chain)
     Warning {
         key: format!("{}{site}", wait.signature.op.name()),
         text: format!("{waiting} {have} waited {time} in {call}{site}: {why}"),
+    }
+}
+
+pub fn idle_warning(case: &Case, idle: Duration, place: &Stack) -> Warning {
+    let (picture, time) = (case.picture, show(idle));
+    let stuck = stall::stuck(picture);
+    let what = match picture.covered.len() == u64::from(case.world_size) {
+        true => format!("no rank has made a call or done any work for {time}"),
+        false => format!("{stuck} {} done no work for {time}", stuck.verb("has", "have")),
+    };
+    Warning {
+        key: format!("idle {place:?}"),
+        text: format!("{what}: {}", whereabouts(picture, &stuck)),
     }
 }

@@ -1,5 +1,7 @@
 //! What a worker and its keeper tell each other. Calls go through the ring instead.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use crate::call::{Call, Group, GroupId, SiteId};
@@ -64,6 +66,15 @@ pub enum FromWorker {
         call: Call,
         text: String,
     },
+    /// A timeout that the script asked for has run out, and Gloo has closed the call's group.
+    TimedOut {
+        call: Call,
+        waited: Duration,
+    },
+    /// The script has called a cancelled group again.
+    Refused,
+    /// The failure that follows would come back after any restart.
+    Unfixable,
     /// The exception is armed and the collectives are cancelled.
     Armed,
     /// The script has its exception.
@@ -137,6 +148,8 @@ pub struct Notice {
     pub report: String,
     /// The job was told to stop, so this is no news and callbacks do not run.
     pub expected: bool,
+    /// The script is stuck where it will make no call, so it gets `Fault` at once.
+    pub urgent: bool,
     /// A restart waits for this worker to end.
     pub hurry: bool,
 }
@@ -164,6 +177,8 @@ pub enum ToWorker {
         /// So do all up to this ticket.
         ticket: u64,
     },
+    /// Some rank's own timeout has closed this group, so its errors are the script's to handle.
+    GivenUp(GroupId),
     /// No new default group can form any more.
     Abandon,
     /// Asks for a [`FromWorker::Sighted`].

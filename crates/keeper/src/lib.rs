@@ -1,6 +1,7 @@
 //! The keeper: the process that the launcher sees. It starts the worker, outlives it, and does
 //! the I/O for a [`rankwatch_core::node::Node`].
 
+mod activity;
 mod children;
 mod clock;
 mod job;

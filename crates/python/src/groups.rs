@@ -74,6 +74,10 @@ impl Group {
         self.0.set_timeout(timeout);
     }
 
+    fn leave_receives_to_torch(&self, leaves: bool) {
+        self.0.leave_receives_to_torch(leaves);
+    }
+
     fn extend_timeout(&self, by: Duration) {
         self.0.extend_timeout(by);
     }

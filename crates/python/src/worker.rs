@@ -100,21 +100,37 @@ fn set_debugging(debugging: bool) {
 
 #[pyfunction]
 fn send_sighting(
+    py: Python<'_>,
     frames: PyStack,
     handling: Option<String>,
     alone: bool,
     inside: Option<String>,
     foreign_kernels: Option<String>,
+    prefetches: bool,
 ) {
+    // After a fault the stack is what is wanted, and at once.
+    let gpu_is_busy = !fault::is_open() && py.detach(|| false);
     let sighting = Sighting {
         stack: stack(frames),
         handling,
         alone,
         inside,
         foreign_kernels,
+        gpu_is_busy,
+        prefetches,
         children: Vec::new(),
     };
     keeper::tell(&FromWorker::Sighted(sighting));
+}
+
+#[pyfunction]
+fn waits_in_a_store(thread: u64) -> bool {
+    rankwatch_tap::waits_in_a_store(thread)
+}
+
+#[pyfunction]
+fn tell_unfixable() {
+    keeper::tell(&FromWorker::Unfixable);
 }
 
 #[pyfunction]
@@ -155,4 +171,4 @@ fn await_gloo(py: Python<'_>) {
     py.detach(rankwatch_tap::await_gloo);
 }
 
-export!(functions: [connect, is_watched, policy, is_blind, issuer, has_issued, enter_phase, leave_phase, set_debugging, send_sighting, want_callbacks, tell_callbacks_done, tell_exiting, tell_misfit, wind_down, await_gloo], classes: [Commission]);
+export!(functions: [connect, is_watched, policy, is_blind, issuer, has_issued, enter_phase, leave_phase, set_debugging, send_sighting, waits_in_a_store, tell_unfixable, want_callbacks, tell_callbacks_done, tell_exiting, tell_misfit, wind_down, await_gloo], classes: [Commission]);

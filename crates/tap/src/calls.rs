@@ -92,7 +92,11 @@ pub fn enter(
     signature: Signature,
     comparable: bool,
 ) -> Result<(), Refused> {
-    let keeper = keeper::get().filter(|_| !group.is_cancelled()).ok_or(Refused)?;
+    let keeper = keeper::get().ok_or(Refused)?;
+    if group.is_cancelled() {
+        errors::note_refusal();
+        return Err(Refused);
+    }
     let thread = threads::note_issue();
     let is_collective = route == Route::All && !signature.op.forms_a_group();
     let commits = order::commits_before(group.era).filter(|_| is_collective);
@@ -110,7 +114,7 @@ pub fn enter(
         digest,
         splits: SPLITS.take(),
         site: SITE.take(),
-        limit: book.limit(),
+        limit: book.limit(signature.op),
     };
     let handle = {
         let _turn = PUBLISHING.lock();

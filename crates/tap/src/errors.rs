@@ -6,10 +6,10 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rankwatch_core::call::Call;
+use rankwatch_core::call::{Call, GroupId};
 use rankwatch_core::terms::Policy;
 use rankwatch_core::worker_message::FromWorker;
 
@@ -26,8 +26,14 @@ const OBSERVED: Duration = Duration::from_millis(900);
 /// A wait with a timeout of its own is torch's, unless a fault turns up at once.
 const BRIEF: Duration = Duration::from_millis(300);
 
+const ANNOUNCEMENT: Duration = Duration::from_secs(2);
+const REFUSAL_PACE: Duration = Duration::from_millis(100);
+
 /// The last call that a backend failed.
 static FAILURE: Mutex<Option<(Call, &'static Group)>> = Mutex::new(None);
+/// The groups whose errors are the script's to handle.
+static GIVEN_UP: Mutex<Vec<GroupId>> = Mutex::new(Vec::new());
+static REFUSAL_TOLD_AT: Mutex<Option<Instant>> = Mutex::new(None);
 static EVER_FAILED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
@@ -37,9 +43,36 @@ thread_local! {
 }
 
 pub(crate) fn note_failure(handle: Handle) {
-    if let Some(call) = handle.call() {
+    if let Some(call) = handle.call().filter(|_| !is_given_up(handle.group)) {
         *FAILURE.lock() = Some((call, handle.group));
         EVER_FAILED.store(true, Relaxed);
+    }
+}
+
+fn is_given_up(group: &Group) -> bool {
+    GIVEN_UP.lock().contains(&group.id)
+}
+
+pub(crate) fn give_up(id: GroupId) {
+    GIVEN_UP.lock().push(id);
+    FAILURE.lock().take_if(|(_, group)| group.id == id);
+    fault::wake();
+}
+
+/// A timeout that the script asked for has run out. Gloo has closed the group for that, so the
+/// other ranks must hear of it before their calls fail, or the script goes on.
+pub(crate) fn announce_own_timeout(handle: Handle, waited: Duration) {
+    if let Some(call) = handle.call().filter(|_| !is_given_up(handle.group)) {
+        keeper::tell(&FromWorker::TimedOut { call, waited });
+        fault::await_until(ANNOUNCEMENT, || is_given_up(handle.group) || fault::is_open());
+    }
+}
+
+pub(crate) fn note_refusal() {
+    let mut told_at = REFUSAL_TOLD_AT.lock();
+    if told_at.is_none_or(|at| at.elapsed() >= REFUSAL_PACE) {
+        *told_at = Some(Instant::now());
+        keeper::tell(&FromWorker::Refused);
     }
 }
 
@@ -143,10 +176,13 @@ fn await_verdict(call: Call, group: &Group, text: &str, policy: Policy) -> bool 
     if policy.raises() {
         // An open fault is no answer: the group may be one that a handler has formed since.
         tell();
-        return fault::await_until(VERDICT, || group.is_cancelled());
+        fault::await_until(VERDICT, || group.is_cancelled() || is_given_up(group));
+        return group.is_cancelled();
     }
     if !fault::is_open() {
         tell();
     }
-    fault::await_until(if policy.intervenes() { VERDICT } else { OBSERVED }, fault::is_open)
+    let patience = if policy.intervenes() { VERDICT } else { OBSERVED };
+    fault::await_until(patience, || fault::is_open() || is_given_up(group));
+    fault::is_open()
 }

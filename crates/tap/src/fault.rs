@@ -70,7 +70,7 @@ impl State {
 }
 
 pub(crate) fn arm(keeper: &Keeper, notice: Notice) {
-    let (number, expected) = (notice.number, notice.expected);
+    let (number, expected, urgent) = (notice.number, notice.expected, notice.urgent);
     let mut state = STATE.lock();
     state.served.retain(|(_, served)| *served >= number);
     (state.notice, state.reformed, state.abandoned) = (Some(notice), false, false);
@@ -78,6 +78,9 @@ pub(crate) fn arm(keeper: &Keeper, notice: Notice) {
     drop(state);
     preemption::IS_FUTILE.store(keeper::policy().intervenes(), Relaxed);
     cancel(keeper, number);
+    if urgent && keeper::policy().raises() {
+        interrupt(keeper, number, vec![keeper.ring.issuer.load(Relaxed)]);
+    }
     commits::wake();
     keeper::tell(&FromWorker::Armed);
     if expected || !HAS_CALLBACKS.load(Relaxed) {

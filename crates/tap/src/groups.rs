@@ -58,6 +58,8 @@ pub(crate) struct Book {
     any_source: bool,
     pub first_timeout: Duration,
     pub timeout: Duration,
+    /// The script has chosen this timeout, and may catch it, so for receives it stays Gloo's.
+    pub leaves_receives: bool,
     /// More time for each call until the one with this ticket has ended.
     pub extension: (Duration, Option<u64>),
 }
@@ -91,8 +93,9 @@ impl Book {
         }
     }
 
-    pub fn limit(&self) -> Limit {
-        Some(self.timeout + self.extension.0).filter(|limit| !limit.is_zero())
+    pub fn limit(&self, op: Op) -> Limit {
+        let is_ours = op != Op::Recv || !self.leaves_receives;
+        Some(self.timeout + self.extension.0).filter(|limit| is_ours && !limit.is_zero())
     }
 }
 
@@ -132,6 +135,10 @@ impl Group {
 
     pub fn set_timeout(&self, timeout: Duration) {
         self.book.lock().timeout = timeout;
+    }
+
+    pub fn leave_receives_to_torch(&self, leaves: bool) {
+        self.book.lock().leaves_receives = leaves;
     }
 
     pub fn extend_timeout(&self, by: Duration) {

@@ -29,6 +29,7 @@ use std::path::Path;
 
 pub use gloo::exit::await_rest as await_gloo;
 pub use hook::{Hook, rebind_in_cpp_modules};
+pub use torch::store::is_waiting as waits_in_a_store;
 
 /// What the taps need from Python. None of it may wait for the GIL.
 pub trait Interpreter: Sync {
@@ -64,6 +65,8 @@ pub struct Attached {
 /// layout of torch's option structs has been checked.
 pub fn attach(folder: &Path, known_version: bool) -> Attached {
     let objects = elf::loaded().into_iter().filter(|object| object.is_in(folder));
+    // RCCL has the names of NCCL, and none of what the taps need from CUDA.
+    let objects = objects.filter(|object| !object.is_named("libtorch_hip"));
     let imports: Vec<_> = objects.flat_map(|object| object.imports()).collect();
     let backends = torch::attach(&imports, known_version);
     let gloo = hook::rebind(&imports, &gloo::hooks()).is_empty();

@@ -131,6 +131,7 @@ fn obey(keeper: &Keeper, order: ToWorker) {
         ToWorker::Fault(notice) => fault::arm(keeper, notice),
         ToWorker::Settled { number, clean } => fault::settle(keeper, number, clean),
         ToWorker::Checked { request, ticket } => crate::checks::answer(request, ticket),
+        ToWorker::GivenUp(group) => crate::errors::give_up(group),
         ToWorker::Abandon => fault::abandon(keeper),
         ToWorker::Look => keeper.python.post(Errand::Look),
         ToWorker::Counted { resolution, next } => commits::settle(resolution, next),

@@ -59,6 +59,14 @@ def watchable_classes() -> tuple[type, ...]:
     gloo, nccl, unknown = _native.attach(folder, version <= NEWEST)
     if unknown:
         warn_once(f"this torch uses NCCL functions that are not watched: {', '.join(unknown)}")
+    if torch.version.hip:
+        nccl = False
+        warn_once("ROCm is not supported, so collectives on GPUs run as on stock PyTorch")
+    if not (gloo or nccl):
+        warn_once(
+            f"rankwatch cannot hook into the libraries in {folder}, so collectives are not watched "
+            "and run as on stock PyTorch. Run `rankwatch doctor`."
+        )
     _locate_calls()
     return (gloo_classes() if gloo else ()) + (nccl_classes() if nccl else ())
 

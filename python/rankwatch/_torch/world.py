@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+from torch.distributed.constants import default_pg_timeout
+
 from .. import _native, _stacks
 from .._warn import warn_once
 from . import attach
@@ -22,10 +24,13 @@ class Watched:
     backend: Any
     timeout: timedelta
     on_gpu: bool
+    is_default: bool
 
     def apply_timeout(self) -> None:
         """Keeps torch's NCCL watchdog, which would abort the process, from ever timing out."""
         self.group.set_timeout(self.timeout)
+        is_chosen = not self.is_default and self.timeout != default_pg_timeout
+        self.group.leave_receives_to_torch(is_chosen and not self.on_gpu)
         if self.on_gpu:
             ours = _native.policy() != "observe" and not _native.is_blind()
             self.backend.options._timeout = NEVER if ours else self.timeout
@@ -65,11 +70,14 @@ class World:
                 key = f"{process_group.group_name} {kind}"
                 group = self.new_group(key, name, ranks, timeout, on_gpu)
                 if group.watch(backend):
-                    watched = Watched(group, backend, timeout, on_gpu)
+                    watched = Watched(group, backend, timeout, on_gpu, is_default=not name)
                     self.watched.setdefault(process_group, []).append(watched)
                     watched.apply_timeout()
                     continue
-            warn_once(f"rankwatch cannot watch {kind} here, so it runs as on stock PyTorch")
+            if kind != "FakeProcessGroup":  # It never communicates, so there is nothing to watch.
+                warn_once(
+                    f"rankwatch cannot watch {kind} here, so its groups run as on stock PyTorch"
+                )
 
     def all(self) -> list[Watched]:
         return [watched for group in list(self.watched.values()) for watched in group]

@@ -1,6 +1,7 @@
 //! Follows waits through groups to the ranks that wait for nobody.
 
-use crate::call::Spot;
+use crate::call::{GroupId, Route, Spot};
+use crate::cause::{Cause, Claim};
 use crate::picture::{Picture, Stance, Trait, Wait};
 use crate::ranks::{Cohorts, RankSet};
 
@@ -80,4 +81,17 @@ pub fn follow(picture: &Picture, start: &Wait) -> Chain {
         chain.late = if free.is_empty() || free == reached { by_call.minority() } else { free };
     }
     chain
+}
+
+/// The group of a call whose own timeout has run out, and who was late for it.
+pub fn of_own_timeout(picture: &Picture) -> Option<(GroupId, Claim)> {
+    let (wait, waited, rank) = picture.timed_out?;
+    let (chain, waiting) = (follow(picture, &wait), RankSet::one(rank));
+    let mut late = (chain.late | &chain.excused) - &waiting;
+    if late.is_empty() && wait.spot.lane.route != Route::All {
+        late = partners(picture, &wait);
+    }
+    let (call, culprits) = (picture.describe(wait.spot, wait.signature.op), late.clone());
+    let cause = Cause::Timeout { call, waiting, waited, late };
+    Some((wait.spot.lane.group, Claim { culprits, cause }))
 }

@@ -8,4 +8,5 @@ pub mod left;
 pub mod liveness;
 pub mod mismatch;
 pub mod origin;
+pub mod stall;
 pub mod taint;

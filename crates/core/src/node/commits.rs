@@ -114,6 +114,16 @@ impl Node {
         if spoiled { self.ask() } else { self.cast_if_due() }
     }
 
+    /// Its seal will never come.
+    pub(super) fn spoil_unsealed_commit(&mut self) {
+        if let Some(pending) =
+            self.commits.pending.as_mut().filter(|pending| pending.stage == Stage::Copying)
+        {
+            pending.stage = Stage::Spoiled;
+            self.ask();
+        }
+    }
+
     pub(super) fn hear_ballot(&mut self, from: Rank, ballot: Ballot) {
         self.commits.from_children.insert(from, ballot);
         self.cast_if_due();

@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::Time;
 use crate::call::{Call, GroupId};
 use crate::cause::{Cause, Claim};
+use crate::duration::spent;
 use crate::incident::Incident;
 use crate::judge::Case;
 use crate::mesh_message::{Alarm, Fate, FaultRuling, Message};
@@ -20,6 +21,9 @@ use super::{Action, Node};
 
 /// How long a call that the culprit has finished gets to finish here.
 const FINISHING: Duration = Duration::from_millis(40);
+
+/// A handler may try the old group a few times, as in nested `finally` blocks. A loop does more.
+const SPINS: u32 = 5;
 
 pub(super) struct Fault {
     pub alarm: Alarm,
@@ -37,6 +41,10 @@ pub(super) struct Fault {
     /// The worker has been told.
     pub told: bool,
     armed: bool,
+    held_gpu_memory: bool,
+    /// When the script first called a cancelled group again, and how often it has been seen to.
+    refusals: Option<(Time, u32)>,
+    spinning: bool,
     pub delivered: bool,
     pub callbacks_done: bool,
     pub reformed: bool,
@@ -84,6 +92,9 @@ impl Node {
             aftermath: None,
             told: false,
             armed: false,
+            held_gpu_memory: self.worker.holds_gpu_memory,
+            refusals: None,
+            spinning: false,
             delivered: false,
             callbacks_done: false,
             reformed: false,
@@ -117,9 +128,10 @@ impl Node {
             number: *number,
             kind: claim.cause.kind().to_owned(),
             culprits: claim.culprits.clone(),
-            headline: claim.headline(),
+            headline: claim.headline() + &claim.cause.in_torchs_words(),
             report: fault.alarm.file_name(),
             expected: self.is_stopping() && claim.cause.follows_from_a_stop(),
+            urgent: matches!(claim.cause, Cause::Stall { .. }),
             hurry: self.has_restarts_left(),
         };
         self.tell(ToWorker::Fault(notice));
@@ -163,6 +175,7 @@ impl Node {
             terms: &self.terms,
             world_size: self.world_size,
             expects_others: false,
+            stall_limits: Default::default(),
             question: Default::default(),
             picture: &picture,
             fault: None,
@@ -187,7 +200,20 @@ impl Node {
         }
     }
 
+    pub(super) fn note_refusal(&mut self) {
+        let Some(fault) = self.fault.as_mut().filter(|fault| !fault.reformed) else { return };
+        let (since, count) = fault.refusals.get_or_insert((self.now, 0));
+        *count += 1;
+        let spins = *count >= SPINS && spent(self.terms.grace, self.now.saturating_sub(*since));
+        if spins && !std::mem::replace(&mut fault.spinning, true) {
+            self.ask();
+        }
+    }
+
     pub(super) fn sighted(&mut self, sighting: Sighting) {
+        if sighting.gpu_is_busy {
+            self.worker.idle.note_work();
+        }
         self.worker.sighting = Some(sighting.clone());
         self.worker.sighted_at = Some(self.now);
         if let Some(fault) = self.fault.as_mut().filter(|it| it.told && it.sighting.is_none()) {
@@ -226,6 +252,8 @@ impl Node {
             (Trait::Armed, self.is_armed(fault)),
             (Trait::Witnessed, fault.sighting.is_some() && !awaits_nvml),
             (Trait::Reformed, fault.reformed),
+            (Trait::Spinning, fault.spinning && !fault.reformed),
+            (Trait::HeldGpuMemory, fault.held_gpu_memory),
         ];
         traits.extend(holds.into_iter().filter_map(|(it, holds)| holds.then_some(it)));
     }
@@ -270,6 +298,9 @@ impl Node {
                     page: announce && is_own,
                 });
             }
+        }
+        if ruling.grace_is_over {
+            self.ending_since = Some(fault.heard_at);
         }
         let was = std::mem::replace(&mut fault.fate, ruling.fate);
         match ruling.fate {

@@ -80,7 +80,9 @@ impl Node {
             Message::Goodbye => self.unlink(from, Lost::Goodbye),
             Message::Ballot(ballot) => self.hear_ballot(from, ballot),
             Message::Count(count) => self.accept(count),
-            Message::Restart { round, good } => self.hear_restart(from, round, good),
+            Message::Restart { round, good, spares_gpu_memory } => {
+                self.hear_restart(from, round, good, spares_gpu_memory)
+            }
             Message::Save(order) => self.begin_save(Some(from), order),
             Message::Saved { number, error } => self.end_save(Some(from), number, error),
             Message::Preempt => self.preempt(Some(from)),
@@ -186,6 +188,7 @@ impl Node {
             self.journal.excused_at = self.now;
         }
         self.follow_checks(&ruling.checked);
+        ruling.given_up.into_iter().for_each(|(group, claim)| self.give_up(group, claim));
         if let Some(warning) = ruling.warning
             && self.warned.insert(warning.key)
             && self.speaks()

@@ -11,7 +11,9 @@ mod gossip;
 mod restart;
 mod saves;
 mod scene;
+mod stalls;
 mod surveys;
+mod timeouts;
 mod worker;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -63,6 +65,10 @@ pub enum Event {
         silent: Duration,
         traced: bool,
     },
+    /// The answer to [`Action::MeasureActivity`]: whether anything has worked since the last.
+    Activity {
+        busy: bool,
+    },
     /// The answer to [`Action::Look`].
     Sighted(Sighting),
     /// The worker is dying. Its exit is known here, or later.
@@ -92,6 +98,8 @@ pub enum Action {
     Tell(ToWorker),
     /// Find out where the worker is, and answer with [`Event::Sighted`].
     Look,
+    /// See how much the worker and its descendants do, and answer with [`Event::Activity`].
+    MeasureActivity,
     /// SIGTERM to the worker.
     Terminate,
     /// SIGKILL to the worker and its descendants.
@@ -257,6 +265,7 @@ impl Node {
             Event::Heard(rank, message) => self.hear(rank, message),
             Event::Worker(message) => self.hear_worker(message),
             Event::Pulse { silent, traced } => self.feel_pulse(silent, traced),
+            Event::Activity { busy } => self.note_activity(busy),
             Event::Sighted(sighting) => self.sighted(sighting),
             Event::Dying { exit, out_of_memory } => self.worker_dies(exit, out_of_memory),
             Event::Reaped { exit, out_of_memory } => {
@@ -288,6 +297,7 @@ impl Node {
             self.run_surveys();
             self.save_if_due();
             self.sample_habit();
+            self.measure_activity_if_due();
             self.end_worker_if_due();
             self.finish_if_due();
         }

@@ -9,6 +9,7 @@ use crate::commit::Count;
 use crate::mesh_message::{Message, Ruling};
 use crate::picture::{Picture, Trait};
 use crate::ranks::{Rank, RankSet};
+use crate::stack::Stack;
 use crate::worker_message::{Commission, ToWorker};
 
 use super::{Action, Node};
@@ -29,12 +30,21 @@ pub(super) struct Restarts {
     behind: BTreeSet<Rank>,
     repeated: Option<(Failure, u32)>,
     incomplete_since: Option<Time>,
+    /// One of the restarts was made for that, and is not counted against the limit.
     spares_gpu_memory: bool,
+    /// The lines of the stalls so far.
+    pub stalls: Vec<Stack>,
+}
+
+impl Restarts {
+    fn used(&self) -> u32 {
+        self.round.saturating_sub(self.spares_gpu_memory.into())
+    }
 }
 
 impl Node {
     pub(super) fn has_restarts_left(&self) -> bool {
-        self.restarts.round < self.terms.restarts && self.terms.policy.intervenes()
+        self.restarts.used() < self.terms.restarts && self.terms.policy.intervenes()
     }
 
     pub(super) fn covers_all(&self, picture: &Picture) -> bool {
@@ -70,6 +80,13 @@ impl Node {
     /// the job restarts.
     pub(super) fn rule_on_sequel(&mut self, picture: &Picture, ruling: &mut Ruling) -> bool {
         let stopping = !picture.with(Trait::Stopping).is_empty();
+        if !stopping && self.covers_all(picture) && self.was_short_of_gpu_memory(picture, ruling) {
+            (self.restarts.spares_gpu_memory, ruling.over) = (true, false);
+            let remark = "The GPU ran out of memory while rankwatch held some for commits, so the \
+                          job restarts without that. This uses no restart.";
+            ruling.remark = Some(remark.to_owned());
+            return true;
+        }
         let failure = ruling.fault.as_mut().filter(|_| !stopping && self.terms.restarts > 0);
         let failure = failure.and_then(|it| Some((&it.alarm.claim, it.incident.as_mut()?)));
         let wants_restart = failure.is_some() && self.has_restarts_left();
@@ -87,12 +104,22 @@ impl Node {
         if let Some((claim, incident)) = failure {
             let repeats = self.repeats_of(claim, picture);
             let remark = match &repeats {
+                _ if wants_restart && !picture.with(Trait::Unfixable).is_empty() => {
+                    "The job is not restarted: this error would come back.".to_owned()
+                }
+                Some(((Cause::NonFinite { .. }, ..), MOST_REPEATS..)) if wants_restart => format!(
+                    "The job is not restarted again: the step after the same commit was not \
+                     finite {MOST_REPEATS} times in a row."
+                ),
                 Some(((_, calls, _), MOST_REPEATS..)) if wants_restart => format!(
                     "The job is not restarted again: the same exception came after the same \
                      number of collectives ({calls}) {MOST_REPEATS} times in a row."
                 ),
                 _ if wants_restart => {
                     (self.restarts.repeated, ruling.over) = (repeats, false);
+                    if let Cause::Stall { place, .. } = &claim.cause {
+                        self.restarts.stalls.push(place.clone());
+                    }
                     return true;
                 }
                 _ => format!("No restart is left of the {} allowed.", self.terms.restarts),
@@ -111,16 +138,28 @@ impl Node {
         self.joined && !unknown.is_empty() && self.since(since) < patience
     }
 
-    /// The failure, if it is an exception, and how often in a row it has happened.
+    fn was_short_of_gpu_memory(&self, picture: &Picture, ruling: &Ruling) -> bool {
+        let claims = ruling.fault.iter().map(|fault| &fault.alarm.claim);
+        let may_restart = self.terms.policy.intervenes() && !self.terms.sidecar;
+        may_restart
+            && !self.restarts.spares_gpu_memory
+            && !picture.with(Trait::HeldGpuMemory).is_empty()
+            && claims.chain(&picture.claims).any(|claim| claim.cause.is_gpu_out_of_memory())
+    }
+
+    /// The failure, if the script itself brings it about, and how often in a row it has happened.
     fn repeats_of(&self, claim: &Claim, picture: &Picture) -> Option<(Failure, u32)> {
-        let (Cause::Exception(raised), Some(culprit)) = (&claim.cause, claim.culprits.first())
-        else {
-            return None;
+        let calls = match (&claim.cause, claim.culprits.first()) {
+            (Cause::Exception(_), Some(culprit)) => picture.collectives_of(culprit),
+            (Cause::NonFinite { .. }, _) => 0,
+            _ => return None,
         };
-        let calls = picture.collectives_of(culprit);
         let failure = (claim.cause.clone(), calls, self.commits.counted);
         let before = self.restarts.repeated.as_ref().filter(|((cause, calls, counted), _)| {
-            let same_text = matches!(cause, Cause::Exception(it) if it.text == raised.text);
+            let same_text = match (cause, &claim.cause) {
+                (Cause::Exception(then), Cause::Exception(now)) => then.text == now.text,
+                _ => true,
+            };
             same_text
                 && cause.same_reason(&failure.0)
                 && (*calls, *counted) == (failure.1, failure.2)
@@ -130,7 +169,8 @@ impl Node {
 
     pub(super) fn news_of_restart(&self) -> Option<Message> {
         let (round, good) = (self.restarts.round, self.commits.good.map(|(count, _)| count));
-        (round > 0).then_some(Message::Restart { round, good })
+        let spares_gpu_memory = self.restarts.spares_gpu_memory;
+        (round > 0).then_some(Message::Restart { round, good, spares_gpu_memory })
     }
 
     /// Holds a new link's messages back until it has named its round.
@@ -144,9 +184,16 @@ impl Node {
         self.restarts.behind.contains(&from) && !message.outlasts_a_restart()
     }
 
-    pub(super) fn hear_restart(&mut self, from: Rank, round: u32, good: Option<Count>) {
+    pub(super) fn hear_restart(
+        &mut self,
+        from: Rank,
+        round: u32,
+        good: Option<Count>,
+        spares_gpu_memory: bool,
+    ) {
         if round > self.restarts.round && self.worker.reaped_at.is_some() {
             good.into_iter().for_each(|count| self.accept(count));
+            self.restarts.spares_gpu_memory = spares_gpu_memory;
             self.restart();
         }
         if round == self.restarts.round {
@@ -166,10 +213,11 @@ impl Node {
     }
 
     fn announce_restart(&mut self) {
-        if !self.speaks() {
+        let is_free = self.restarts.spares_gpu_memory && self.warned.insert("spared".to_owned());
+        if is_free || !self.speaks() {
             return;
         }
-        let (round, allowed) = (self.restarts.round, self.terms.restarts);
+        let (round, allowed) = (self.restarts.used(), self.terms.restarts);
         let from = if self.commits.good.is_some() { ", from the last commit" } else { "" };
         self.actions.push(Action::Say(format!("restart {round} of {allowed}{from}")));
         if !self.commits.in_use && self.warned.insert("no State".to_owned()) {

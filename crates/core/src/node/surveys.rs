@@ -246,6 +246,7 @@ impl Node {
             covered: me.clone(),
             backend_error: self.worker.backend_error.clone(),
             commits: self.draw_commits(),
+            timed_out: self.worker.own_timeouts.draw(self.me.rank),
             ..Picture::default()
         };
         if let Some(percent) = self.habit.percent().filter(|_| survey.question.status) {
@@ -277,6 +278,9 @@ impl Node {
             traits.extend(fresh.filter(|it| it.alone).map(|_| Trait::Alone));
             traits.extend(self.foreign_library(&moment, fresh).map(|_| Trait::Foreign));
         }
+        if self.fault.is_none() {
+            picture.idleness = self.draw_idleness(fresh, &mut traits);
+        }
         traits.into_iter().for_each(|found| picture.traits.add(found, &me));
         picture
     }
@@ -287,6 +291,7 @@ impl Node {
             terms: &self.terms,
             world_size: self.world_size,
             expects_others: self.expects_others(),
+            stall_limits: self.stall_limits(),
             question,
             picture,
             fault: self.fault.as_ref().map(|fault| OpenCase {

@@ -8,12 +8,14 @@ use crate::call::{Lane, Op, Progress, Route, SiteId};
 use crate::cause::{Cause, Claim, Exit, Raised};
 use crate::duration::{Limit, spent};
 use crate::formations::Formations;
+use crate::idle::IdleWatch;
 use crate::picture::Trait;
 use crate::ranks::RankSet;
 use crate::stack::{Sighting, Stack};
 use crate::worker_message::{FaultNumber, FromWorker};
 
 use super::Node;
+use super::timeouts::OwnTimeouts;
 
 /// A heartbeat that is this late counts as stopped.
 const STOPPED: Duration = Duration::from_millis(500);
@@ -31,8 +33,8 @@ const TOGETHER: Duration = Duration::from_secs(2);
 pub(super) struct Phase {
     id: u64,
     pub name: String,
-    entered_at: Time,
-    timeout: Option<Limit>,
+    pub entered_at: Time,
+    pub timeout: Option<Limit>,
 }
 
 #[derive(Default)]
@@ -43,10 +45,13 @@ pub(super) struct Worker {
     pub in_flight: Option<(u64, Raised)>,
     /// Innermost last.
     pub phases: Vec<Phase>,
-    debugging: bool,
-    traced: bool,
-    stopped: bool,
+    pub debugging: bool,
+    pub traced: bool,
+    pub stopped: bool,
     pub frozen: bool,
+    unfixable: bool,
+    pub own_timeouts: OwnTimeouts,
+    pub idle: IdleWatch,
     pub holds_gpu_memory: bool,
     pub exiting: bool,
     failing: bool,
@@ -69,7 +74,8 @@ pub(super) struct Worker {
 
 impl Node {
     pub(super) fn hear_worker(&mut self, message: FromWorker) {
-        if matches!(&message, FromWorker::BackendError { call, .. } if self.is_cancelled(call)) {
+        if matches!(&message, FromWorker::BackendError { call, .. } if self.is_cancelled(call) || self.journal.is_given_up(call))
+        {
             return;
         }
         let worker = &mut self.worker;
@@ -117,6 +123,12 @@ impl Node {
                 self.journal.note_failure(call);
                 self.ask();
             }
+            FromWorker::TimedOut { call, waited } => {
+                worker.own_timeouts.note(call, waited);
+                self.ask();
+            }
+            FromWorker::Refused => self.note_refusal(),
+            FromWorker::Unfixable => worker.unfixable = true,
             FromWorker::StateMade => self.commits.in_use = true,
             FromWorker::Commit(commit) => self.hear_commit(commit),
             FromWorker::AwaitsCommit(waits) => self.hear_commit_wait(waits),
@@ -171,6 +183,9 @@ impl Node {
     }
 
     fn worker_fails(&mut self, number: FaultNumber, cause: Cause) {
+        if matches!(cause, Cause::NonFinite { .. }) {
+            self.spoil_unsealed_commit();
+        }
         // A sidecar gets none of the job's signals, and only sees what they do.
         if self.terms.sidecar && self.fault.is_none() && cause.is_a_stop() {
             self.worker.told_to_stop_at = Some(self.now);
@@ -194,7 +209,11 @@ impl Node {
         let (now, in_fault) = (self.now, self.fault.is_some());
         let due = self.worker.held.take_if(|(at, ..)| *at <= now || in_fault);
         let Some((_, number, cause)) = due else { return };
-        let claim = Claim { culprits: RankSet::one(self.me.rank), cause: cause.clone() };
+        // A collective carries a NaN to all ranks, so finding one proves nothing of its source.
+        let is_found_only = matches!(cause, Cause::NonFinite { .. }) && self.world_size > 1;
+        let culprits = if is_found_only { RankSet::default() } else { RankSet::one(self.me.rank) };
+        let claim = self.worker.own_timeouts.behind(&cause);
+        let claim = claim.unwrap_or(Claim { culprits, cause: cause.clone() });
         self.raise(number, claim, None);
         let cancelled = self.journal.unfinished().any(|open| open.status.cancelled);
         let Some(fault) = self.fault.as_mut().filter(|fault| fault.alarm.number == number) else {
@@ -248,6 +267,7 @@ impl Node {
             (Trait::Stopping, self.is_stopping()),
             (Trait::Excused, alive && (worker.debugging || worker.traced || phase == Some(true))),
             (Trait::Overran, phase == Some(false)),
+            (Trait::Unfixable, worker.unfixable),
         ];
         traits.into_iter().filter_map(|(it, holds)| holds.then_some(it)).collect()
     }

@@ -26,6 +26,7 @@ use rankwatch_core::stack::Sighting;
 use rankwatch_core::status::Status;
 use rankwatch_core::worker_message::{FromWorker, ToWorker};
 
+use crate::activity::Activity;
 use crate::clock::{self, Clock};
 use crate::memory::Memory;
 use crate::mesh::Mesh;
@@ -86,6 +87,7 @@ pub struct Keeper {
     /// Since when the worker owes a sighting.
     looking_since: Option<Time>,
     spying: bool,
+    activity: Activity,
 }
 
 impl Keeper {
@@ -152,6 +154,7 @@ impl Keeper {
             launcher,
             looking_since: None,
             spying: false,
+            activity: Activity::default(),
         };
         match adopted {
             Some(pid) => keeper.release_worker(Pid::from_raw(pid)),
@@ -277,7 +280,7 @@ impl Keeper {
             FromWorker::Misfit(why) => self.replace_misfit(&why),
             FromWorker::Sighted(sighting) => {
                 self.looking_since = None;
-                if stacks::waits_for_a_loader(&sighting.stack) && self.may_spy() {
+                if stacks::waits_for_a_loader(&sighting) && self.may_spy() {
                     let pid = self.worker.pid;
                     self.in_background(move || {
                         Some(WorkerNews::Sighted(stacks::with_loaders(pid, sighting)))
@@ -354,6 +357,10 @@ impl Keeper {
                 self.looking_since.get_or_insert(self.now);
                 self.worker.tell(&ToWorker::Look);
                 self.look_from_outside_if_due();
+            }
+            Action::MeasureActivity => {
+                let busy = self.worker.unreaped().is_none_or(|pid| self.activity.measure(pid));
+                self.node.handle(Event::Activity { busy });
             }
             Action::Terminate => self.worker.signal(libc::SIGTERM),
             Action::Kill => self.kill_worker(),

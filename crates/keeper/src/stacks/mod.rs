@@ -12,7 +12,7 @@ use std::fs::File;
 use std::time::Duration;
 
 use nix::unistd::Pid;
-use rankwatch_core::stack::{Sighting, Stack};
+use rankwatch_core::stack::Sighting;
 
 use crate::procfs;
 
@@ -31,15 +31,16 @@ pub fn after_death(thread: u64, dump: &File) -> Sighting {
     Sighting { stack: dump::of_crash(thread, dump).unwrap_or_default(), ..Sighting::default() }
 }
 
-pub fn waits_for_a_loader(stack: &Stack) -> bool {
+pub fn waits_for_a_loader(sighting: &Sighting) -> bool {
+    let stack = &sighting.stack;
     let in_loader =
         stack.iter().any(|frame| frame.file.ends_with("torch/utils/data/dataloader.py"));
-    in_loader && stack.iter().any(|frame| frame.function == "_get_data")
+    sighting.prefetches || (in_loader && stack.iter().any(|frame| frame.function == "_get_data"))
 }
 
 /// Adds the stacks of the data-loader workers that are busy, if the rank waits for one.
 pub fn with_loaders(pid: Pid, mut sighting: Sighting) -> Sighting {
-    if waits_for_a_loader(&sighting.stack) {
+    if waits_for_a_loader(&sighting) {
         let stacks = procfs::descendants(pid, |_| false)
             .into_iter()
             .filter_map(|child| spy::stack(child, 0));

@@ -10,7 +10,7 @@ pub mod exit;
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rankwatch_core::call::{Op, Progress};
@@ -108,30 +108,46 @@ fn wait(
     let transfer = || has_buffers().then(|| BUFFERS.lock().get(&buffer).copied()).flatten();
     let collective = RUNNING.get();
     let Some(handle) = collective.or_else(transfer) else { return real(timeout) };
-    let is_groups = timeout == UNSET
-        || collective.is_some() && {
-            let (book, timeout) = (handle.group.book.lock(), Duration::from_millis(timeout as u64));
-            timeout == book.timeout || timeout == book.first_timeout
-        };
-    if collective.is_none() && is_groups {
+    let book = handle.group.book.lock();
+    let limit = u64::try_from(timeout).map_or(book.timeout, Duration::from_millis);
+    // Whether the timeout is the group's, which rankwatch enforces, or one that the script asked for.
+    let is_groups = match collective {
+        Some(_) => timeout == UNSET || limit == book.timeout || limit == book.first_timeout,
+        None => timeout == UNSET && !(direction == Direction::Recv && book.leaves_receives),
+    };
+    drop(book);
+    if collective.is_none() && timeout == UNSET {
         handle.advance(Progress::Running);
-        handle.set_blocked(true);
+        handle.set_blocked(is_groups);
     }
-
+    let began = (!is_groups).then(Instant::now);
     WAITERS.lock().push(Waiter { buffer, direction, handle });
     let returned = Cell::new(false);
     let _leave = Finally(|| {
         WAITERS.lock().retain(|it| (it.buffer, it.direction) != (buffer, direction));
-        match (returned.get(), collective) {
-            (true, _) | (_, Some(_)) => {}
-            (false, None) if is_groups => handle.fail(),
-            (false, None) => {
+        if returned.get() {
+            return;
+        }
+        let waited = began.map(|began| began.elapsed());
+        let timed_out = waited.filter(|waited| *waited >= limit && !handle.group.is_cancelled());
+        if let Some(waited) = timed_out {
+            errors::announce_own_timeout(handle, waited);
+        }
+        match collective {
+            Some(_) => {}
+            None if timed_out.is_some() => handle.advance(Progress::Failed),
+            None if timeout == UNSET => handle.fail(),
+            None => {
                 errors::note_timed_wait_failure();
                 handle.advance(Progress::Failed);
             }
         }
     });
-    let timeout = if is_groups && keeper::policy().intervenes() { TEN_YEARS } else { timeout };
+    let timeout = match is_groups {
+        true if keeper::policy().intervenes() => TEN_YEARS,
+        true => timeout,
+        false => limit.as_millis() as Millis,
+    };
     let mut completed = !handle.group.is_cancelled() && real(timeout);
     while !completed && handle.group.is_cancelled() {
         completed = event_loop::hurry_during(|| real(0));

@@ -3,7 +3,7 @@
 mod arguments;
 pub mod backend;
 pub mod lazy;
-mod store;
+pub mod store;
 
 pub use arguments::throw;
 

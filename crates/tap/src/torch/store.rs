@@ -7,11 +7,34 @@ use std::ffi::c_int;
 use std::time::{Duration, Instant};
 
 use libc::{nfds_t, pollfd};
+use parking_lot::Mutex;
 
-use crate::calls;
 use crate::hook::Hook;
+use crate::{calls, keeper, threads};
 
 const SLICE_MS: c_int = 4;
+
+/// The threads that wait in a store for the script itself.
+static WAITERS: Mutex<Vec<u64>> = Mutex::new(Vec::new());
+
+pub fn is_waiting(thread: u64) -> bool {
+    WAITERS.lock().contains(&thread)
+}
+
+fn as_a_waiter(wait: impl FnOnce() -> c_int) -> c_int {
+    // In a forked child, the lock may be held by a thread that is not there.
+    if keeper::get().is_none() {
+        return wait();
+    }
+    WAITERS.lock().push(threads::current());
+    let ready = wait();
+    // SAFETY: this thread's `errno`, which waiting for the lock could change.
+    let errno = unsafe { &mut *libc::__errno_location() };
+    let error = *errno;
+    WAITERS.lock().retain(|thread| *thread != threads::current());
+    *errno = error;
+    ready
+}
 
 pub fn hooks() -> Vec<Hook> {
     vec![hook!("poll", |real, sockets: *mut pollfd, count: nfds_t, timeout: c_int| -> c_int {
@@ -19,7 +42,10 @@ pub fn hooks() -> Vec<Hook> {
         let is_a_wait =
             || count == 1 && timeout > 0 && unsafe { (*sockets).events } == libc::POLLIN;
         let Some(active) = calls::current().filter(|_| is_a_wait()) else {
-            return real(sockets, count, timeout);
+            if !is_a_wait() {
+                return real(sockets, count, timeout);
+            }
+            return as_a_waiter(|| real(sockets, count, timeout));
         };
         let deadline = Instant::now() + Duration::from_millis(timeout as u64);
         loop {

@@ -1,0 +1,86 @@
+//! Notices that this rank does nothing at all. The judge finds whether that is true of every rank.
+
+use std::time::Duration;
+
+use crate::duration::{Limit, spent};
+use crate::idle::{Idleness, StallLimits};
+use crate::picture::Trait;
+use crate::stack::Sighting;
+
+use super::{Action, Node};
+
+/// torch's, for a job that has no group to take a timeout from.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1800);
+/// A phase that has worked past its timeout is not stuck the moment that it sleeps.
+const IDLE_IN_A_PHASE: Duration = Duration::from_secs(30);
+
+impl Node {
+    pub(super) fn measure_activity_if_due(&mut self) {
+        let call = self.journal.recent().next().map_or(0, |call| call.ticket);
+        let phase = self.worker.phases.last().map(|phase| phase.entered_at);
+        let is_watched = self.fault.is_none() && self.worker.exit.is_none();
+        if is_watched && self.worker.idle.is_due(self.now, (call, self.commits.counted, phase)) {
+            self.actions.push(Action::MeasureActivity);
+        }
+    }
+
+    pub(super) fn note_activity(&mut self, busy: bool) {
+        let busy = busy || self.journal.gpu_wait.is_some() || self.worker.stopped;
+        self.worker.idle.note(self.now, busy);
+        let Some(Idleness { shortest, overrun }) = self.idleness() else { return };
+        let is_late = spent(self.terms.warn_after, shortest) || spent(self.idle_limit(), shortest);
+        if (is_late || overrun > 0) && !self.is_exempt() {
+            self.ask();
+        }
+    }
+
+    fn phase_limit(&self) -> Option<(Limit, Duration)> {
+        let mut phases = self.worker.phases.iter().rev();
+        phases.find_map(|phase| Some((phase.timeout?, self.since(phase.entered_at))))
+    }
+
+    fn is_exempt(&self) -> bool {
+        self.worker.debugging || self.worker.traced || matches!(self.phase_limit(), Some((None, _)))
+    }
+
+    fn idleness(&self) -> Option<Idleness> {
+        let shortest = self.worker.idle.idle_for().filter(|_| self.worker.exit.is_none())?;
+        let overrun = match self.phase_limit() {
+            Some((Some(limit), lasted)) if shortest >= limit.min(IDLE_IN_A_PHASE) => {
+                lasted.div_duration_f64(limit.max(Duration::from_millis(1))) as u32
+            }
+            _ => 0,
+        };
+        Some(Idleness { shortest, overrun })
+    }
+
+    /// Unless the user has set a limit, only a job that loses little by a restart has one.
+    fn idle_limit(&self) -> Limit {
+        let groups_own = || {
+            let mut calls = self.journal.recent();
+            let is_default =
+                |lane| self.journal.group(lane).is_some_and(|group| group.name.is_empty());
+            calls
+                .find(|call| is_default(call.spot.lane))
+                .map_or(Some(DEFAULT_TIMEOUT), |call| call.limit)
+        };
+        let can_resume = self.commits.good.is_some() && self.has_restarts_left();
+        self.terms.timeout.unwrap_or_else(|| can_resume.then(groups_own).flatten())
+    }
+
+    pub(super) fn stall_limits(&self) -> StallLimits {
+        StallLimits { idle: self.idle_limit(), earlier: self.restarts.stalls.clone() }
+    }
+
+    pub(super) fn draw_idleness(
+        &self,
+        fresh: Option<&Sighting>,
+        traits: &mut Vec<Trait>,
+    ) -> Option<Idleness> {
+        let idleness =
+            self.idleness().filter(|_| fresh.is_none_or(|sighting| !sighting.gpu_is_busy))?;
+        traits.push(Trait::Idle);
+        traits.extend(self.is_exempt().then_some(Trait::Exempt));
+        Some(idleness)
+    }
+}
