@@ -5,23 +5,35 @@ use std::hash::Hasher;
 use std::path::Path;
 use std::{fs, io};
 
+/// Where the types are that one keeper sends to another: the messages, and what the keeper itself
+/// puts around them. Relative to this crate.
+const SOURCES: [&str; 2] = ["src", "../keeper/src/mesh"];
+
 fn hash(path: &Path, hasher: &mut impl Hasher) -> io::Result<()> {
     if path.is_dir() {
         let entries = fs::read_dir(path)?.map(|entry| Ok(entry?.path()));
         let mut paths = entries.collect::<io::Result<Vec<_>>>()?;
         paths.sort();
         paths.iter().try_for_each(|path| hash(path, hasher))?;
-    } else if path.extension().is_some_and(|it| it == "rs") {
+    } else if path.extension().is_some_and(|extension| extension == "rs") {
         hasher.write(&fs::read(path)?);
     }
     Ok(())
 }
 
-fn main() -> io::Result<()> {
+pub fn dialect(this_crate: &Path) -> io::Result<String> {
     let mut hasher = rustc_hash::FxHasher::default();
     hasher.write(env!("CARGO_PKG_VERSION").as_bytes());
-    hash(Path::new("src"), &mut hasher)?;
-    println!("cargo::rerun-if-changed=src");
-    println!("cargo::rustc-env=RANKWATCH_DIALECT={:016x}", hasher.finish());
+    for folder in SOURCES {
+        hash(&this_crate.join(folder).canonicalize()?, &mut hasher)?;
+    }
+    Ok(format!("{:016x}", hasher.finish()))
+}
+
+fn main() -> io::Result<()> {
+    for folder in SOURCES {
+        println!("cargo::rerun-if-changed={folder}");
+    }
+    println!("cargo::rustc-env=RANKWATCH_DIALECT={}", dialect(Path::new("."))?);
     Ok(())
 }
