@@ -22,7 +22,7 @@ pub enum Standing {
     /// The card is from the store, where it may be left from an earlier attempt.
     Untried,
     Linked,
-    /// Its keeper is proven to have gone.
+    /// Its keeper is proven to have gone, or has left more unconfirmed than can be kept.
     Gone,
 }
 

@@ -283,12 +283,28 @@ impl Mesh {
         for rank in to {
             let link = self.links.get_mut(rank).filter(|link| link.standing == Standing::Linked);
             let Some(Link { session, open, .. }) = link else { continue };
-            let stamp = if fleeting { session.unnumbered() } else { session.keep(frame.clone()) };
+            let stamp =
+                if fleeting { Some(session.unnumbered()) } else { session.keep(frame.clone()) };
+            let Some(stamp) = stamp else {
+                self.give_up(*rank);
+                continue;
+            };
             if let Some((_, connection)) = open.last().and_then(|it| self.connections.get_mut(it))
                 && !(fleeting && connection.is_congested())
             {
                 connection.send(stamp, &frame);
             }
+        }
+    }
+
+    /// Ends a link whose other end has confirmed nothing for too long. That proves no death, so both
+    /// nodes only see a link that stays silent, and go by the others.
+    fn give_up(&mut self, rank: Rank) {
+        let roles = [Role::Called(rank), Role::Caller(rank)];
+        self.connections.retain(|_, (role, _)| !roles.contains(role));
+        if let Some(link) = self.links.get_mut(&rank) {
+            *link = Link::new(link.card.clone());
+            link.standing = Standing::Gone;
         }
     }
 

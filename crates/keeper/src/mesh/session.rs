@@ -1,16 +1,16 @@
 //! Makes one ordered stream of messages out of the connections that a link has in its life.
 //!
 //! A message is kept until the other end has confirmed it, and a new connection starts with all
-//! that are kept. So a broken connection loses nothing and repeats nothing.
+//! that are kept. So a broken connection loses nothing and repeats nothing. A stream never has
+//! a gap: one that has no room for another message ends there.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
 
-/// Past this many unconfirmed bytes the oldest messages are given up. The node copes with that as
-/// with a keeper that was away: it asks again.
-const MOST_KEPT: usize = 4 << 20;
+/// The most unconfirmed bytes. The largest frame fits, and all of it fits a connection's outbox.
+pub const MOST_KEPT: usize = 96 << 20;
 /// What keeping a message costs besides its bytes.
 const OVERHEAD: usize = 64;
 
@@ -36,13 +36,15 @@ impl Session {
         Stamp { number: None, confirmed: self.received }
     }
 
-    /// Numbers a message and keeps it.
-    pub fn keep(&mut self, frame: Rc<[u8]>) -> Stamp {
-        self.forget_while(|_, bytes| bytes > MOST_KEPT);
+    /// Numbers a message and keeps it. After `None`, for no room, nothing more may be sent.
+    pub fn keep(&mut self, frame: Rc<[u8]>) -> Option<Stamp> {
+        if self.kept_bytes + frame.len() + OVERHEAD > MOST_KEPT {
+            return None;
+        }
         self.sent += 1;
         self.kept_bytes += frame.len() + OVERHEAD;
         self.kept.push_back((self.sent, frame));
-        Stamp { number: Some(self.sent), ..self.unnumbered() }
+        Some(Stamp { number: Some(self.sent), ..self.unnumbered() })
     }
 
     pub fn unconfirmed(&self) -> impl Iterator<Item = (Stamp, &[u8])> {
@@ -52,20 +54,16 @@ impl Session {
 
     /// Whether the message with this stamp is new.
     pub fn receive(&mut self, stamp: Stamp) -> bool {
-        self.forget_while(|number, _| number <= stamp.confirmed);
-        let Some(number) = stamp.number else { return true };
-        let new = number > self.received;
-        self.received = self.received.max(number);
-        new
-    }
-
-    fn forget_while(&mut self, test: impl Fn(u64, usize) -> bool) {
         while let Some((number, frame)) = self.kept.front()
-            && test(*number, self.kept_bytes)
+            && *number <= stamp.confirmed
         {
             self.kept_bytes -= frame.len() + OVERHEAD;
             self.kept.pop_front();
         }
+        let Some(number) = stamp.number else { return true };
+        let new = number > self.received;
+        self.received = self.received.max(number);
+        new
     }
 }
 
@@ -74,12 +72,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_link_that_never_confirms_costs_bounded_memory() {
+    fn all_is_kept_until_it_is_confirmed_in_bounded_memory() {
         let (mut sender, mut receiver) = (Session::default(), Session::default());
-        for _ in 0..10_000 {
-            sender.keep(Rc::new([0; 1000]));
-        }
-        assert!(sender.unconfirmed().count() * 1000 <= MOST_KEPT);
+        let frame: Rc<[u8]> = Rc::new([0; 1000]);
+        let taken = (0..1_000_000).map_while(|_| sender.keep(frame.clone())).count();
+        assert!((64 << 20..=MOST_KEPT).contains(&(taken * frame.len())));
+        assert_eq!(sender.unconfirmed().count(), taken);
         assert!(sender.unconfirmed().all(|(stamp, _)| receiver.receive(stamp)));
         assert!(!sender.unconfirmed().any(|(stamp, _)| receiver.receive(stamp)));
         sender.receive(receiver.unnumbered());

@@ -281,3 +281,39 @@ fn a_message_larger_than_a_turn_arrives() {
         matches!(&b.events[1], Event::Heard(0, Message::Terms(it)) if it.job.len() == 1_500_000)
     );
 }
+
+#[test]
+fn megabytes_that_were_sent_into_a_broken_connection_all_arrive() {
+    let (mut a, mut b) = pair();
+    for (_, connection) in a.mesh.connections.values() {
+        connection.socket.shutdown(Shutdown::Both).unwrap();
+    }
+    a.say(1);
+    let session = &mut a.mesh.links.get_mut(&1).unwrap().session;
+    let terms = rankwatch_core::terms::Terms { job: "x".repeat(4_300_000), ..Default::default() };
+    session.keep(wire::encode(&Message::Terms(terms)).unwrap().into()).unwrap();
+    a.say(2);
+    until([&mut a, &mut b], |[_, b]| b.heard().contains(&2));
+    assert_eq!((b.heard(), b.events.len()), (vec![1, 2], 4));
+}
+
+#[test]
+fn a_link_with_no_more_room_falls_silent_and_is_taken_for_no_death() {
+    let (mut a, mut b) = pair();
+    let session = &mut a.mesh.links.get_mut(&1).unwrap().session;
+    for frame in [vec![0; 1 << 20], Vec::new()].map(Rc::<[u8]>::from) {
+        while session.keep(frame.clone()).is_some() {}
+    }
+    a.say(1);
+    assert_eq!(a.mesh.links[&1].session.unconfirmed().count(), 0);
+    let tokens = a.mesh.last_token;
+    while a.mesh.last_token < tokens + 10 {
+        for keeper in [&mut a, &mut b] {
+            keeper.now += Duration::from_millis(20);
+            keeper.say(2);
+            keeper.turn();
+        }
+    }
+    assert!(a.heard().is_empty() && b.heard().is_empty());
+    assert_eq!((a.linkings(), b.linkings()), ((1, 0), (1, 0)));
+}
