@@ -110,7 +110,22 @@ def _as_noted(batch: Batch) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _recording(reads: set[str]) -> Iterator[None]:
+    """A copy of the whole environment does not count, or every restart would be cold."""
     environ: Any = type(os.environ)
+    real_getitem, real_iter = environ.__getitem__, environ.__iter__
+    #: The names that a copy has listed and is yet to read, the next one last.
+    to_copy: list[str | bytes] = []
+
+    def iterate(self: Any) -> Any:
+        to_copy[:] = reversed(list(real_iter(self)))
+        return real_iter(self)
+
+    def getitem(self: Any, key: str | bytes) -> Any:
+        if to_copy[-1:] == [key]:
+            to_copy.pop()
+        elif isinstance(key, (str, bytes)):
+            reads.add(os.fsdecode(key))
+        return real_getitem(self, key)
 
     def recorded(method: Any) -> Any:
         def read(self: Any, key: str | bytes, *args: Any, **kwargs: Any) -> Any:
@@ -120,9 +135,11 @@ def _recording(reads: set[str]) -> Iterator[None]:
         return read
 
     environ.get, environ.__contains__ = recorded(environ.get), recorded(environ.__contains__)
+    environ.__getitem__, environ.__iter__ = getitem, iterate
     try:
         yield
     finally:
+        environ.__getitem__, environ.__iter__ = real_getitem, real_iter
         del environ.get, environ.__contains__
 
 
