@@ -49,4 +49,5 @@ def test_a_command_that_fails_gives_a_warning(run):
 
     job = run("raise ValueError", "--on-incident=./missing", prelude="", ranks=1)
     assert job.said("is not a program that can be run")
+    assert job.said("cannot start ./missing")
     assert job.incident["kind"] == "exception"

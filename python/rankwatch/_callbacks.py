@@ -1,7 +1,6 @@
 """Runs the ``on_fault`` callbacks."""
 
 import signal
-import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from . import _native
+from ._warn import say
 
 if TYPE_CHECKING:
     from ._fault import Fault
@@ -46,5 +46,4 @@ def _call(callback: Callable[["Fault"], object]) -> None:
 
         callback(Fault())
     except BaseException:
-        print(f"rankwatch: warning: the callback {callback!r} failed:", file=sys.stderr)
-        traceback.print_exc()
+        say(f"warning: the callback {callback!r} failed:\n{traceback.format_exc().rstrip()}")

@@ -49,5 +49,7 @@ def _import_torch() -> None:
 
 
 def fail(message: str) -> "NoReturn":
-    print(f"rankwatch: error: {message}", file=sys.stderr)
+    from ._warn import say
+
+    say(f"error: {message}")
     sys.exit(2)

@@ -1,6 +1,7 @@
 """Reports an uncaught exception at once, and winds down as Python exits."""
 
 import atexit
+import os
 import sys
 import threading
 from importlib import import_module
@@ -35,6 +36,14 @@ def install() -> None:
         global _status
         _status = status & 0xFF if isinstance(status, int) else int(status is not None)
         real(status)
+
+    @wrap(os, "_exit")
+    def exit_at_once(real: Any, status: int) -> None:
+        try:
+            # A sidecar may miss the status, and takes an end with no word for a kill.
+            _native.tell_exiting(bool(status & 0xFF))
+        finally:
+            real(status)
 
     threading._register_atexit(_after_the_script)  # type: ignore[attr-defined]
     atexit.register(wind_down)

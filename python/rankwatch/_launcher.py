@@ -13,6 +13,7 @@ from ._cli import PACKAGE, fail
 from ._keepers import Keepers
 from ._native import PREEMPTED
 from ._relay import relaying
+from ._warn import mask
 
 HOLD = "_RANKWATCH_HOLD"
 #: torchrun's default, in seconds.
@@ -55,7 +56,7 @@ def run(arguments: list[str]) -> None:
         _, failure = error.get_first_failure()
         if "rankwatch: " not in str(failure.message):
             # With no verdict above it, torchrun's table is all there is to go by.
-            print(ChildFailedError(script, error.failures), file=sys.stderr)
+            print(mask(str(ChildFailedError(script, error.failures))), file=sys.stderr)
         sys.exit(1)
     except api.SignalException as error:
         stopped = f"rankwatch: stopped by {error.sigval.name}"

@@ -3,6 +3,8 @@
 import contextlib
 import os
 
+from . import _native
+
 _given: set[str] = set()
 
 
@@ -15,4 +17,9 @@ def warn_once(text: str, *, on_each_rank: bool = False) -> None:
 
 def say(text: str) -> None:
     with contextlib.suppress(OSError):
-        os.write(2, f"rankwatch: {text}\n".encode(errors="replace"))
+        os.write(2, f"rankwatch: {mask(text)}\n".encode())
+
+
+def mask(text: str) -> str:
+    """The text with no passwords or tokens, and nothing that cannot be encoded."""
+    return _native.mask(text.encode(errors="replace").decode())

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from . import _delivery, _errands, _exits, _native, _saving
+from . import _delivery, _errands, _exits, _native, _saving, _secrets
 from ._handover import receive
 from ._patching import after_import, wrap
 from ._torch import layers
@@ -77,6 +77,7 @@ def prepare() -> None:
     _delivery.install()
     _exits.install()
     _saving.install()
+    _secrets.install()
     layers.install()
     after_import("torch.distributed.distributed_c10d", _watch_torch)
     after_import("pdb", _pause_limits_at_the_prompt)

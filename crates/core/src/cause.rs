@@ -34,6 +34,8 @@ impl Exit {
     pub const PREEMPTED: Self = Self::Status(PREEMPTED);
     /// Gloo aborts a process that receives more than it expects.
     pub const ABORT: Self = Self::Signal(SIGABRT);
+    /// It ended with no word, and its parent reaped it before its sidecar could see how.
+    pub const KILLED_UNSEEN: Self = Self::Signal(0);
 
     pub fn describe(self, ranks: &RankSet) -> String {
         match self {
@@ -51,6 +53,7 @@ impl fmt::Display for Exit {
         ];
         match *self {
             Self::Status(status) => write!(f, "exited with status {status}"),
+            Self::KILLED_UNSEEN => f.write_str("killed by an unknown signal"),
             Self::Signal(number @ 1..=15) => {
                 write!(f, "killed by SIG{}", NAMES[number as usize - 1])
             }

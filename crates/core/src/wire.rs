@@ -7,6 +7,8 @@ use serde::de::DeserializeOwned;
 pub const DIALECT: &str = env!("RANKWATCH_DIALECT");
 
 const HEADER: usize = 4;
+/// Goes before a frame on a socket that others can write to. UTF-8 has none of these bytes.
+const MARK: [u8; 4] = [0xf7, 0xc1, 0xfb, 0xf9];
 /// The room that a decoder keeps after a large frame.
 const USUAL: usize = 64 << 10;
 /// Leaves room for the picture of a very large job.
@@ -18,6 +20,8 @@ pub enum WireError {
     TooLarge(usize),
     #[error("a frame is malformed: {0}")]
     Malformed(#[from] postcard::Error),
+    #[error("{0} bytes are no frame")]
+    Stray(usize),
 }
 
 pub fn encode(message: &impl Serialize) -> Result<Vec<u8>, WireError> {
@@ -30,7 +34,12 @@ pub fn encode(message: &impl Serialize) -> Result<Vec<u8>, WireError> {
     Ok(frame)
 }
 
-/// Collects bytes until they make a message. After an error the stream is of no further use.
+/// For [`Decoder::take_marked`].
+pub fn encode_marked(message: &impl Serialize) -> Result<Vec<u8>, WireError> {
+    Ok([&MARK[..], &encode(message)?].concat())
+}
+
+/// Collects bytes until they make a message.
 #[derive(Default)]
 pub struct Decoder {
     bytes: Vec<u8>,
@@ -43,6 +52,7 @@ impl Decoder {
         self.bytes.extend_from_slice(bytes);
     }
 
+    /// After an error the stream is of no further use.
     pub fn take<T: DeserializeOwned>(&mut self) -> Result<Option<T>, WireError> {
         let Some((header, rest)) = self.bytes[self.taken..].split_first_chunk::<HEADER>() else {
             return Ok(None);
@@ -63,6 +73,27 @@ impl Decoder {
         }
         Ok(Some(message))
     }
+
+    /// An error only says that bytes were passed over: the next call goes on after them.
+    pub fn take_marked<T: DeserializeOwned>(&mut self) -> Result<Option<T>, WireError> {
+        let (start, unread) = (self.taken, &self.bytes[self.taken..]);
+        let may_be_a_mark =
+            |offset: &usize| unread[*offset..].iter().zip(MARK).all(|(a, b)| *a == b);
+        let stray = (0..unread.len()).find(may_be_a_mark).unwrap_or(unread.len());
+        if stray > 0 {
+            self.taken += stray;
+            return Err(WireError::Stray(stray));
+        }
+        if unread.len() < MARK.len() {
+            return Ok(None);
+        }
+        self.taken += MARK.len();
+        let outcome = self.take();
+        if matches!(outcome, Ok(None)) {
+            self.taken = start;
+        }
+        outcome
+    }
 }
 
 #[cfg(test)]
@@ -78,5 +109,26 @@ mod tests {
             found.extend(decoder.take::<String>().unwrap());
         }
         assert_eq!(found, ["one", "two"]);
+    }
+
+    #[test]
+    fn marked_frames_are_found_after_any_garbage() {
+        let frame = |text: &str| encode_marked(&text).unwrap();
+        let malformed = encode_marked(&[0xff_u8; 3]).unwrap();
+        let oversized = [MARK, [0xff; 4]].concat();
+        for garbage in
+            [&b"a line of a log\n"[..], &[0, 1, 0, 0], &MARK[..3], &malformed, &oversized]
+        {
+            let stream = [&frame("one")[..], garbage, &frame("two")].concat();
+            for size in [1, 5, stream.len()] {
+                let (mut decoder, mut outcomes) = (Decoder::default(), Vec::new());
+                for bytes in stream.chunks(size) {
+                    decoder.feed(bytes);
+                    outcomes.extend(std::iter::from_fn(|| decoder.take_marked().transpose()));
+                }
+                assert!(outcomes.iter().any(Result::is_err));
+                assert_eq!(outcomes.into_iter().flatten().collect::<Vec<String>>(), ["one", "two"]);
+            }
+        }
     }
 }

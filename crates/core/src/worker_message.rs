@@ -97,6 +97,8 @@ pub enum FromWorker {
     Preempted,
     /// The standby's imports do not fit this worker, for this reason. It waits to be replaced.
     Misfit(String),
+    /// The script has put this secret in a variable.
+    Secret(String),
 }
 
 /// A call of `commit()`, sent once its copy is done or under way.

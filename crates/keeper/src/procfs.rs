@@ -8,6 +8,7 @@ use std::process::ExitStatus;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use rankwatch_core::cause::Exit;
+use rankwatch_core::text::secrets::mask;
 
 /// The fields of `stat` from the third on. The second is a name, which may hold anything.
 fn stat(pid: Pid) -> Option<Vec<String>> {
@@ -21,14 +22,16 @@ pub fn decode_exit(wait_status: i32) -> Exit {
     status.signal().map_or(Exit::Status(status.code().unwrap_or(1)), Exit::Signal)
 }
 
-/// How a dying process will have ended, if that is known and is a failure.
-pub fn early_failure(pid: Pid) -> Option<Exit> {
+/// How a dying process will have ended: success also stands for one that lives on. `None` once its
+/// parent has reaped it.
+pub fn exit_so_far(pid: Pid) -> Option<Exit> {
     const EXIT_CODE: usize = 52 - 3;
-    let code: i32 = stat(pid)?.get(EXIT_CODE)?.parse().ok()?;
-    let exit = decode_exit(code);
-    // The field also holds the signal that stopped a process.
-    let stop = matches!(exit, Exit::Signal(libc::SIGSTOP..=libc::SIGTTOU));
-    (code != 0 && !stop).then_some(exit)
+    let code = stat(pid)?.get(EXIT_CODE).and_then(|field| field.parse().ok());
+    Some(match decode_exit(code.unwrap_or(0)) {
+        // The field also holds the signal that stopped a process.
+        Exit::Signal(libc::SIGSTOP..=libc::SIGTTOU) => Exit::SUCCESS,
+        exit => exit,
+    })
 }
 
 /// Whether a debugger holds the process, or the kernel is writing its core file.
@@ -42,7 +45,7 @@ pub fn is_held(pid: Pid) -> bool {
 
 pub fn command_line(pid: Pid) -> String {
     let bytes = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-    String::from_utf8_lossy(&bytes).replace('\0', " ").trim_end().to_owned()
+    mask(String::from_utf8_lossy(&bytes).replace('\0', " ").trim_end())
 }
 
 pub fn has_ended(pid: Pid) -> bool {

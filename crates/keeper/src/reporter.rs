@@ -1,35 +1,40 @@
-//! Writes incident files and prints verdicts, on a thread of its own: a hung file system or a
-//! full pipe must not keep the keeper from its work.
+//! Writes incident files, prints verdicts and pages.
+//!
+//! A hung file system is a common cause of faults, and may hold the script, the report folder or
+//! the job's log. So each of those has a thread of its own, and none is awaited for long.
 
-use std::fs::{self, File};
+mod background;
+mod files;
+
 use std::io::{self, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use nix::fcntl::{Flock, FlockArg};
 use parking_lot::Mutex;
 use rankwatch_core::incident::Incident;
 use rankwatch_core::ranks::Rank;
-use rankwatch_core::stack::Frame;
-use rankwatch_core::text::{clip, printable};
+use rankwatch_core::text::printable;
+use rankwatch_core::text::secrets::mask;
 
-use crate::job;
 use crate::pager::Pager;
+use background::Background;
+use files::Folder;
+pub use files::check_folder;
 
 /// Names the socket through which `rankwatch run` prints for its ranks.
 const RELAY: &str = "_RANKWATCH_RELAY";
+/// How long the verdict waits for each step that needs a file system.
+const FILE_WAIT: Duration = Duration::from_secs(2);
+/// How long the keeper's exit waits for one.
 const LAST_WRITES: Duration = Duration::from_secs(10);
-const LARGEST_SOURCE: u64 = 4 << 20;
 
 pub enum Task {
     Warn(String),
     Say(String),
-    /// Is dropped once all that came before it is done.
-    Flush(Sender<()>),
     /// `alone` says that other ranks of this host may be writing the same file, unknown to this one.
     Report {
         name: String,
@@ -47,125 +52,150 @@ pub enum Task {
 }
 
 pub struct Reporter {
-    tasks: Sender<Task>,
+    /// Takes the tasks in order, and waits for the other threads in the keeper's place.
+    dispatcher: Background,
+    desk: Arc<Mutex<Desk>>,
+    threads: Threads,
+}
+
+#[derive(Clone)]
+struct Threads {
+    sources: Background,
+    reports: Background,
+    /// For files that are usually on the host's own disk.
+    local: Background,
+    printer: Background,
 }
 
 impl Reporter {
     pub fn start(folder: PathBuf, pager: Arc<Mutex<Pager>>) -> io::Result<Self> {
-        let (tasks, queue) = mpsc::channel();
-        let mut desk = Desk { folder, pager, started: None };
-        let work = move || queue.into_iter().for_each(|task| desk.work_on(task));
-        std::thread::Builder::new().name("reporter".into()).spawn(work)?;
-        Ok(Self { tasks })
+        let threads = Threads {
+            sources: Background::start("sources")?,
+            reports: Background::start("reports")?,
+            local: Background::start("local-files")?,
+            printer: Background::start("printer")?,
+        };
+        let desk = Desk {
+            folder: Arc::new(Mutex::new(Folder::new(folder.clone()))),
+            path: folder,
+            pager,
+            threads: threads.clone(),
+            reports: 0,
+        };
+        Ok(Self {
+            dispatcher: Background::start("reporter")?,
+            desk: Arc::new(desk.into()),
+            threads,
+        })
     }
 
     pub fn submit(&self, task: Task) {
-        let _ = self.tasks.send(task);
+        let desk = self.desk.clone();
+        self.dispatcher.submit(move || desk.lock().work_on(task));
     }
 
     pub fn flush(&self) {
-        let (flushed, done) = mpsc::channel();
-        self.submit(Task::Flush(flushed));
-        let _ = done.recv_timeout(LAST_WRITES);
+        let Threads { sources, reports, local, printer } = &self.threads;
+        for thread in [&self.dispatcher, sources, reports, local, printer] {
+            thread.wait(LAST_WRITES);
+        }
     }
 }
 
 struct Desk {
-    folder: PathBuf,
+    path: PathBuf,
+    folder: Arc<Mutex<Folder>>,
     pager: Arc<Mutex<Pager>>,
-    /// Whether this keeper was the first to write the file that it shares with unknown others.
-    started: Option<bool>,
+    threads: Threads,
+    /// Counts the reports.
+    reports: u64,
 }
 
 impl Desk {
     fn work_on(&mut self, task: Task) {
         match task {
-            Task::Warn(text) => say(&[format!("warning: {}", printable(&text))]),
-            Task::Say(text) => say(&[printable(&text)]),
-            Task::Flush(flushed) => drop(flushed),
-            Task::Report { name, mut incident, announce, page, alone } => {
-                add_sources(&mut incident);
-                let path = self.folder.join(name);
-                let written = fs::create_dir_all(&self.folder).and_then(|()| match alone {
-                    true => self.write_shared(&path, &incident),
-                    false => write_json(&path, &incident),
-                });
-                if announce && (!alone || self.started != Some(false)) {
-                    let mut lines = incident.announcement();
-                    lines.push(match written {
-                        Ok(()) => format!("  report: {}", path.display()),
-                        Err(error) => {
-                            format!("  cannot write the report {}: {error}", path.display())
-                        }
-                    });
-                    if page && let Err(error) = self.pager.lock().page(&path) {
-                        lines.push(format!("warning: the --on-incident command failed: {error}"));
-                    }
-                    // A progress bar may have left its line open.
-                    print(&format!("\n{}", marked(&lines)));
+            Task::Warn(text) => self.print(marked(&[format!("warning: {}", printable(&text))])),
+            Task::Say(text) => self.print(marked(&[printable(&text)])),
+            Task::Report { name, incident, announce, page, alone } => {
+                let (incident, written) = self.write(&name, Arc::from(incident), alone);
+                if announce {
+                    self.announce(name, incident, &written, page);
                 }
             }
             Task::ErrorFile { name, incident, rank } => {
-                if let Some(path) = job::error_file().filter(|path| path != Path::new("/dev/null"))
-                {
-                    let _ = write_json(
-                        &path,
-                        &torchrun_error(&incident, &self.folder.join(name), rank),
-                    );
-                }
+                let report = self.path.join(name);
+                self.threads
+                    .local
+                    .submit(move || files::write_torchrun_error(&incident, &report, rank));
             }
         }
     }
 
-    fn write_shared(&mut self, path: &Path, incident: &Incident) -> io::Result<()> {
-        let _lock = Flock::lock(File::open(&self.folder)?, FlockArg::LockExclusive);
-        let earlier = fs::read(path).ok().and_then(|bytes| Incident::from_json(&bytes).ok());
-        self.started.get_or_insert(earlier.is_none());
-        let Some(mut merged) = earlier else { return write_json(path, incident) };
-        merged.absorb(incident);
-        write_json(path, &merged)
+    fn print(&self, text: String) {
+        self.threads.printer.submit(move || print(&text));
     }
-}
 
-/// torchrun shows the failure with the earliest time as the root cause.
-fn torchrun_error(incident: &Incident, report: &Path, rank: Rank) -> serde_json::Value {
-    let verdict = printable(&format!("rankwatch: {}: {}", incident.kind, incident.summary));
-    let text = format!("{verdict}\nreport: {}", report.display());
-    let time = incident.time as u64 + u64::from(!incident.culprits.contains(rank));
-    let details = serde_json::json!({"py_callstack": text, "timestamp": time.to_string()});
-    serde_json::json!({"message": {"message": verdict, "extraInfo": details}})
-}
+    /// If the source lines are slow to come, the file is written without them, and again later.
+    fn write(
+        &mut self,
+        name: &str,
+        incident: Arc<Incident>,
+        alone: bool,
+    ) -> (Arc<Incident>, Receiver<io::Result<bool>>) {
+        self.reports += 1;
+        let (number, name) = (self.reports, name.to_owned());
+        let (folder, reports) = (self.folder.clone(), self.threads.reports.clone());
+        let write = move |incident: Arc<Incident>, has_sources: bool| {
+            let (version, saved) = ((number, has_sources), incident.clone());
+            (incident, reports.submit(move || folder.lock().write(&name, version, &saved, alone)))
+        };
+        let (mut sourced, write_sourced) = (Incident::clone(&incident), write.clone());
+        let outcome = self.threads.sources.submit(move || {
+            files::add_sources(&mut sourced);
+            write_sourced(sourced.into(), true)
+        });
+        self.threads.sources.wait(FILE_WAIT);
+        outcome.try_recv().unwrap_or_else(|_| write(incident, false))
+    }
 
-/// Replaces the file in one step, so that a reader never sees a part of it.
-fn write_json(path: &Path, value: &impl serde::Serialize) -> io::Result<()> {
-    let draft = path.with_file_name(format!(".{}-{}.draft", job::host(), std::process::id()));
-    let mut json = serde_json::to_vec(value)?;
-    json.push(b'\n');
-    let written = fs::write(&draft, json).and_then(|()| fs::rename(&draft, path));
-    written.inspect_err(|_| drop(fs::remove_file(&draft)))
-}
-
-fn add_sources(incident: &mut Incident) {
-    let cohorts = incident.cohorts.iter_mut();
-    let stacks = cohorts.flat_map(|it| it.loaders.iter_mut().chain([&mut it.stack]));
-    let mut frames: Vec<&mut Frame> = stacks.flatten().collect();
-    frames.sort_by(|a, b| a.file.cmp(&b.file));
-    for same_file in frames.chunk_by_mut(|a, b| a.file == b.file) {
-        let file = &same_file[0].file;
-        let is_source =
-            fs::metadata(file).is_ok_and(|it| it.is_file() && it.len() < LARGEST_SOURCE);
-        let Some(Ok(bytes)) = is_source.then(|| fs::read(file)) else { continue };
-        let text = String::from_utf8_lossy(&bytes);
-        let lines: Vec<_> = text.lines().collect();
-        for frame in same_file {
-            let line = (frame.line as usize).checked_sub(1).and_then(|index| lines.get(index));
-            frame.source = line.map(|line| clip(line.trim(), 200));
+    fn announce(
+        &self,
+        name: String,
+        incident: Arc<Incident>,
+        written: &Receiver<io::Result<bool>>,
+        page: bool,
+    ) {
+        let (mut lines, mut path) = (incident.announcement(), self.path.join(&name));
+        let (whereabouts, needs_a_copy) = match written.recv_timeout(FILE_WAIT) {
+            Ok(Ok(false)) => return,
+            Ok(Ok(true)) => (format!("report: {}", path.display()), false),
+            Ok(Err(error)) => {
+                let is_read = page && self.pager.lock().has_a_command();
+                (format!("cannot write the report {}: {error}", path.display()), is_read)
+            }
+            Err(_) => {
+                let why = "its file system does not answer";
+                (format!("the report {} is not written yet: {why}", path.display()), true)
+            }
+        };
+        lines.push(format!("  {whereabouts}"));
+        if needs_a_copy {
+            let copy = self.threads.local.submit(move || files::write_spare(&name, &incident));
+            if let Ok(Ok(copy)) = copy.recv_timeout(FILE_WAIT) {
+                lines.push(format!("  a copy on this host: {}", copy.display()));
+                path = copy;
+            }
         }
+        if page && let Err(error) = self.pager.lock().page(&path) {
+            lines.push(mask(&format!("warning: the --on-incident command failed: {error}")));
+        }
+        // A progress bar may have left its line open.
+        self.print(format!("\n{}", marked(&lines)));
     }
 }
 
 pub fn say(lines: &[String]) {
-    print(&marked(lines));
+    print(&mask(&marked(lines)));
 }
 
 fn marked(lines: &[String]) -> String {
@@ -182,12 +212,4 @@ fn print(text: &str) {
     if relay().is_err() {
         let _ = io::stderr().write_all(text.as_bytes());
     }
-}
-
-/// Finds out whether a file could be written there, and leaves nothing behind.
-pub fn check_folder(folder: &Path) -> io::Result<()> {
-    let nearest = folder.ancestors().find(|it| it.symlink_metadata().is_ok()).unwrap_or(folder);
-    let probe = nearest.join(format!(".rankwatch-{}-{}.probe", job::host(), std::process::id()));
-    File::create(&probe)?;
-    fs::remove_file(probe)
 }

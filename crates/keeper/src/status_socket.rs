@@ -9,6 +9,7 @@ use std::time::Duration;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::geteuid;
 use rankwatch_core::status::Status;
+use rankwatch_core::text::secrets::mask_fields;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -63,10 +64,14 @@ pub fn open(ask: impl Fn(Request) + Send + 'static) -> io::Result<()> {
     std::thread::Builder::new().name("status".into()).spawn(work).map(drop)
 }
 
-fn answer<T: Serialize>(socket: &mut UnixStream, ask: impl FnOnce(Sender<T>)) -> io::Result<()> {
+fn answer<T: Serialize + DeserializeOwned>(
+    socket: &mut UnixStream,
+    ask: impl FnOnce(Sender<T>),
+) -> io::Result<()> {
     let (reply, replies) = mpsc::channel();
     ask(reply);
-    let mut line = serde_json::to_vec(&replies.recv_timeout(PATIENCE).map_err(io::Error::other)?)?;
+    let reply = replies.recv_timeout(PATIENCE).map_err(io::Error::other)?;
+    let mut line = serde_json::to_vec(&mask_fields(&reply)?)?;
     line.push(b'\n');
     socket.write_all(&line)
 }

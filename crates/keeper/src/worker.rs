@@ -1,5 +1,7 @@
 //! Talks to one worker, and notices when it stops or dies.
 
+mod pidfd;
+
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -13,6 +15,7 @@ use rankwatch_core::Time;
 use rankwatch_core::cause::Exit;
 use rankwatch_core::journal::Journal;
 use rankwatch_core::node::Event;
+use rankwatch_core::text::secrets;
 use rankwatch_core::wire::{self, Decoder};
 use rankwatch_core::worker_message::{FromWorker, ToWorker};
 use rankwatch_ring::{Change, Reader, Ring};
@@ -21,6 +24,7 @@ use crate::memory::{self, Memory};
 use crate::oom::OomWatch;
 use crate::outbox::{self, Outbox};
 use crate::{children, procfs, signals};
+use pidfd::PidFd;
 
 /// The heartbeat is this late before `/proc` is asked why.
 const LATE: Duration = Duration::from_millis(300);
@@ -54,7 +58,15 @@ pub struct Worker {
     unborn_at: Option<Time>,
     /// The last heartbeat, and when it was first seen.
     beat: (u64, Time),
-    failure: Option<Exit>,
+    /// Messages that are read and not yet handed out.
+    unread: Vec<FromWorker>,
+    /// Something else has written to its socket.
+    pub garbled: bool,
+    pidfd: Option<PidFd>,
+    /// What `/proc` showed as its life lock came free.
+    seen_exit: Option<Exit>,
+    /// What it has said of its own end.
+    announced_exit: Option<Exit>,
     oom: OomWatch,
 }
 
@@ -81,7 +93,11 @@ impl Worker {
             owed: Default::default(),
             unborn_at: None,
             beat: (0, Time::ZERO),
-            failure: None,
+            unread: Vec::new(),
+            garbled: false,
+            pidfd: None,
+            seen_exit: None,
+            announced_exit: None,
             oom: OomWatch::default(),
         })
     }
@@ -94,6 +110,7 @@ impl Worker {
     /// Lets the process at the other end of the socket begin.
     pub fn release(&mut self, pid: Pid, memory: &Memory, welcome: &ToWorker) {
         (self.pid, self.life) = (pid, Life::Alive);
+        self.pidfd = PidFd::open(pid);
         let files = [&self.ring_file, &self.dump, &memory.imports].into_iter().chain(&memory.slots);
         let descriptors: Vec<_> = files.map(AsRawFd::as_raw_fd).collect();
         // This fails only if it has died already, which is noticed by itself.
@@ -135,11 +152,35 @@ impl Worker {
 
     pub fn messages(&mut self) -> Vec<FromWorker> {
         self.outbox.flush(&mut self.socket);
+        self.read();
+        std::mem::take(&mut self.unread)
+    }
+
+    fn read(&mut self) {
         outbox::drain(&mut self.socket, |bytes| {
             self.decoder.feed(bytes);
             true
         });
-        std::iter::from_fn(|| self.decoder.take().ok().flatten()).collect()
+        while let Some(frame) = self.decoder.take_marked().transpose() {
+            match frame {
+                Ok(FromWorker::Secret(secret)) => secrets::learn(&secret),
+                Ok(message) => {
+                    self.note_announcement(&message);
+                    self.unread.push(message);
+                }
+                Err(_) => self.garbled = true,
+            }
+        }
+    }
+
+    fn note_announcement(&mut self, message: &FromWorker) {
+        match message {
+            FromWorker::Failing => self.announced_exit = Some(Exit::Status(1)),
+            FromWorker::Exiting => drop(self.announced_exit.get_or_insert(Exit::SUCCESS)),
+            // A script can catch its own `SystemExit` and go on.
+            FromWorker::Group(_) => self.announced_exit = None,
+            _ => {}
+        }
     }
 
     pub fn read_calls(&mut self, now: Time, journal: &mut Journal) {
@@ -178,8 +219,9 @@ impl Worker {
     /// The life lock is free. With no failure to show, the worker exits with 0 or runs `exec`.
     pub fn dies(&mut self) -> Option<Event> {
         (self.life == Life::Alive).then(|| self.life = Life::Dying)?;
-        self.failure = procfs::early_failure(self.pid);
-        Some(Event::Dying { exit: self.failure, out_of_memory: self.out_of_memory(self.failure) })
+        self.seen_exit = procfs::exit_so_far(self.pid);
+        let failure = self.seen_exit.filter(|exit| *exit != Exit::SUCCESS);
+        Some(Event::Dying { exit: failure, out_of_memory: self.out_of_memory(failure) })
     }
 
     pub fn ends(&mut self, exit: Exit) -> Event {
@@ -188,9 +230,14 @@ impl Worker {
     }
 
     /// How a worker has ended that is not the keeper's child, if it has.
-    pub fn exit_seen_from_outside(&self) -> Option<Exit> {
+    pub fn exit_seen_from_outside(&mut self) -> Option<Exit> {
         let pid = self.unreaped().filter(|_| self.life == Life::Dying || !self.awaited)?;
-        let failure = || self.failure.or_else(|| procfs::early_failure(pid));
-        procfs::has_ended(pid).then(|| failure().unwrap_or(Exit::SUCCESS))
+        if !procfs::has_ended(pid) {
+            return None;
+        }
+        // Its parent may have reaped it already, and then only a newer kernel still knows.
+        let exit = procfs::exit_so_far(pid).or_else(|| self.pidfd.as_ref()?.exit());
+        self.read();
+        Some(exit.or(self.seen_exit).or(self.announced_exit).unwrap_or(Exit::KILLED_UNSEEN))
     }
 }

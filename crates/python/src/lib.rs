@@ -20,6 +20,7 @@ mod courier;
 mod faults;
 mod groups;
 mod saves;
+mod secrets;
 mod sites;
 mod translate;
 mod worker;
@@ -37,6 +38,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     faults::export(module)?;
     groups::export(module)?;
     saves::export(module)?;
+    secrets::export(module)?;
     sites::export(module)?;
     worker::export(module)?;
     module.add("SOCKET", worker_message::SOCKET)?;

@@ -40,7 +40,7 @@ pub fn get() -> Option<&'static Keeper> {
 }
 
 pub fn tell(message: &FromWorker) {
-    if let (Some(keeper), Ok(frame)) = (get(), wire::encode(message)) {
+    if let (Some(keeper), Ok(frame)) = (get(), wire::encode_marked(message)) {
         // A dead keeper is for the watchdog to notice.
         let _ = send_all(&keeper.socket.lock(), &frame);
     }

@@ -84,6 +84,7 @@ impl Node {
             FromWorker::Join { .. }
             | FromWorker::Cards(_)
             | FromWorker::Misfit(_)
+            | FromWorker::Secret(_)
             | FromWorker::Sighted(_) => {}
             FromWorker::Group(group) => {
                 // A script can catch its own `SystemExit` and go on.
