@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import rankwatch
+from rankwatch import _native
 from support.jobs import RANKWATCH
 
 
@@ -27,6 +28,8 @@ def command(tmp_path):
     [
         ("exec --policy loud show.py", "choose raise, teardown, kill or observe"),
         ("run --timeout=soon show.py", "write 500ms, 30s, 10m, 2h"),
+        ("run --nnodes 1 --timeout 10:30 show.py", "write 10m30s or 10h30m"),
+        ("exec --grace 1h30 show.py", "has no unit"),
         ("run --timeout 0 show.py", "write never"),
         ("exec --ports 9-1 show.py", "write a range"),
         ("exec --grace", "a value is required"),
@@ -84,12 +87,75 @@ def test_a_missing_torch_gets_a_clear_message(command, tmp_path, subcommand, sta
         ("exec -m show a", ["a"]),
         ("exec --local_rank=0 --grace=1 show.py a", ["--local_rank=0", "a"]),
         ("--local-rank=0 exec show.py", ["--local-rank=0"]),
-        ("run --grace 1s --standalone -m show --policy x", ["--policy", "x"]),
+        ("exec -u --local-rank 0 --grace 1h30m -m --timeout=01:30:00 show", ["--local-rank", "0"]),
+        (
+            "run --standalone --grace 1s --nnodes 1 --restarts 0 -m show --policy x",
+            ["--policy", "x"],
+        ),
     ],
 )
 def test_the_script_gets_its_own_arguments(command, arguments, seen):
     result = command(*arguments.split())
     assert (result.returncode, result.stdout) == (0, f"__main__ {seen}\n")
+
+
+def split(*words):
+    """The grace that `run` has found, and what it leaves for torchrun."""
+    _, variables, rest = _native.main(list(words), sys.executable, ".")
+    return dict(variables).get("RANKWATCH_GRACE"), rest
+
+
+def test_our_options_are_found_after_each_of_torchruns():
+    from torch.distributed.run import get_args_parser
+
+    for action in get_args_parser()._actions:
+        for name in set(action.option_strings) - {"-h", "--help"}:
+            theirs = [name] if action.nargs == 0 else [name, "--grace=2 s"]
+            script = ["a.py", "--grace", "3"]
+            assert split("run", *theirs, "--grace", "1", *script) == ("1", theirs + script)
+            assert split("run", *theirs, *script) == (None, theirs + script)
+
+
+@pytest.mark.parametrize(
+    ("line", "grace"),
+    [
+        ("--grace 1 run a.py", "1"),
+        ("run --nproc 2 --stand -t3 --grace 1 a.py", "1"),
+        ("run --new=x --newer --grace 1 a.py", "1"),
+        ("run --new a.py --grace 1", None),
+        ("run -- a.py --grace 1", None),
+    ],
+)
+def test_short_and_unknown_options_of_torchrun_cost_the_script_no_argument(line, grace):
+    rest = (line.replace("--grace 1", "") if grace else line).replace("run", "")
+    assert split(*line.split()) == (grace, rest.split())
+
+
+@pytest.mark.parametrize(
+    "launch", ["exec", "exec -- env", "run --standalone --local-addr=127.0.0.1 --nproc-per-node 2"]
+)
+def test_a_misspelt_variable_is_pointed_out_once(command, launch):
+    program = [sys.executable] if "--" in launch.split() else []
+    wrong = {"RANKWATCH_RESTART": "3", "rankwatch_grace": "1", "RANKWATCH_TOKN": "hush"}
+    right = {"RANKWATCH_TOKEN": "hush", "RANKWATCH_SERVICE_HOST": "a", "RANKWATCH_PORT": "tcp://a"}
+    result = command(*launch.split(), *program, "show.py", **wrong, **right)
+    nearest = [line.split()[-1] for line in result.stderr.splitlines() if "rankwatch:" in line]
+    assert nearest == ["RANKWATCH_RESTARTS", "RANKWATCH_TOKEN", "RANKWATCH_GRACE"]
+    assert (result.returncode, "hush" in result.stderr) == (0, False)
+
+
+def test_a_tilde_is_the_home_folder(command, tmp_path):
+    show = ["--", "printenv", "RANKWATCH_STATE_DIR", "RANKWATCH_REPORT_DIR"]
+    home = tmp_path / "home"
+    result = command("exec", "--state-dir=~/run", *show, HOME=str(home), RANKWATCH_REPORT_DIR="~")
+    assert result.stdout.splitlines() == [f"{home}/run", str(home)]
+    result = command("exec", "--report-dir=~nobody-here", *show, RANKWATCH_STATE_DIR="a/~")
+    assert result.stdout.splitlines() == [f"{tmp_path}/a/~", f"{tmp_path}/~nobody-here"]
+
+
+def test_options_for_saves_need_a_state_folder(command):
+    options = ["--save-every", "5 minutes", "--keep-saves=2", "--resume-anyway"]
+    assert command("exec", *options, "show.py").stderr.count("there is no --state-dir, so") == 3
 
 
 def test_a_status_is_passed_on_and_reported_where_asked(command, tmp_path):
@@ -114,7 +180,7 @@ def test_a_state_folder_with_no_state_gives_a_warning(command):
 
 def test_bash_completes_options(command):
     script = command("completions", "bash").stdout
-    script += "COMP_WORDS=(rankwatch run --res); COMP_CWORD=2; _rankwatch rankwatch --res run\n"
+    script += "COMP_WORDS=(rankwatch run --rest); COMP_CWORD=2; _rankwatch rankwatch --rest run\n"
     result = command("-c", script + 'echo "${COMPREPLY[@]}"', program=["bash"])
     assert result.stdout == "--restarts\n"
 

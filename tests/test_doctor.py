@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from rankwatch._doctor import oom
 from support.jobs import RANKWATCH
 
 # Runs a command for which process_vm_readv fails. After EPERM, py-spy would try /proc instead.
@@ -47,6 +48,7 @@ def test_a_sound_installation_passes_and_its_conflicts_are_named(doctor, tmp_pat
     status, found = doctor(
         RANK="5",
         WORLD_SIZE="8",
+        SLURM_OOM_KILL_STEP="1",
         RANKWATCH_TIMOUT="5m",
         RANKWATCH_TOKEN="hush",
         RANKWATCH_REPORT_DIR="/dev/null/reports",
@@ -61,8 +63,19 @@ def test_a_sound_installation_passes_and_its_conflicts_are_named(doctor, tmp_pat
     assert "GiB for all ranks" in found["ok", "snapshots"]
     for words in ["nearest is RANKWATCH_TIMEOUT", "/dev/null/reports", "policy kill", "frozen"]:
         assert words in found["warning", "settings"]
+    assert "OOMKillStep" in found["warning", "memory"]
     assert "hush" not in str(found)
     assert [it.name for it in tmp_path.iterdir()] == ["here"]
+
+
+def test_a_cgroup_that_is_killed_as_a_whole_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_OOM_KILL_STEP", "0")
+    (own := tmp_path / "pod/own").mkdir(parents=True)
+    (own / "memory.oom.group").write_text("0\n")
+    assert [*oom.examine([own, own.parent])] == []
+    (own.parent / "memory.oom.group").write_text("1\n")
+    (finding,) = oom.examine([own, own.parent])
+    assert finding.text.endswith(f"keepers too: memory.oom.group is 1 in {own.parent}")
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use rankwatch_core::text::secrets::{self, mask};
 
 use options::Options;
 
@@ -65,9 +66,10 @@ enum Command {
     /// Show an incident
     Report {
         /// An incident file, or a folder whose newest incident to show
+        #[arg(value_parser = options::path())]
         path: PathBuf,
         /// Write a self-contained page to this file
-        #[arg(long, value_name = "FILE")]
+        #[arg(long, value_name = "FILE", value_parser = options::path())]
         html: Option<PathBuf>,
     },
     /// Check this installation, and say what is and is not watched
@@ -83,8 +85,9 @@ enum Command {
 
 /// Takes the arguments after the program's name.
 pub fn main(arguments: Vec<OsString>, installation: &Installation) -> Next {
+    secrets::learn_variables(std::env::vars_os());
     carry_out(arguments, installation).unwrap_or_else(|message| {
-        eprintln!("rankwatch: error: {message}");
+        eprintln!("rankwatch: error: {}", mask(&message));
         Next::Exit(USAGE)
     })
 }
@@ -100,7 +103,11 @@ fn carry_out(arguments: Vec<OsString>, installation: &Installation) -> Result<Ne
     let cli = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
         Err(error) => {
-            let _ = error.print();
+            let message = error.to_string();
+            match mask(&message) {
+                masked if masked != message && error.use_stderr() => eprint!("{masked}"),
+                _ => drop(error.print()),
+            }
             return Ok(Next::Exit(error.exit_code()));
         }
     };

@@ -1,6 +1,7 @@
 //! The options of `run` and `exec`.
 
 mod command_line;
+mod misspelt;
 mod torch;
 mod values;
 
@@ -17,6 +18,7 @@ use rankwatch_core::terms::{Policy, Terms};
 
 pub use command_line::{check_variables, split};
 use torch::{monitoring_is_off, policy_from_torch};
+pub use values::path;
 use values::{Typed, count, limit, ports, positive_count, positive_limit, words};
 
 fn absolute(path: &Path) -> PathBuf {
@@ -36,7 +38,7 @@ fn can_run(program: &Path) -> bool {
 
 #[derive(Args)]
 #[command(args_override_self = true)]
-#[command(after_help = "Durations read 500ms, 30s, 10m, 2h, bare seconds or never.")]
+#[command(after_help = "Durations read 500ms, 30s, 10m, 1h30m, 01:30:00, bare seconds or never.")]
 pub struct Options {
     /// What a fault does to the workers: raise, teardown, kill or observe [default: raise]
     #[arg(long, env = "RANKWATCH_POLICY")]
@@ -61,17 +63,18 @@ pub struct Options {
         long,
         env = "RANKWATCH_REPORT_DIR",
         value_name = "DIR",
+        value_parser = path(),
         default_value = "./rankwatch-reports"
     )]
     report_dir: PathBuf,
     /// A command to run once for each incident, with the file's path as its last argument
-    #[arg(long, env = "RANKWATCH_ON_INCIDENT", value_name = "COMMAND", value_parser = words)]
+    #[arg(long, env = "RANKWATCH_ON_INCIDENT", value_name = "COMMAND", value_parser = words, hide_env_values = true)]
     on_incident: Option<Typed<Vec<OsString>>>,
     /// How often a failed job is started again, warm [default: 0]
     #[arg(long, env = "RANKWATCH_RESTARTS", value_name = "N", value_parser = count, allow_negative_numbers = true)]
     restarts: Option<u16>,
     /// Where rankwatch.State is saved and resumed from, shared by all hosts
-    #[arg(long, env = "RANKWATCH_STATE_DIR", value_name = "DIR")]
+    #[arg(long, env = "RANKWATCH_STATE_DIR", value_name = "DIR", value_parser = path())]
     state_dir: Option<PathBuf>,
     /// How often the last commit is saved there [default: 10m]
     #[arg(long, env = "RANKWATCH_SAVE_EVERY", value_name = "DURATION", value_parser = limit)]
@@ -150,6 +153,9 @@ impl Options {
     /// Says what the user should know before the job starts.
     pub fn announce(&self, can_restart: bool) {
         let warn = |text: &str| rankwatch_keeper::say(&[format!("warning: {text}")]);
+        for sentence in misspelt::variables() {
+            warn(&sentence);
+        }
         if self.restarts > Some(0) && !self.policy().intervenes() {
             warn("the policy observe ends no worker, so --restarts has no effect");
         } else if self.restarts > Some(0) && !can_restart {
@@ -157,8 +163,15 @@ impl Options {
                 "--restarts has no effect here: for restarts, the launcher must start each rank with `rankwatch exec SCRIPT`",
             );
         }
-        if self.save_every.is_some() && self.state_dir.is_none() {
-            warn("there is no --state-dir, so --save-every has no effect");
+        let for_saves = [
+            ("--save-every", self.save_every.is_some()),
+            ("--keep-saves", self.keep_saves.is_some()),
+            ("--resume-anyway", self.resume_anyway),
+        ];
+        for (option, is_given) in for_saves {
+            if is_given && self.state_dir.is_none() {
+                warn(&format!("there is no --state-dir, so {option} has no effect"));
+            }
         }
         if let Some(program) = self.on_incident().first().map(Path::new).filter(|it| !can_run(it)) {
             warn(&format!(

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .._state import memory
-from . import settings, trial
+from .._warn import mask
+from . import oom, settings, trial
 from .finding import Finding
 
 _TIGHT_GIB = 1
@@ -21,7 +22,7 @@ def main() -> int:
     watched = True
     with tempfile.TemporaryDirectory(prefix="rankwatch-doctor-") as folder:
         for finding in _examine(Path(folder)):
-            print(finding, flush=True)
+            print(mask(str(finding)), flush=True)
             watched &= finding.grade != "failed"
     print(f"\nA job here would {'' if watched else 'not '}be watched.")
     return int(not watched)
@@ -36,6 +37,7 @@ def _examine(folder: Path) -> Iterator[Finding]:
     if all(finding.grade != "failed" for finding in found):
         yield from trial.run(folder)
     yield _judge_room()
+    yield from oom.examine(folder for folder, _ in memory.cgroups())
 
 
 def _judge_room() -> Finding:

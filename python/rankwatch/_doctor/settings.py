@@ -1,6 +1,5 @@
 """Looks for variables that stop rankwatch, or make it do less than its user expects."""
 
-import difflib
 import os
 import re
 import subprocess
@@ -70,7 +69,6 @@ def ask(*arguments: str) -> "subprocess.CompletedProcess[str]":
 
 def examine() -> Iterator[Finding]:
     yield from _from_the_command()
-    yield from _misspelt()
     conflicts = dict(_CONFLICTS)
     if not os.environ.get("RANKWATCH_UNRESPONSIVE"):
         conflicts["TORCH_NCCL_ENABLE_MONITORING"] = _MONITORING
@@ -88,17 +86,3 @@ def _from_the_command() -> Iterator[Finding]:
         yield Finding("failed", "settings", why, "No job can start until this is mended.")
     else:
         yield from (Finding("warning", "settings", it) for it in said)
-
-
-def _misspelt() -> Iterator[Finding]:
-    known = {"RANKWATCH_TOKEN", *re.findall(r"env: (RANKWATCH_\w+)", _help())}
-    for name in sorted(it for it in os.environ if it.startswith("RANKWATCH_") and it not in known):
-        (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
-        advice = f"Unset it, or rename it: the nearest is {nearest}."
-        yield Finding("warning", "settings", f"{name} is not a variable of rankwatch", advice)
-
-
-def _help() -> str:
-    """Without the user's variables, since a bad one is refused before any help is given."""
-    env = {name: value for name, value in environment().items() if "RANKWATCH_" not in name}
-    return subprocess.check_output([*COMMAND, "exec", "--help"], env=env, errors="replace")

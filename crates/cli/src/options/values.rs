@@ -3,7 +3,10 @@
 use std::env;
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 
+use clap::builder::{PathBufValueParser, TypedValueParser};
+use nix::unistd::User;
 use rankwatch_core::duration::{self, Limit};
 
 /// A value as it was typed, to hand on to the ranks, and as it was understood.
@@ -53,10 +56,21 @@ pub fn words(text: &str) -> Result<Typed<Vec<OsString>>, &'static str> {
     }
     let mut value: Vec<OsString> = words.into_iter().map(Into::into).collect();
     let program = value.first_mut().ok_or("name a program")?;
-    if let (Some(rest), Some(home)) =
-        (program.to_str().and_then(|it| it.strip_prefix("~/")), env::home_dir())
-    {
-        *program = home.join(rest).into();
-    }
+    *program = with_home(PathBuf::from(&program))?.into();
     Ok(Typed { text: text.to_owned(), value })
+}
+
+pub fn path() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(with_home)
+}
+
+/// A shell leaves the `~` of `--state-dir=~/run` alone, and so does a file of variables.
+fn with_home(path: PathBuf) -> Result<PathBuf, &'static str> {
+    let mut parts = path.iter();
+    let home = match parts.next().and_then(|first| first.to_str()?.strip_prefix('~')) {
+        Some("") => Some(env::home_dir().ok_or("the home folder is not known: set HOME")?),
+        Some(name) => User::from_name(name).ok().flatten().map(|user| user.dir),
+        None => None,
+    };
+    Ok(home.map_or_else(|| path.clone(), |home| home.iter().chain(parts).collect()))
 }
