@@ -15,6 +15,7 @@ use rankwatch_core::Time;
 use rankwatch_core::cause::Exit;
 use rankwatch_core::journal::Journal;
 use rankwatch_core::node::Event;
+use rankwatch_core::ranks::Rank;
 use rankwatch_core::text::secrets;
 use rankwatch_core::wire::{self, Decoder};
 use rankwatch_core::worker_message::{FromWorker, ToWorker};
@@ -61,7 +62,8 @@ pub struct Worker {
     /// Messages that are read and not yet handed out.
     unread: Vec<FromWorker>,
     /// Something else has written to its socket.
-    pub garbled: bool,
+    garbled: bool,
+    warned_of_garbage: bool,
     pidfd: Option<PidFd>,
     /// What `/proc` showed as its life lock came free.
     seen_exit: Option<Exit>,
@@ -95,6 +97,7 @@ impl Worker {
             beat: (0, Time::ZERO),
             unread: Vec::new(),
             garbled: false,
+            warned_of_garbage: false,
             pidfd: None,
             seen_exit: None,
             announced_exit: None,
@@ -171,6 +174,16 @@ impl Worker {
                 Err(_) => self.garbled = true,
             }
         }
+    }
+
+    /// Is given once.
+    pub fn garbage_warning(&mut self, rank: Rank) -> Option<String> {
+        (self.garbled && !std::mem::replace(&mut self.warned_of_garbage, true)).then(|| {
+            format!(
+                "something in rank {rank} has written to rankwatch's own socket, which is \
+                 ignored: the script may be using a file descriptor that it has closed"
+            )
+        })
     }
 
     fn note_announcement(&mut self, message: &FromWorker) {
