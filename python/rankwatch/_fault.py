@@ -31,6 +31,8 @@ class Fault(DistBackendError):  # type: ignore[misc]
         )
         self._tainted: bool | None = None if notice else False
         super().__init__(*(args or [f"{self.kind}: {headline}"]))
+        if notice:
+            _saving.before_the_handler(self._number)
 
     @property
     def tainted(self) -> bool:

@@ -30,6 +30,24 @@ def wrap(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
     return decorator
 
 
+class BuiltinWrapper:
+    """Takes the place of a built-in function, which does not become a method in a class's body."""
+
+    def __init__(self, real: Any, wrapper: Callable[..., Any], module: str) -> None:
+        functools.update_wrapper(self, real)
+        self._call = functools.partial(wrapper, real)
+        self.__module__ = module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return str(vars(self)["__name__"])
+
+    def __repr__(self) -> str:
+        return repr(vars(self)["__wrapped__"])
+
+
 def is_from_a_handler(error: BaseException) -> bool:
     """A script's signal handler can raise in the midst of our code, and the error is its own."""
     handlers = (signal.getsignal(it) for it in signal.valid_signals())
