@@ -10,14 +10,13 @@ use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::{Device, EventSet, Nvml};
 
 use super::driver;
+use super::xids::{self, Ecc};
 use crate::threads;
 
 /// How long the driver gets to report an Xid after the error.
 const XID_DELAY_MS: u32 = 100;
 const MOST_XIDS: usize = 16;
 const PATIENCE: Duration = Duration::from_millis(700);
-/// The Xids that a program causes by itself: an exception, a page fault, a reset channel.
-const SOFTWARE_XIDS: [u64; 4] = [13, 31, 43, 45];
 
 /// NVML only reports the Xids that come after it was asked to, so a thread asks early and waits.
 pub struct Health {
@@ -51,7 +50,7 @@ fn uncorrected(device: &Device) -> Option<u64> {
     device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile).ok()
 }
 
-fn xids(events: &EventSet) -> Vec<u64> {
+fn read_xids(events: &EventSet) -> Vec<u64> {
     let events = std::iter::from_fn(|| events.wait(XID_DELAY_MS).ok()).take(MOST_XIDS);
     let values = events.filter_map(|event| match event.event_data {
         Some(XidError::Value(xid)) => Some(xid),
@@ -68,25 +67,16 @@ fn examine(uuid: &str, asked: &Receiver<()>) -> Option<String> {
     let events = nvml.create_event_set().ok();
     let events =
         events.and_then(|set| device.register_events(EventTypes::CRITICAL_XID_ERROR, set).ok());
+    let before = uncorrected(&device);
+    // If the error came first, it is in that count already, and its Xid was missed.
+    let in_time = asked.try_recv().is_err();
     // Shutting NVML down while the process exits is not safe.
-    if asked.recv().is_err() {
+    if in_time && asked.recv().is_err() {
         loop {
             std::thread::park();
         }
     }
-    let (xids, ecc) = (events.as_ref().map(xids), uncorrected(&device));
-    let hardware = ecc > Some(0) || xids.iter().flatten().any(|xid| !SOFTWARE_XIDS.contains(xid));
-    let verdict = match (hardware, &xids, ecc) {
-        (true, ..) => "this points to the hardware or the driver",
-        (false, Some(_), Some(_)) => "no sign of bad hardware",
-        _ => "too little to judge the hardware",
-    };
-    let xids = match xids.as_deref() {
-        None => "Xid errors cannot be read".to_owned(),
-        Some([]) => "no Xid error".to_owned(),
-        Some(xids) => xids.iter().map(|xid| format!("Xid {xid}")).collect::<Vec<_>>().join(", "),
-    };
-    let ecc =
-        ecc.map_or("no ECC counters".to_owned(), |count| format!("{count} uncorrected ECC errors"));
-    Some(format!("{xids}, {ecc}; {verdict}"))
+    let xids = events.as_ref().filter(|_| in_time).map(read_xids);
+    let ecc = Ecc { before: before.filter(|_| in_time), now: uncorrected(&device) };
+    Some(xids::judge(xids.as_deref(), ecc))
 }

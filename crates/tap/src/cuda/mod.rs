@@ -6,6 +6,7 @@ pub(crate) mod driver;
 mod health;
 mod poller;
 mod runtime;
+mod xids;
 
 use std::ffi::c_int;
 use std::sync::OnceLock;
