@@ -104,9 +104,10 @@ def connect(keeper: socket.socket) -> Connection:
 
 
 def _watch_torch(c10d: ModuleType) -> None:
-    from ._torch import lifecycle
+    from ._torch import lifecycle, shrinking
 
     lifecycle.install(c10d)
+    shrinking.install(c10d)
 
 
 def _pause_limits_at_the_prompt(pdb: ModuleType) -> None:

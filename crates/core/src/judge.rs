@@ -387,7 +387,8 @@ fn rule_on_fault(
     let clean =
         (all(Trait::Armed) || impatient).then(|| agreed && taint::no_garbage_spread(picture));
 
-    let gone = [Trait::Ended, Trait::Exiting, Trait::Frozen].map(|it| picture.with(it));
+    let gone =
+        [Trait::Ended, Trait::Exiting, Trait::Frozen, Trait::Stuck].map(|it| picture.with(it));
     let gone = gone.iter().collect::<RankSet>() | &picture.gone(Lost::Closed);
     let reformed = picture.with(Trait::Reformed).len() == u64::from(case.world_size);
     let grace_is_over = !picture.with(Trait::Spinning).is_empty();

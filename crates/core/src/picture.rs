@@ -100,6 +100,8 @@ pub enum Trait {
     Witnessed,
     /// It has made a new default group since the open fault.
     Reformed,
+    /// Its script will never get to make one.
+    Stuck,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -81,6 +81,8 @@ pub enum FromWorker {
     Delivered,
     Sighted(Sighting),
     CallbacksDone,
+    /// The script waits for GPU work that the cancel has not ended.
+    GpuStuck,
     /// A new default group exists.
     Reformed,
     /// The script is over, and Python is shutting down.

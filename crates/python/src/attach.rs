@@ -20,4 +20,9 @@ fn known_nccl() -> Vec<&'static str> {
     nccl::known()
 }
 
-export!(functions: [attach, known_nccl], classes: []);
+#[pyfunction]
+fn begin_estimate() {
+    nccl::begin_estimate();
+}
+
+export!(functions: [attach, begin_estimate, known_nccl], classes: []);

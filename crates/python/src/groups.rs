@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use rankwatch_core::call::{Op, Route, Signature};
 use rankwatch_core::ranks::Rank;
 use rankwatch_core::worker_message::FromWorker;
-use rankwatch_tap::{calls, groups, keeper};
+use rankwatch_tap::{calls, groups, keeper, unwatched};
 
 use crate::faults::{PyRaised, raised};
 
@@ -27,7 +27,7 @@ fn era() -> u32 {
 
 #[pyfunction]
 fn has_open_gpu_calls() -> bool {
-    calls::oldest_on_gpu().is_some()
+    calls::oldest_on_gpu().is_some() || unwatched::is_any_open()
 }
 
 #[pyclass(frozen, module = "rankwatch._native")]

@@ -7,6 +7,7 @@ mod memory;
 mod reader;
 mod record;
 mod slot;
+mod waits;
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -16,6 +17,7 @@ use rankwatch_core::call::{Call, GpuWait, Progress};
 pub use memory::Ring;
 pub use reader::{Change, Reader};
 pub use slot::{Flag, Slot};
+pub use waits::Waiting;
 
 pub const SLOTS: usize = 8192;
 /// How many slots with open calls a new call steps over before it overwrites one.
@@ -26,7 +28,7 @@ pub struct Shared {
     /// The latest ticket whose slot is written.
     head: AtomicU64,
     heartbeat: AtomicU64,
-    gpu_wait: AtomicU64,
+    gpu_waits: waits::Waits,
     /// Python's identity of the thread that issues the collectives.
     pub issuer: AtomicU64,
     slots: [Slot; SLOTS],
@@ -64,22 +66,13 @@ impl Shared {
         self.heartbeat.load(Acquire)
     }
 
-    pub fn set_gpu_wait(&self, wait: Option<GpuWait>) {
-        let word = match wait {
-            None => 0,
-            Some(GpuWait::Device) => 1,
-            Some(GpuWait::Event) => 2,
-            Some(GpuWait::Stream(stream)) => stream.saturating_add(3),
-        };
-        self.gpu_wait.store(word, Relaxed);
+    /// Notes what a thread waits for inside CUDA, until the result is dropped.
+    pub fn begin_gpu_wait(&self, thread: u64, wait: GpuWait) -> Option<Waiting<'_>> {
+        self.gpu_waits.begin(thread, wait)
     }
 
+    /// What the issuer waits for. A thread that saves or prefetches says nothing about the script.
     pub fn gpu_wait(&self) -> Option<GpuWait> {
-        match self.gpu_wait.load(Relaxed) {
-            0 => None,
-            1 => Some(GpuWait::Device),
-            2 => Some(GpuWait::Event),
-            word => Some(GpuWait::Stream(word - 3)),
-        }
+        self.gpu_waits.of(self.issuer.load(Relaxed))
     }
 }

@@ -143,6 +143,12 @@ pub fn enter(
     Ok(())
 }
 
+/// Records a call that a thread has made with no record, only for it to be cancelled.
+pub(crate) fn publish_for(keeper: &Keeper, thread: u64, call: Call) {
+    let _turn = PUBLISHING.lock();
+    BESIDE[keeper.ring.publish(call) as usize % SLOTS].thread.store(thread, Relaxed);
+}
+
 /// Leaves this call's timeout with torch.
 pub fn lose_patience() {
     CURRENT.set(current().map(|active| Active { patient: false, ..active }));

@@ -49,7 +49,6 @@ pub(crate) fn note(call: Handle, list: impl FnOnce(&mut dyn FnMut(Range<usize>))
 }
 
 /// Work has been cut short that is not on record.
-#[allow(dead_code)]
 pub(crate) fn lose_track() {
     HAS_LOST_TRACK.store(true, Relaxed);
 }

@@ -8,7 +8,10 @@ use rankwatch_core::cause::Cause;
 use rankwatch_core::worker_message::{FaultNumber, FromWorker, Notice};
 
 use crate::keeper::{self, Keeper};
-use crate::{Errand, calls, commits, cuda, errors, gloo, groups, nccl, preemption, threads};
+use crate::torch::symmetric;
+use crate::{
+    Errand, calls, commits, cuda, errors, gloo, groups, nccl, preemption, threads, unwatched,
+};
 
 /// How long a cancel waits for the GIL, to arm a thread other than the main one. The thread may
 /// hold the GIL while it waits for the very call that is to be cancelled.
@@ -108,7 +111,9 @@ pub(crate) fn abandon(keeper: &Keeper) {
 
 fn cancel(keeper: &Keeper, number: FaultNumber) {
     if keeper::policy().raises() {
+        cuda::events::catch_up();
         let era = groups::cancel_all();
+        unwatched::disclose(keeper);
         let mut threads = calls::cancel_open(keeper);
         let unproven = errors::take_failure(era) || cuda::is_blind();
         if threads.is_empty() && unproven {
@@ -121,6 +126,7 @@ fn cancel(keeper: &Keeper, number: FaultNumber) {
         interrupt(keeper, number, threads);
         nccl::cancel();
         gloo::cancel();
+        symmetric::cancel();
     }
     CHANGED.notify_all();
 }

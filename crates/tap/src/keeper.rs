@@ -67,6 +67,7 @@ pub fn policy() -> Policy {
 
 pub fn join(rank: Rank, world_size: u32, store_host: Option<String>) -> Option<Card> {
     let (card, arrived) = &get()?.card;
+    crate::unwatched::note_rank(rank);
     tell(&FromWorker::Join { rank, world_size, store_host });
     let mut card = card.lock();
     arrived.wait_while_for(&mut card, |card| card.is_none(), CARD_PATIENCE);

@@ -23,6 +23,7 @@ pub mod order;
 pub mod preemption;
 pub mod threads;
 mod torch;
+pub mod unwatched;
 pub mod watchdog;
 
 use std::path::Path;
@@ -86,6 +87,7 @@ pub fn symbol(name: &std::ffi::CStr) -> Option<usize> {
 
 /// Called as Python exits, before CUDA tears itself down under the helper threads.
 pub fn wind_down() {
+    torch::symmetric::wind_down();
     nccl::wind_down();
     cuda::wind_down();
 }

@@ -1,7 +1,7 @@
 //! Which thread is which. A thread's identity is its `pthread_t`, as in Python.
 
 use std::cell::Cell;
-use std::io;
+use std::io::{self, Write};
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -92,6 +92,14 @@ pub fn note_issue() -> u64 {
 
 pub fn has_issued() -> bool {
     HAS_ISSUED.get()
+}
+
+pub(crate) fn warn_of_failed_spawn(purpose: &str, error: &io::Error) {
+    let warning = format!(
+        "rankwatch: warning: this rank cannot start a thread to {purpose} ({error}): \
+         raise the limit on processes, or free some memory\n"
+    );
+    let _ = io::stderr().write_all(warning.as_bytes());
 }
 
 /// Starts a thread that takes no signals, so that they go where they would without it.

@@ -90,6 +90,7 @@ fn watch(keeper: &'static Keeper, mut orders: Orders) {
     loop {
         keeper.ring.beat();
         preemption::poll();
+        crate::cuda::stuck::poll(keeper);
         let owed = !fault::owed().is_empty();
         match orders.next(Some(if owed { RETRY } else { HEARTBEAT })) {
             Ok(Some(order)) => obey(keeper, order),

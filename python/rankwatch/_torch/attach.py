@@ -68,6 +68,7 @@ def watchable_classes() -> tuple[type, ...]:
             "and run as on stock PyTorch. Run `rankwatch doctor`."
         )
     _locate_calls()
+    _follow_estimates()
     return (gloo_classes() if gloo else ()) + (nccl_classes() if nccl else ())
 
 
@@ -77,6 +78,18 @@ def _locate_calls() -> None:
     for owner, name, is_site in [*places, (c10d.Reducer, "prepare_for_backward", False)]:
         if name in vars(owner):
             setattr(owner, name, _native.Located(vars(owner)[name], is_site))
+
+
+def _follow_estimates() -> None:
+    """Under ``_time_estimator`` NCCL only simulates calls, so they are not to be recorded."""
+
+    def start(real: Any, backend: Any, /) -> None:
+        real(backend)
+        _native.begin_estimate()
+
+    for owner in _classes("Backend") + nccl_classes():
+        if "_start_time_estimate" in vars(owner):
+            wrap(owner, "_start_time_estimate")(start)
 
 
 def backends_of(owner: Any) -> list[Any]:

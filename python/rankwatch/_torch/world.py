@@ -25,6 +25,7 @@ class Watched:
     timeout: timedelta
     on_gpu: bool
     is_default: bool
+    ranks: list[int]
 
     def apply_timeout(self) -> None:
         """Keeps torch's NCCL watchdog, which would abort the process, from ever timing out."""
@@ -37,10 +38,12 @@ class Watched:
 
 
 class World:
-    def __init__(self, label: str, rank: int) -> None:
+    def __init__(self, label: str, rank: int, members: list[int] | None = None) -> None:
         #: The same on all ranks, and different for each default group of the job.
         self.label = label
         self.rank = rank
+        #: The job's number for each rank, if a shrink has given them new ones.
+        self._members = members
         self.era = _native.era()
         self.watched: dict[Any, list[Watched]] = {}
         self._made: Counter[bytes] = Counter()
@@ -49,6 +52,14 @@ class World:
     def is_cancelled(self) -> bool:
         return self.era < _native.era()
 
+    def in_job(self, ranks: list[int]) -> list[int]:
+        return [self._members[rank] for rank in ranks] if self._members else ranks
+
+    def shrunk_to(self, ranks: list[int]) -> "World":
+        smaller = World(f"{self.label} {ranks}", ranks.index(self.rank), self.in_job(ranks))
+        smaller.era = self.era
+        return smaller
+
     def new_group(
         self, key: str, name: str, ranks: list[int], timeout: timedelta, on_gpu: bool = False
     ) -> _native.Group:
@@ -56,21 +67,24 @@ class World:
         identity = hashlib.blake2b(f"{self.label} {key} {ranks}".encode()).digest()
         self._made[identity] += 1
         number = (int.from_bytes(identity[:8], "little") + self._made[identity]) % 2**64
-        return _native.Group(number, name, ranks, self.rank, on_gpu, timeout, self.era)
+        me, *ranks = self.in_job([self.rank, *ranks])
+        return _native.Group(number, name, ranks, me, on_gpu, timeout, self.era)
 
     def tell_new_group(self, number: int, ranks: list[int]) -> None:
         world = int.from_bytes(hashlib.blake2b(self.label.encode()).digest()[:8], "little")
-        _native.tell_new_group(world, number, ranks, _stacks.of_frame(sys._getframe()))
+        _native.tell_new_group(world, number, self.in_job(ranks), _stacks.of_frame(sys._getframe()))
 
-    def watch(self, process_group: Any, name: str, ranks: list[int], timeout: timedelta) -> None:
+    def watch(
+        self, process_group: Any, name: str, ranks: list[int], timeout: timedelta, key: str = ""
+    ) -> None:
+        key = key or process_group.group_name
         for backend in attach.backends_of(process_group):
             kind = type(backend).__name__
             if isinstance(backend, attach.watchable_classes()):
                 on_gpu = isinstance(backend, attach.nccl_classes())
-                key = f"{process_group.group_name} {kind}"
-                group = self.new_group(key, name, ranks, timeout, on_gpu)
+                group = self.new_group(f"{key} {kind}", name, ranks, timeout, on_gpu)
                 if group.watch(backend):
-                    watched = Watched(group, backend, timeout, on_gpu, is_default=not name)
+                    watched = Watched(group, backend, timeout, on_gpu, not name, ranks)
                     self.watched.setdefault(process_group, []).append(watched)
                     watched.apply_timeout()
                     continue

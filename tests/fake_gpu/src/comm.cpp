@@ -6,8 +6,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <thread>
 
 namespace nccl {
 namespace {
@@ -16,7 +18,14 @@ struct UniqueId {
   char name[128];
 };
 
+// The start of `ncclConfig_t`.
+struct Config {
+  char header[16];
+  int blocking;
+};
+
 std::atomic<int> injected_error{0};
+std::atomic<Comm*> last_freed{nullptr};
 
 [[noreturn]] void crash(const char* why) {
   std::fprintf(stderr, "fake NCCL: %s\n", why);
@@ -42,6 +51,25 @@ bool meet(Comm* comm, Shared* place) {
 int reclaim(Comm* comm) {
   while (device::wait_for_all()) pause();
   use(comm).freed = true;
+  last_freed = comm;
+  return 0;
+}
+
+// The child is put at `address`, if there is one, as an allocator would.
+int split(Comm* parent, std::string name, Wish own, Comm** handle, Comm* address) {
+  Shared* meeting = map(name);
+  meeting->wishes[parent->rank] = own;
+  if (!meet(parent, meeting)) return kInternalError;
+  int rank = 0, size = 0;
+  for (int other = 0; other < parent->size; other++) {
+    Wish wish = meeting->wishes[other];
+    size += wish.color == own.color;
+    rank += wish.color == own.color && std::pair(wish.key, other) < std::pair(own.key, parent->rank);
+  }
+  if (own.color < 0) return 0;
+  name += "." + std::to_string(own.color);
+  void* memory = address ?: operator new(sizeof(Comm));
+  __atomic_store_n(handle, new (memory) Comm{rank, size, name, map(name)}, __ATOMIC_RELEASE);
   return 0;
 }
 
@@ -76,22 +104,27 @@ API int ncclCommInitRankConfig(Comm** handle, int size, UniqueId id, int rank) {
   return defer([=] { return meet(comm, comm->shared) ? 0 : kInternalError; });
 }
 
-// The handle is stored after the wait, which only an abort of the parent ends early.
-API int ncclCommSplit(Comm* parent, int color, int key, Comm** handle) {
+// The handle is stored after the wait, which only an abort of the parent ends early. A child that
+// does not block gets it after this has returned.
+API int ncclCommSplit(Comm* parent, int color, int key, Comm** handle, const Config* config) {
   *handle = nullptr;
   auto name = use(parent).name + "." + std::to_string(parent->splits++);
-  Shared* meeting = map(name);
-  meeting->wishes[parent->rank] = {color, key};
-  if (!meet(parent, meeting)) return kInternalError;
-  int rank = 0, size = 0;
-  for (int other = 0; other < parent->size; other++) {
-    Wish wish = meeting->wishes[other];
-    size += wish.color == color;
-    rank += wish.color == color && std::pair(wish.key, other) < std::pair(key, parent->rank);
-  }
-  name += "." + std::to_string(color);
-  if (color >= 0) *handle = new Comm{rank, size, name, map(name)};
+  if (config->blocking) return split(parent, name, {color, key}, handle, nullptr);
+  std::thread([=] {
+    usleep(20000);
+    split(parent, name, {color, key}, color < 0 ? nullptr : handle, last_freed.exchange(nullptr));
+  }).detach();
   return 0;
+}
+
+API int ncclCommShrink(Comm* parent, int* excluded, int count, Comm** handle) {
+  int rank = use(parent).rank;
+  rank -= std::count_if(excluded, excluded + count, [=](int other) { return other < rank; });
+  auto name = parent->name + ".shrunk";
+  *handle = new Comm{rank, parent->size - count, name, map(name)};
+  (*handle)->shared->arrived++;
+  auto child = *handle;
+  return await(parent, [=] { return child->shared->arrived == child->size; }) ? 0 : kInternalError;
 }
 
 API int ncclCommAbort(Comm* comm) {

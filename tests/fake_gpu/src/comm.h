@@ -36,7 +36,7 @@ struct Shared {
   Pipe pipes[2][kMostRanks][kMostRanks];
 };
 
-// Never deleted, so that a use after the free is certain to be caught.
+// Never deleted, so that a use after the free is caught.
 struct Comm {
   int rank, size;
   std::string name;

@@ -37,6 +37,7 @@ struct Context {
   std::map<const char*, Block, std::greater<>> blocks;
   Graph* capture = nullptr;
   std::set<Stream*> capturing;
+  Mark held;
 };
 
 // Never destroyed, since the streams' threads run until the process is gone.
@@ -87,9 +88,17 @@ int enqueue(Stream* stream, std::function<void()> work) {
   std::lock_guard lock(context.mutex);
   stream = resolve(stream);
   if (stream->queued++ == 0) start(stream);
-  stream->queue.push_back(std::move(work));
+  stream->queue.push_back([held = context.held, work = std::move(work)] {
+    if (!wait(held)) work();
+  });
   context.changed.notify_all();
   return error();
+}
+
+void hold_queue(Stream* stream) {
+  const char* queues = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+  std::lock_guard lock(context.mutex);
+  if (queues && std::atoi(queues) == 1) context.held = {stream, resolve(stream)->queued};
 }
 
 Mark end_of(Stream* stream) {

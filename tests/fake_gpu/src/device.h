@@ -32,6 +32,8 @@ void kill_context(int error);
 
 Stream* new_stream();
 int enqueue(Stream* stream, std::function<void()> work);
+// With CUDA_DEVICE_MAX_CONNECTIONS=1, all later work waits for what this stream has now.
+void hold_queue(Stream* stream);
 Mark end_of(Stream* stream);
 int query(Mark mark);
 int wait(Mark mark);

@@ -23,7 +23,14 @@ API int cuThreadExchangeStreamCaptureMode() { return 0; }
 API int cuStreamCreate(Stream** stream) { return error() ?: answer(stream, new_stream()); }
 API int cuStreamQuery(Stream* stream) { return query(end_of(stream)); }
 
+API int cuCtxSynchronize() { return wait_for_all(); }
+
+API int cuEventCreate(Mark** event) { return error() ?: answer(event, new Mark); }
+API int cuEventRecord(Mark* event, Stream* stream) { return error() ?: answer(event, end_of(stream)); }
+API int cuEventQuery(Mark* event) { return query(*event); }
+
 API int cuStreamWriteValue32_v2(Stream* stream, uint32_t* address, uint32_t value) {
+  hold_queue(stream);
   return enqueue(stream, [=] { __atomic_store_n(address, value, __ATOMIC_SEQ_CST); });
 }
 

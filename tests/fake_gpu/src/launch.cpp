@@ -1,5 +1,7 @@
 // Groups of calls, and the kernel that runs their transfers side by side.
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <set>
 #include <utility>
@@ -12,6 +14,14 @@ namespace {
 thread_local int depth = 0;
 thread_local std::vector<std::function<int()>> deferred;
 thread_local std::vector<Task> pending;
+
+std::atomic<bool> ignores_aborts{false};
+
+// `ncclSimInfo_t`.
+struct Estimate {
+  char header[16];
+  float microseconds;
+};
 
 void advance(Transfer& transfer) {
   Pipe& pipe = *transfer.pipe;
@@ -43,6 +53,7 @@ void kernel(std::vector<Task> tasks) {
     }
     return busy.empty();
   });
+  while (ignores_aborts && tasks[0].comm->aborted) pause();
   for (Task& task : tasks) task.finish();
 }
 
@@ -103,6 +114,16 @@ API int ncclGroupStart() {
   depth++;
   return 0;
 }
+
+API int ncclGroupSimulateEnd(Estimate* estimate) {
+  depth--;
+  deferred.clear();
+  pending.clear();
+  return device::answer(&estimate->microseconds, 1.0f);
+}
+
+// For tests: from now on kernels are as those that never look at the abort flag.
+API void fake_ignore_aborts() { ignores_aborts = true; }
 
 API int ncclGroupEnd() {
   if (--depth > 0) return 0;

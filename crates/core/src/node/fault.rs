@@ -48,6 +48,7 @@ pub(super) struct Fault {
     pub delivered: bool,
     pub callbacks_done: bool,
     pub reformed: bool,
+    stuck: bool,
     settled: bool,
     pub fate: Fate,
     pub complete: bool,
@@ -98,6 +99,7 @@ impl Node {
             delivered: false,
             callbacks_done: false,
             reformed: false,
+            stuck: false,
             settled: false,
             fate: Fate::Open,
             complete: false,
@@ -192,6 +194,15 @@ impl Node {
             }
             FromWorker::Delivered => fault.delivered = true,
             FromWorker::CallbacksDone => fault.callbacks_done = true,
+            FromWorker::GpuStuck => {
+                fault.stuck = true;
+                if self.ending_since.is_none() {
+                    let rank = self.me.rank;
+                    let why = "is stuck in GPU work that no abort can end, so the job is ending";
+                    self.actions.push(Action::Say(format!("rank {rank} {why}")));
+                }
+                self.ask();
+            }
             _ => {
                 fault.reformed = true;
                 self.journal.forgive();
@@ -254,6 +265,7 @@ impl Node {
             (Trait::Reformed, fault.reformed),
             (Trait::Spinning, fault.spinning && !fault.reformed),
             (Trait::HeldGpuMemory, fault.held_gpu_memory),
+            (Trait::Stuck, fault.stuck),
         ];
         traits.extend(holds.into_iter().filter_map(|(it, holds)| holds.then_some(it)));
     }

@@ -145,6 +145,7 @@ impl Node {
             FromWorker::Armed
             | FromWorker::Delivered
             | FromWorker::CallbacksDone
+            | FromWorker::GpuStuck
             | FromWorker::Reformed => self.note_reaction(&message),
         }
     }

@@ -8,9 +8,11 @@ use rankwatch_core::cause::CudaError;
 const NOT_FOUND: c_int = 500;
 const STREAM_NON_BLOCKING: c_uint = 1;
 const EVENT_BLOCKING_AND_UNTIMED: c_uint = 3;
+const EVENT_UNTIMED: c_uint = 2;
 const CAPTURE_MODE_RELAXED: c_int = 2;
 const PORTABLE_AND_MAPPED: c_uint = 3;
 const ATTRIBUTE_MEMORY_TYPE: c_int = 2;
+const ATTRIBUTE_BUFFER_ID: c_int = 7;
 const INVALID_VALUE: c_int = 1;
 
 late_bound! { c"libcuda.so.1";
@@ -20,9 +22,16 @@ late_bound! { c"libcuda.so.1";
     cuDevicePrimaryCtxRetain(context: *mut usize, device: c_int) -> c_int;
     cuCtxGetCurrent(context: *mut usize) -> c_int;
     cuCtxSetCurrent(context: usize) -> c_int;
+    cuCtxGetDevice(device: *mut c_int) -> c_int;
+    cuCtxCreate_v2(context: *mut usize, flags: c_uint, device: c_int) -> c_int;
+    cuCtxDestroy_v2(context: usize) -> c_int;
+    cuCtxSynchronize() -> c_int;
     cuThreadExchangeStreamCaptureMode(mode: *mut c_int) -> c_int;
     cuStreamCreate(stream: *mut usize, flags: c_uint) -> c_int;
     cuStreamQuery(stream: usize) -> c_int;
+    cuStreamSynchronize(stream: usize) -> c_int;
+    cuMemsetD32Async(start: usize, value: u32, words: usize, stream: usize) -> c_int;
+    cuEventQuery(event: usize) -> c_int;
     cuEventCreate(event: *mut usize, flags: c_uint) -> c_int;
     cuEventRecord(event: usize, stream: usize) -> c_int;
     cuEventSynchronize(event: usize) -> c_int;
@@ -45,7 +54,7 @@ late_bound! { c"libcuda.so.1";
     cuGetProcAddress_v2(
         name: *const c_char, address: *mut usize, version: c_int, flags: u64, status: usize
     ) -> c_int;
-    cuPointerGetAttribute(value: *mut c_uint, attribute: c_int, pointer: usize) -> c_int;
+    cuPointerGetAttribute(value: *mut u64, attribute: c_int, pointer: usize) -> c_int;
     cuGetErrorName(code: c_int, text: *mut *const c_char) -> c_int;
     cuGetErrorString(code: c_int, text: *mut *const c_char) -> c_int;
 }
@@ -87,10 +96,52 @@ pub fn adopt_context(context: usize) {
     cu!(cuCtxSetCurrent(context));
 }
 
+/// Runs `work` so that it breaks no graph capture of another thread, or of this one.
+pub fn beside_captures<T>(work: impl FnOnce() -> T) -> T {
+    let mut mode = CAPTURE_MODE_RELAXED;
+    cu!(cuThreadExchangeStreamCaptureMode(&mut mode));
+    let result = work();
+    cu!(cuThreadExchangeStreamCaptureMode(&mut mode));
+    result
+}
+
+pub fn current_device() -> c_int {
+    let mut device = 0;
+    cu!(cuCtxGetDevice(&mut device));
+    device
+}
+
+/// Gives this thread a context apart from the script's, which costs GPU memory and about a second.
+pub fn enter_new_context(device: c_int) -> Result<usize, c_int> {
+    let mut context = 0;
+    ok(cu!(cuCtxCreate_v2(&mut context, 0, device))).map(|()| context)
+}
+
+pub fn destroy_context(context: usize) {
+    cu!(cuCtxDestroy_v2(context));
+}
+
+/// Waits for all that has been queued in this thread's context.
+pub fn synchronize() {
+    cu!(cuCtxSynchronize());
+}
+
+pub fn await_stream(stream: usize) {
+    cu!(cuStreamSynchronize(stream));
+}
+
+pub fn fill(start: usize, value: u32, words: usize, stream: usize) {
+    cu!(cuMemsetD32Async(start, value, words, stream));
+}
+
+pub fn primary_context(device: c_int) -> Result<usize, c_int> {
+    let mut context = 0;
+    ok(cu!(cuDevicePrimaryCtxRetain(&mut context, device))).map(|()| context)
+}
+
 /// Makes an idle stream in a device's context, to ask it for errors.
 pub fn open_probe(device: c_int) -> Result<(usize, usize), c_int> {
-    let mut context = 0;
-    ok(cu!(cuDevicePrimaryCtxRetain(&mut context, device)))?;
+    let context = primary_context(device)?;
     adopt_context(context);
     Ok((context, new_stream()?))
 }
@@ -104,6 +155,16 @@ pub fn new_stream() -> Result<usize, c_int> {
 pub fn new_event() -> Result<usize, c_int> {
     let mut event = 0;
     ok(cu!(cuEventCreate(&mut event, EVENT_BLOCKING_AND_UNTIMED))).map(|()| event)
+}
+
+/// The one kind of event that holds up no other stream.
+pub fn new_plain_event() -> Result<usize, c_int> {
+    let mut event = 0;
+    ok(cu!(cuEventCreate(&mut event, EVENT_UNTIMED))).map(|()| event)
+}
+
+pub fn query_event(event: usize) -> c_int {
+    cu!(cuEventQuery(event))
 }
 
 pub fn record(event: usize, stream: usize) -> Result<(), c_int> {
@@ -131,6 +192,12 @@ pub fn is_capturing(stream: usize) -> bool {
 pub fn is_allocated(pointer: usize) -> bool {
     let mut kind = 0;
     cu!(cuPointerGetAttribute(&mut kind, ATTRIBUTE_MEMORY_TYPE, pointer)) != INVALID_VALUE
+}
+
+/// A number that no other allocation of this process has had, or will have.
+pub fn allocation_at(pointer: usize) -> Option<u64> {
+    let mut id = 0;
+    ok(cu!(cuPointerGetAttribute(&mut id, ATTRIBUTE_BUFFER_ID, pointer))).ok().map(|()| id)
 }
 
 /// Lets GPUs write to host memory, and returns its address as they see it.

@@ -10,7 +10,7 @@ use std::sync::atomic::{
     AtomicBool,
     Ordering::{Relaxed, SeqCst},
 };
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use rankwatch_core::worker_message::FromWorker;
@@ -26,6 +26,8 @@ const ALERT: (Duration, u64) = (Duration::from_micros(250), 400);
 const DISCOVERY: u64 = 8;
 /// How long others wait for the poller to answer, or to finish.
 const PATIENCE: Duration = Duration::from_millis(500);
+/// How soon a thread that could not be started is tried again.
+const RETRY: Duration = Duration::from_millis(200);
 
 struct Probe {
     device: c_int,
@@ -44,25 +46,40 @@ struct Rounds {
     stopped: bool,
 }
 
-static STARTED: AtomicBool = AtomicBool::new(false);
+static IN_USE: AtomicBool = AtomicBool::new(false);
+static RUNNING: AtomicBool = AtomicBool::new(false);
+/// When the thread last failed to start.
+static TRIED_AT: Mutex<Option<Instant>> = Mutex::new(None);
 static ROUNDS: Mutex<Rounds> =
     Mutex::new(Rounds { done: 0, wanted: false, alert_until: 0, stopping: false, stopped: false });
 static CHANGED: Condvar = Condvar::new();
 
 pub fn is_in_use() -> bool {
-    STARTED.load(Relaxed)
+    IN_USE.load(Relaxed)
 }
 
 /// Called whenever torch uses CUDA, so that a job on CPUs has no poller.
 pub fn start() {
-    if !is_in_use() && keeper::get().is_some() && !STARTED.swap(true, SeqCst) {
-        let _ = threads::spawn("rankwatch-cuda", run);
+    if RUNNING.load(Relaxed) || keeper::get().is_none() {
+        return;
+    }
+    IN_USE.store(true, Relaxed);
+    let Some(mut tried_at) = TRIED_AT.try_lock() else { return };
+    if RUNNING.load(SeqCst) || tried_at.is_some_and(|at| at.elapsed() < RETRY) {
+        return;
+    }
+    match threads::spawn("rankwatch-cuda", run) {
+        Ok(()) => RUNNING.store(true, SeqCst),
+        Err(error) if tried_at.replace(Instant::now()).is_none() => {
+            threads::warn_of_failed_spawn("look for CUDA errors yet", &error);
+        }
+        Err(_) => {}
     }
 }
 
 /// Looks at the contexts now, and says whether one is dead.
 pub fn check() -> bool {
-    if is_in_use() && !is_dead() && keeper::get().is_some() {
+    if RUNNING.load(SeqCst) && !is_dead() && keeper::get().is_some() {
         let mut rounds = ROUNDS.lock();
         // A round that is under way may have looked too early.
         let enough = rounds.done + 2;
@@ -88,9 +105,10 @@ pub fn expect_error() {
 
 pub fn stop() {
     let mut rounds = ROUNDS.lock();
+    let running = RUNNING.load(SeqCst);
     rounds.stopping = true;
     CHANGED.notify_all();
-    CHANGED.wait_while_for(&mut rounds, |rounds| is_in_use() && !rounds.stopped, PATIENCE * 2);
+    CHANGED.wait_while_for(&mut rounds, |rounds| running && !rounds.stopped, PATIENCE * 2);
 }
 
 fn discover(probes: &mut Vec<Probe>) -> Option<c_int> {

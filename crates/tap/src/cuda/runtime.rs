@@ -8,7 +8,7 @@ use std::ffi::{c_int, c_uint};
 
 use rankwatch_core::call::GpuWait;
 
-use super::{is_fatal, poller};
+use super::{events, is_fatal, poller};
 use crate::hook::Hook;
 use crate::{keeper, threads};
 
@@ -30,10 +30,11 @@ fn forgive_with_zero<T: Default>(code: c_int, result: *mut T) -> c_int {
 }
 
 fn wait(what: GpuWait, real: impl FnOnce() -> c_int) -> c_int {
-    let ring = keeper::get().map(|keeper| &keeper.ring);
-    ring.inspect(|ring| ring.set_gpu_wait(Some(what)));
+    let Some(keeper) = keeper::get() else { return real() };
+    let waiting = keeper.ring.begin_gpu_wait(threads::issuer(), what);
     let code = real();
-    ring.inspect(|ring| ring.set_gpu_wait(None));
+    events::collect();
+    drop(waiting);
     is_fatal(code);
     code
 }

@@ -10,12 +10,12 @@ use parking_lot::{Mutex, RwLock};
 use rankwatch_core::call::{Op, Route, Signature};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::launch;
+use super::{launch, strays};
 use crate::calls::{self, Refused};
 use crate::cuda::{self, driver};
 use crate::groups::Group;
 use crate::hook::Hook;
-use crate::{errors, keeper, torch};
+use crate::{errors, keeper, torch, unwatched};
 
 /// A graph's calls in one group.
 struct Held {
@@ -68,6 +68,10 @@ fn held_by(table: &Table, handle: usize) -> Option<Arc<[Held]>> {
 /// collectives, so the counts agree with those of a rank that makes them one by one.
 fn record(held: &[Held], stream: usize) -> Result<(), Refused> {
     held.iter().try_for_each(|&Held { group, collectives }| {
+        if unwatched::is_ours(group) {
+            strays::begin(Op::GraphReplay, stream);
+            return if group.is_cancelled() { Err(Refused) } else { Ok(()) };
+        }
         let signature = Signature { count: Some(collectives), ..Signature::bare(Op::GraphReplay) };
         calls::enter(group, Route::All, signature, false)?;
         launch::start_current(0, stream);
@@ -87,6 +91,7 @@ fn replay(executable: usize, stream: usize, real: impl FnOnce() -> c_int) -> c_i
     }
     let code = record(&held, stream).map(|()| real());
     launch::mark_ends();
+    strays::follow();
     code.unwrap_or_else(|Refused| {
         torch::throw(errors::REFUSAL);
         0

@@ -9,11 +9,11 @@ use rankwatch_core::call::{Op, Progress};
 use rankwatch_ring::Flag;
 
 use super::{
-    Code, IN_PROGRESS, INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR, SUCCESS, comms, graphs,
-    is_failure,
+    Code, IN_PROGRESS, INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR, SUCCESS, comms, estimate,
+    graphs, is_failure, strays,
 };
 use crate::calls::{self, Active, Handle, Issued};
-use crate::cuda::{self, driver};
+use crate::cuda::{self, driver, mark_end};
 use crate::keeper;
 
 /// A call whose end is still to be marked.
@@ -37,22 +37,9 @@ pub fn is_batching() -> bool {
     DEPTH.get() > 0
 }
 
-fn mark(handle: Handle, address: usize, stream: usize) {
-    if !cuda::mark(stream, address, handle.ticket as u32) {
-        handle.advance(Progress::Done);
-    }
-}
-
 fn mark_start(handle: Handle, comm: usize, stream: usize) {
-    handle.slot().set_stream(handle.ticket, stream as u64);
-    let [start, _] = handle.slot().marks();
-    mark(handle, start, stream);
+    cuda::mark_start(handle, stream);
     STARTED.with_borrow_mut(|started| started.push(Started { handle, comm, stream }));
-}
-
-fn mark_end(handle: Handle, stream: usize) {
-    let [_, end] = handle.slot().marks();
-    mark(handle, end, stream);
 }
 
 /// The call that this thread is in goes onto the stream.
@@ -87,14 +74,32 @@ fn finish(code: Code) {
             more_may_follow
         });
     });
+    // Otherwise torch asks until NCCL is done, and may abort the communicator meanwhile.
+    if code != IN_PROGRESS {
+        strays::follow();
+    }
 }
 
-pub fn launch(comm: usize, stream: usize, buffers: &[usize], real: impl FnOnce() -> Code) -> Code {
+pub fn launch(
+    op: Op,
+    (comm, stream): (usize, usize),
+    buffers: &[usize],
+    real: impl FnOnce() -> Code,
+) -> Code {
     if keeper::get().is_none() {
         return real();
     }
+    let simulated = estimate::is_estimating();
+    if calls::current().is_some() || SAVED.with_borrow(|saved| !saved.is_empty()) {
+        comms::note_watched(comm);
+    } else if !simulated && !is_started(comm) && comms::is_known(comm) {
+        strays::begin(op, stream);
+    }
     if !comms::admit(comm) {
         SPOILED.set(is_batching());
+        if !is_batching() {
+            strays::follow();
+        }
         return if is_batching() { SUCCESS } else { REMOTE_ERROR };
     }
     let code = match calls::current() {
@@ -155,6 +160,10 @@ fn start_saved(comm: usize, stream: usize) {
     }
 }
 
+fn is_started(comm: usize) -> bool {
+    STARTED.with_borrow(|all| all.iter().any(|started| started.comm == comm))
+}
+
 fn is_transfer(op: Op) -> bool {
     matches!(op, Op::Send | Op::Recv)
 }
@@ -171,6 +180,13 @@ pub fn after_call() {
     }
 }
 
+/// torch has asked how a communicator is doing.
+pub fn note_state(state: Option<Code>) {
+    if state != Some(IN_PROGRESS) && !is_batching() {
+        strays::follow();
+    }
+}
+
 pub fn start_batch(real: impl FnOnce() -> Code) -> Code {
     DEPTH.set(DEPTH.get() + 1);
     real()
@@ -181,6 +197,7 @@ pub fn end_batch(real: impl FnOnce() -> Code) -> Code {
     if is_batching() {
         return real();
     }
+    estimate::end();
     // NCCL connects here the first time, and waits for the peers to do so.
     let block = |blocked| {
         STARTED.with_borrow(|all| all.iter().for_each(|it| it.handle.set_blocked(blocked)))

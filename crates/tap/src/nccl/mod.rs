@@ -1,14 +1,19 @@
 //! Taps on every NCCL function that torch imports.
 
 mod comms;
+mod estimate;
 mod graphs;
 mod launch;
+mod strays;
 mod table;
 mod teardown;
 
 use std::ffi::c_int;
 
 pub(crate) use comms::{cancel, wind_down};
+pub use estimate::begin_estimate;
+pub(crate) use estimate::is_estimating;
+pub(crate) use graphs::note_captured;
 pub(crate) use launch::{after_call, is_batching};
 pub use table::known;
 

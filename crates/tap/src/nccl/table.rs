@@ -2,6 +2,8 @@
 
 use std::ffi::c_int;
 
+use rankwatch_core::call::Op;
+
 use super::{Code, comms, launch};
 use crate::hook::Hook;
 
@@ -40,9 +42,9 @@ struct UniqueId([u64; 16]);
 
 /// Puts work on a stream. The buffers that it touches are in brackets.
 macro_rules! launches {
-    ($name:literal, [$($buffer:ident),*], $($before:ident),*; $($after:ident),*) => {
+    ($name:literal, $op:ident, [$($buffer:ident),*], $($before:ident),*; $($after:ident),*) => {
         hook!($name, |real $(, $buffer: usize)* $(, $before: usize)*, comm: usize, stream: usize $(, $after: usize)*| -> Code {
-            launch::launch(comm, stream, &[$($buffer),*], || real($($buffer,)* $($before,)* comm, stream $(, $after)*))
+            launch::launch(Op::$op, (comm, stream), &[$($buffer),*], || real($($buffer,)* $($before,)* comm, stream $(, $after)*))
         })
     };
 }
@@ -60,7 +62,7 @@ macro_rules! connects {
 macro_rules! derives {
     ($name:literal, $($before:ident),*; $($after:ident),*) => {
         hook!($name, |real, parent: usize $(, $before: usize)*, new: *mut usize $(, $after: usize)*| -> Code {
-            comms::derive(parent, new, || real(parent $(, $before)*, new $(, $after)*))
+            comms::derive(parent, Some(new), || real(parent $(, $before)*, new $(, $after)*))
         })
     };
 }
@@ -83,28 +85,28 @@ macro_rules! frees {
 pub fn hooks() -> Vec<Hook> {
     use super::{REMOTE_ERROR as FAIL, SUCCESS as SUCCEED};
     vec![
-        launches!("ncclAllReduce", [input, output], count, dtype, op;),
-        launches!("ncclAllGather", [input, output], count, dtype;),
-        launches!("ncclReduceScatter", [input, output], count, dtype, op;),
-        launches!("ncclAlltoAll", [input, output], count, dtype;),
-        launches!("ncclBroadcast", [input, output], count, dtype, root;),
-        launches!("ncclBcast", [data], count, dtype, root;),
-        launches!("ncclReduce", [input, output], count, dtype, op, root;),
-        launches!("ncclGather", [input, output], count, dtype, root;),
-        launches!("ncclScatter", [input, output], count, dtype, root;),
-        launches!("ncclSend", [data], count, dtype, peer;),
-        launches!("ncclRecv", [data], count, dtype, peer;),
-        launches!("ncclAllReduceConfig", [input, output], count, dtype, op; config),
-        launches!("ncclAllGatherConfig", [input, output], count, dtype; config),
-        launches!("ncclReduceScatterConfig", [input, output], count, dtype, op; config),
-        launches!("ncclAlltoAllConfig", [input, output], count, dtype; config),
-        launches!("ncclBroadcastConfig", [input, output], count, dtype, root; config),
-        launches!("ncclReduceConfig", [input, output], count, dtype, op, root; config),
-        launches!("ncclGatherConfig", [input, output], count, dtype, root; config),
-        launches!("ncclScatterConfig", [input, output], count, dtype, root; config),
-        launches!("ncclPutSignal", [data], count, dtype, peer, window, offset, signal, context, flags;),
-        launches!("ncclSignal", [], peer, signal, context, flags;),
-        launches!("ncclWaitSignal", [], count, signals;),
+        launches!("ncclAllReduce", AllReduce, [input, output], count, dtype, op;),
+        launches!("ncclAllGather", AllGather, [input, output], count, dtype;),
+        launches!("ncclReduceScatter", ReduceScatter, [input, output], count, dtype, op;),
+        launches!("ncclAlltoAll", AllToAll, [input, output], count, dtype;),
+        launches!("ncclBroadcast", Broadcast, [input, output], count, dtype, root;),
+        launches!("ncclBcast", Broadcast, [data], count, dtype, root;),
+        launches!("ncclReduce", Reduce, [input, output], count, dtype, op, root;),
+        launches!("ncclGather", Gather, [input, output], count, dtype, root;),
+        launches!("ncclScatter", Scatter, [input, output], count, dtype, root;),
+        launches!("ncclSend", Send, [data], count, dtype, peer;),
+        launches!("ncclRecv", Recv, [data], count, dtype, peer;),
+        launches!("ncclAllReduceConfig", AllReduce, [input, output], count, dtype, op; config),
+        launches!("ncclAllGatherConfig", AllGather, [input, output], count, dtype; config),
+        launches!("ncclReduceScatterConfig", ReduceScatter, [input, output], count, dtype, op; config),
+        launches!("ncclAlltoAllConfig", AllToAll, [input, output], count, dtype; config),
+        launches!("ncclBroadcastConfig", Broadcast, [input, output], count, dtype, root; config),
+        launches!("ncclReduceConfig", Reduce, [input, output], count, dtype, op, root; config),
+        launches!("ncclGatherConfig", Gather, [input, output], count, dtype, root; config),
+        launches!("ncclScatterConfig", Scatter, [input, output], count, dtype, root; config),
+        launches!("ncclPutSignal", Send, [data], count, dtype, peer, window, offset, signal, context, flags;),
+        launches!("ncclSignal", Send, [], peer, signal, context, flags;),
+        launches!("ncclWaitSignal", Recv, [], count, signals;),
         connects!("ncclCommInitRankConfig", size: c_int, id: UniqueId, rank: c_int, config: usize),
         connects!("ncclCommInitRankScalable", size: c_int, rank: c_int, count: c_int, ids: usize, config: usize),
         // If this form fails it frees the communicator, so that cannot be cancelled meanwhile.
@@ -114,9 +116,19 @@ pub fn hooks() -> Vec<Hook> {
                                    id: UniqueId,
                                    rank: c_int|
          -> Code {
-            comms::derive(0, new, || real(new, size, id, rank))
+            comms::derive(0, Some(new), || real(new, size, id, rank))
         }),
-        derives!("ncclCommSplit", color, key; config),
+        hook!("ncclCommSplit", |real,
+                                parent: usize,
+                                color: c_int,
+                                key: c_int,
+                                new: *mut usize,
+                                config: usize|
+         -> Code {
+            // A rank with no color takes part, and gets no communicator.
+            let place = if color < 0 { None } else { Some(new) };
+            comms::derive(parent, place, || real(parent, color, key, new, config))
+        }),
         derives!("ncclCommShrink", ranks, count; config, flags),
         derives!("ncclCommGrow", size, id, rank; config),
         uses!("ncclCommWindowRegister", FAIL, buffer, size, window, flags),
@@ -131,7 +143,10 @@ pub fn hooks() -> Vec<Hook> {
         frees!("ncclCommDestroy"),
         frees!("ncclCommAbort"),
         hook!("ncclCommGetAsyncError", |real, comm: usize, error: *mut Code| -> Code {
-            comms::async_error(comm, error, || real(comm, error))
+            let code = comms::async_error(comm, error, || real(comm, error));
+            // SAFETY: the caller has given this place for the answer.
+            launch::note_state(unsafe { error.as_ref() }.copied());
+            code
         }),
         hook!("ncclGroupStart", |real| -> Code { launch::start_batch(|| real()) }),
         hook!("ncclGroupEnd", |real| -> Code { launch::end_batch(|| real()) }),

@@ -102,6 +102,7 @@ impl Method {
             return real();
         }
         let group = keeper::get().and_then(|_| groups::at(backend));
+        let group = group.filter(|group| !(group.on_gpu && nccl::is_estimating()));
         // SAFETY: the parameters come from the method's mangled name.
         let arguments = unsafe { Arguments::new(&self.parameters, &words) };
         let call = group.and_then(|group| Some((group, arguments.read(self.op, group)?)));

@@ -4,6 +4,7 @@ mod arguments;
 pub mod backend;
 pub mod lazy;
 pub mod store;
+pub mod symmetric;
 
 pub use arguments::throw;
 
@@ -13,5 +14,6 @@ use crate::hook;
 pub fn attach(imports: &[Import], known_version: bool) -> bool {
     let readable = arguments::prepare(known_version);
     hook::rebind(imports, &store::hooks());
+    hook::rebind(imports, &symmetric::hooks());
     readable && backend::attach(imports)
 }
