@@ -6,6 +6,7 @@ import signal
 
 import pytest
 from support.jobs import eventually
+from support.saved import saved_step
 
 COUNTING = "from counting import *\n"
 
@@ -14,6 +15,10 @@ init()
 state = rankwatch.State(step=0)
 note("resumed", step=state.step)
 loader = torch.utils.data.DataLoader(range(9999), num_workers=1, multiprocessing_context={method!r})
+# A fork server's other children can still be ended.
+helper = torch.multiprocessing.get_context({method!r}).Process(target=time.sleep, args=[600])
+if {method!r} == "forkserver" and rank == 0:
+    helper.start(), helper.terminate(), helper.join()
 try:
     for _ in loader:
         dist.barrier()
@@ -25,16 +30,6 @@ except SystemExit:
     note("stopped", step=state.step)
     raise
 """
-
-
-def saved_step(folder):
-    import torch.distributed.checkpoint as dcp
-
-    (save,) = folder.glob("save-*")
-    found = {"step": None}
-    with pytest.warns(UserWarning):
-        dcp.load(found, checkpoint_id=save, no_dist=True)
-    return found["step"]
 
 
 def terminate(pids):
@@ -50,6 +45,7 @@ def terminate(pids):
         ("exec", "everyone", "fork"),
         pytest.param("run", "the launcher", "fork", marks=pytest.mark.slow),
         pytest.param("run", "everyone", "spawn", marks=pytest.mark.slow),
+        pytest.param("exec", "everyone", "forkserver", marks=pytest.mark.slow),
         pytest.param("exec", "one keeper", "fork", marks=pytest.mark.slow),
     ],
 )
@@ -132,9 +128,8 @@ def test_a_warning_comes_early_if_saves_are_too_slow(start, ballast, words):
 
 @pytest.mark.slow
 def test_a_preempted_job_that_cannot_save_says_so(start):
-    job = start("count(10**6, pause=0.02)", "--state-dir=state", prelude=COUNTING, ranks=2)
-    job.wait_for("step")
-    (job.folder / "state").write_text("in the way")
+    body = "count(10**6, lambda step: step + rank or put_a_file_in_place_of(folder / 'state'))"
+    job = start(body, "--state-dir=state", prelude=COUNTING, ranks=2).wait_for("step")
     terminate([job.pid("worker", 0)])
     assert job.finish().statuses == [1, 1]
     assert job.said("the state was not saved")

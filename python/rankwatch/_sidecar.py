@@ -10,9 +10,11 @@ import subprocess
 import sys
 import threading
 from importlib import import_module
+from typing import Any
 
 from . import _native, _worker
 from ._handover import launch_environment
+from ._patching import wrap
 from ._warn import warn_once
 
 #: Only their values at the launch choose a policy, and not what a script or a framework sets.
@@ -52,13 +54,22 @@ def start_if_due() -> bool:
         with _lock:
             try:
                 if is_due:
-                    _worker.connect(_start())
+                    if _worker.connect(_start()).commission.state_dir is not None:
+                        wrap(os, "_exit")(_exit_after_the_save)
                     import_module("rankwatch._catchers").install()
             except (OSError, subprocess.SubprocessError) as error:
                 warn_once(f"this rank is not watched: {error}", on_each_rank=True)
             finally:
                 is_due = False
     return _native.is_watched()
+
+
+def _exit_after_the_save(real: Any, status: int) -> None:
+    """An ordinary exit waits in a native handler, which this one would skip."""
+    try:
+        status = _native.await_last_save(status)
+    finally:
+        real(status)
 
 
 def _start() -> socket.socket:

@@ -1,5 +1,8 @@
 """A job whose State is a running sum over all ranks, so that a lost or repeated step shows."""
 
+import contextlib
+import shutil
+
 from kit import *  # noqa: F403
 from kit import dist, init, note, ones, os, rank, rankwatch, size, time
 
@@ -23,3 +26,11 @@ def count(steps, before_step=lambda step: None, pause=0.0):
     expected = sum(step + it for step in range(steps) for it in range(size))
     note("done", is_right=state.total.item() == expected)
     return state
+
+
+def put_a_file_in_place_of(state_dir):
+    """Makes every save fail. The keeper may make the folder again at any moment, for its lock."""
+    while not state_dir.is_file():
+        shutil.rmtree(state_dir, ignore_errors=True)
+        with contextlib.suppress(IsADirectoryError):
+            state_dir.write_text("in the way")

@@ -50,7 +50,11 @@ pub fn exec(
                 options
                     .announce(rest.iter().any(|word| word.to_string_lossy().contains("rankwatch")));
             }
-            return Err(become_command(command));
+            if state_dir.is_none() {
+                return Err(become_command(command));
+            }
+            let Err(error) = rankwatch_keeper::run_until_saved(command);
+            return Err(error.to_string());
         }
         (None, _) => Charge::Start(python_command(options, words, installation)?),
     };
@@ -61,8 +65,11 @@ pub fn exec(
     if adopted.is_some() {
         terms.restarts = 0;
     }
-    // Whoever sets the grace knows of a longer notice, such as that of `sbatch --signal`.
-    terms.notice = place.as_ref().filter(|_| !options.has_grace()).and_then(Place::notice);
+    if let Some(kill_wait) = place.as_ref().and_then(Place::notice) {
+        // Whoever sets the grace knows of a longer notice, such as that of `sbatch --signal`.
+        terms.notice = if options.has_grace() { terms.grace } else { Some(kill_wait) };
+        terms.notice_is_certain = true;
+    }
     let settings = Settings {
         terms,
         launch: place.and_then(|it| it.launch()),

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::call::{GroupId, Spot};
 use crate::cause::Claim;
-use crate::commit::{Ballot, Count, Decree};
+use crate::commit::{Ballot, Count, Decree, Mark};
 use crate::incident::{self, Incident};
 use crate::picture::Picture;
 use crate::ranks::{Cohorts, Rank, RankSet};
@@ -61,8 +61,16 @@ pub enum Message {
     /// Flooded.
     Saved {
         number: u32,
-        error: Option<String>,
+        error: Option<SaveError>,
     },
+    /// Flooded: a sidecar's worker is exiting, and waits until this commit is saved.
+    LastSaveWanted {
+        mark: Mark,
+        /// It exits with an error.
+        failing: bool,
+    },
+    /// Flooded: this commit is the job's last, and will not be saved.
+    LastSaveFailed(Mark),
     /// Flooded: the job is to stop at a commit.
     Preempt,
 }
@@ -78,6 +86,15 @@ impl Message {
 pub struct SaveOrder {
     pub number: u32,
     pub count: Count,
+    /// How many saves in a row have just lost their saver.
+    pub retries: u8,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SaveError {
+    pub text: String,
+    /// The saver was killed or frozen, so another may well succeed.
+    pub lost_saver: bool,
 }
 
 /// Names one survey. Later surveys have higher numbers.

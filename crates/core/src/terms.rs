@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::duration::Limit;
 
+const LONG_NOTICE: Duration = Duration::from_secs(20);
+
 /// What happens to the workers when there is a fault.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Policy {
@@ -83,6 +85,8 @@ pub struct Terms {
     pub resume_anyway: bool,
     /// How long the launcher lets a job live after SIGTERM, if that is known.
     pub notice: Limit,
+    /// And whether nothing is likely to end the job sooner, as what runs the launcher might.
+    pub notice_is_certain: bool,
     /// Keepers run beside their workers, which can outlive them.
     pub sidecar: bool,
 }
@@ -91,6 +95,11 @@ impl Terms {
     /// A preempted job has this long to reach a commit, and as long again to save it.
     pub fn time_to_save(&self) -> Limit {
         self.grace.into_iter().chain(self.notice).min().map(|time| time / 2)
+    }
+
+    /// Whether a preempted job can count on the time to reach a commit before it saves.
+    pub fn has_long_notice(&self) -> bool {
+        self.notice_is_certain && self.notice.is_none_or(|notice| notice >= LONG_NOTICE)
     }
 }
 
@@ -111,6 +120,7 @@ impl Default for Terms {
             keep_saves: 3,
             resume_anyway: false,
             notice: None,
+            notice_is_certain: false,
             sidecar: false,
         }
     }

@@ -196,4 +196,10 @@ pub enum ToWorker {
     CommitsPaused,
     /// The job is to stop at a commit.
     Preempt,
+    /// The answer to [`FromWorker::StateMade`]: the state folder may be read, or why not.
+    StateDir(Result<(), String>),
+    /// A sidecar's answer to [`FromWorker::Exiting`], once there is no save left to wait for.
+    MayExit {
+        saved: bool,
+    },
 }

@@ -4,14 +4,19 @@ use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::signal::SigSet;
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use rankwatch_core::cause::Exit;
 
-use crate::procfs;
+use crate::{procfs, signals};
+
+/// A process that is frozen in the kernel outlasts SIGKILL.
+const DYING: Duration = Duration::from_secs(5);
 
 pub fn copy(command: &Command) -> Command {
     let mut copy = Command::new(command.get_program());
@@ -55,6 +60,19 @@ pub fn hand_over(socket: &impl AsRawFd, bytes: &[u8], descriptors: &[RawFd]) -> 
     let (bytes, rights) = ([IoSlice::new(bytes)], [ControlMessage::ScmRights(descriptors)]);
     sendmsg::<()>(socket.as_raw_fd(), &bytes, &rights, MsgFlags::MSG_NOSIGNAL, None)?;
     Ok(())
+}
+
+/// Kills these children, and reaps them.
+pub fn end(pids: &[Pid]) {
+    pids.iter().for_each(|pid| signals::send(*pid, libc::SIGKILL));
+    let start = Instant::now();
+    for pid in pids {
+        while waitpid(*pid, Some(WaitPidFlag::WNOHANG)) == Ok(WaitStatus::StillAlive)
+            && start.elapsed() < DYING
+        {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
 }
 
 /// Every child that has ended, adopted orphans too.

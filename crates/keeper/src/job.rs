@@ -28,14 +28,25 @@ pub fn under_torchrun() -> bool {
     env::var_os("TORCHELASTIC_RUN_ID").is_some()
 }
 
+/// What torchrun calls the job in all its attempts, on all hosts.
+pub fn run_id() -> Option<String> {
+    env::var("TORCHELASTIC_RUN_ID").ok().filter(|id| id != "none")
+}
+
+pub fn short_hash(text: &str) -> String {
+    Blake2s256::digest(text)[..6].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 /// Fills in what the launcher's variables say.
 pub fn complete(terms: &mut Terms, launch: Option<String>, report_dir: &Path) {
     // Each of torchrun's attempts has room for its warm restarts, so that the count only rises.
     terms.attempt = number(RESTART_COUNT).unwrap_or(0).saturating_mul(terms.restarts + 1);
     terms.job = name(launch.or_else(torchruns_launch), report_dir, terms.attempt);
     if under_torchrun() {
-        let notice = number("TORCH_ELASTIC_SHUTDOWN_TIMEOUT").unwrap_or(TORCHRUN_NOTICE);
-        terms.notice = Some(Duration::from_secs(notice.into()));
+        let given = number("TORCH_ELASTIC_SHUTDOWN_TIMEOUT");
+        terms.notice = Some(Duration::from_secs(given.unwrap_or(TORCHRUN_NOTICE).into()));
+        // The default says nothing of the scheduler or the container that torchrun runs in.
+        terms.notice_is_certain = given.is_some();
     }
 }
 

@@ -6,6 +6,9 @@ mod children;
 mod clock;
 mod job;
 mod keeper;
+mod launch_line;
+mod liveness;
+mod lock;
 mod memory;
 mod mesh;
 mod oom;
@@ -63,4 +66,11 @@ pub struct Settings {
 pub fn keep(settings: Settings) -> io::Result<std::convert::Infallible> {
     let exit = keeper::Keeper::start(settings)?.run();
     signals::exit_like(exit)
+}
+
+/// Runs a command whose ranks get sidecars, and exits as it did once they have saved.
+///
+/// The process must have no other threads yet, as this forks.
+pub fn run_until_saved(command: Command) -> io::Result<std::convert::Infallible> {
+    signals::exit_like(launch_line::run(command)?)
 }

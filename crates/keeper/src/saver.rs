@@ -1,15 +1,22 @@
 //! The process that writes one slot to disk.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 
 use mio::net::UnixStream;
 use nix::unistd::Pid;
+use rankwatch_core::Time;
 use rankwatch_core::cause::Exit;
+use rankwatch_core::duration::Limit;
+use rankwatch_core::mesh_message::SaveError;
 use rankwatch_core::text::clip;
 
+use crate::liveness::Liveness;
 use crate::{children, outbox, signals};
+
+/// What a saver sends while it lives. Anything else is its error.
+const HEARTBEAT: u8 = 0;
 
 pub struct Saver {
     pub number: u32,
@@ -17,6 +24,9 @@ pub struct Saver {
     pub pid: Option<Pid>,
     socket: UnixStream,
     slot: File,
+    said: Vec<u8>,
+    liveness: Liveness,
+    is_detached: bool,
 }
 
 impl Saver {
@@ -25,7 +35,8 @@ impl Saver {
         let (socket, theirs) = std::os::unix::net::UnixStream::pair()?;
         socket.set_nonblocking(true)?;
         let (socket, slot) = (UnixStream::from_std(socket), slot.try_clone()?);
-        Ok((Self { number, pid: None, socket, slot }, theirs))
+        let (said, liveness) = Default::default();
+        Ok((Self { number, pid: None, socket, slot, said, liveness, is_detached: false }, theirs))
     }
 
     pub fn release(&mut self, pid: Pid) {
@@ -33,17 +44,40 @@ impl Saver {
         let _ = children::hand_over(&self.socket, b"!", &[self.slot.as_raw_fd()]);
     }
 
-    /// Why it failed, if it did.
-    pub fn error(mut self, exit: Exit) -> Option<String> {
-        self.pid = None;
-        let mut said = Vec::new();
+    /// Lets it finish even if the keeper's process group is killed. Returns its id, if it has one.
+    pub fn detach(&mut self) -> Option<Pid> {
+        if self.pid.is_some() && !self.is_detached {
+            self.is_detached = self.socket.write_all(b"!").is_ok();
+        }
+        self.pid
+    }
+
+    /// Says whether it has sent anything.
+    fn listen(&mut self) -> bool {
+        let mut heard = false;
         outbox::drain(&mut self.socket, |bytes| {
-            said.extend_from_slice(bytes);
+            self.said.extend(bytes.iter().filter(|byte| **byte != HEARTBEAT));
+            heard = true;
             true
         });
-        let said = clip(&String::from_utf8_lossy(&said), 2000);
-        let error = if said.is_empty() { format!("the saver ended: {exit}") } else { said };
-        (exit != Exit::SUCCESS).then_some(error)
+        heard
+    }
+
+    pub fn is_frozen(&mut self, now: Time, unresponsive: Limit) -> bool {
+        if self.listen() {
+            self.liveness.hear(now);
+        }
+        self.pid.is_some_and(|pid| self.liveness.is_frozen(now, pid, unresponsive))
+    }
+
+    /// Why it failed, if it did.
+    pub fn error(mut self, exit: Exit) -> Option<SaveError> {
+        self.pid = None;
+        self.listen();
+        let said = clip(&String::from_utf8_lossy(&self.said), 2000);
+        let lost_saver = said.is_empty();
+        let text = if lost_saver { format!("the saver ended: {exit}") } else { said };
+        (exit != Exit::SUCCESS).then_some(SaveError { text, lost_saver })
     }
 }
 

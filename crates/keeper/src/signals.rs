@@ -28,6 +28,28 @@ const OWN: [Signal; 7] = [
     Signal::SIGXFSZ,
 ];
 
+/// The process that signals are passed on to.
+pub trait Recipient {
+    fn was_born_by(&self, time: Time) -> bool;
+    /// Whether a signal to this process's group would miss it.
+    fn has_left_the_group(&self) -> bool;
+    fn signal(&mut self, signal: i32);
+}
+
+impl Recipient for Worker {
+    fn was_born_by(&self, time: Time) -> bool {
+        Worker::was_born_by(self, time)
+    }
+
+    fn has_left_the_group(&self) -> bool {
+        false
+    }
+
+    fn signal(&mut self, signal: i32) {
+        Worker::signal(self, signal);
+    }
+}
+
 pub struct Signals {
     pub descriptor: SignalFd,
     /// The mask that the launcher gave, which the worker gets.
@@ -65,12 +87,14 @@ impl Signals {
         (!self.waiting.is_empty()).then_some(SPREAD / 3)
     }
 
-    pub fn forward(&mut self, now: Time, witness: &mut Witness, worker: &mut Worker) {
+    pub fn forward(&mut self, now: Time, witness: &mut Witness, worker: &mut impl Recipient) {
         self.waiting.retain(|&signal, &mut (since, count)| {
             if now < since + SPREAD {
                 return true;
             }
-            let missed = !witness.also_got(signal) || !worker.was_born_by(since);
+            let missed = !witness.also_got(signal)
+                || !worker.was_born_by(since)
+                || worker.has_left_the_group();
             // Any other signal would kill a worker that has yet to set its handlers.
             if missed && (worker.was_born_by(since) || is_stop_signal(signal)) {
                 (0..count).for_each(|_| worker.signal(signal));
@@ -103,6 +127,13 @@ pub fn take_pending(signal: i32) -> bool {
     };
     // Real-time signals queue up.
     std::iter::from_fn(|| take().then_some(())).count() > 0
+}
+
+/// For a wait before there is a worker to pass the signal on to.
+pub fn exit_if_told_to_stop() {
+    if let Some(signal) = (1..32).find(|signal| is_stop_signal(*signal) && take_pending(*signal)) {
+        exit_like(Exit::Signal(signal));
+    }
 }
 
 fn take_default_action(signal: Signal) {

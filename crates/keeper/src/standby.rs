@@ -14,10 +14,13 @@ use nix::errno::Errno;
 use nix::sys::signal::SigSet;
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, recv, socketpair};
 use nix::unistd::Pid;
+use rankwatch_core::Time;
+use rankwatch_core::duration::Limit;
 use rankwatch_core::worker_message::STANDBY;
 
-use crate::children;
+use crate::liveness::Liveness;
 use crate::memory::Memory;
+use crate::{children, signals};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -30,6 +33,7 @@ pub struct Standby {
     pub pid: Pid,
     socket: OwnedFd,
     ordered: VecDeque<Role>,
+    liveness: Liveness,
 }
 
 impl Standby {
@@ -45,7 +49,7 @@ impl Standby {
         children::hand_over(&socket, b"imports", &[memory.imports.as_raw_fd()])?;
         let passed = Some((STANDBY, theirs.as_fd()));
         let pid = children::spawn(children::copy(command), SigSet::all(), passed)?;
-        Ok(Self { pid, socket, ordered: VecDeque::new() })
+        Ok(Self { pid, socket, ordered: VecDeque::new(), liveness: Liveness::default() })
     }
 
     pub fn order(
@@ -57,6 +61,17 @@ impl Standby {
         children::hand_over(&self.socket, order.to_string().as_bytes(), &[socket.as_raw_fd()])?;
         self.ordered.push_back(role);
         Ok(())
+    }
+
+    /// Whether it is frozen while something waits for it. The time before the order counts too.
+    pub fn holds_up_an_order(&mut self, now: Time, unresponsive: Limit) -> bool {
+        self.liveness.is_frozen(now, self.pid, unresponsive) && !self.ordered.is_empty()
+    }
+
+    /// Returns the orders that it has left undone.
+    pub fn kill(self) -> VecDeque<Role> {
+        signals::send(self.pid, libc::SIGKILL);
+        self.ordered
     }
 
     /// The orders that have been carried out, or with `None`, that never will be.

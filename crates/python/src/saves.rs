@@ -1,16 +1,13 @@
 //! Saves and preemption.
 
+use std::time::Duration;
+
 use pyo3::prelude::*;
-use rankwatch_tap::preemption;
+use rankwatch_tap::preemption::{self, state_dir};
 
 #[pyfunction]
 fn watch_sigterm() {
     preemption::watch();
-}
-
-#[pyfunction]
-fn watches_sigterm() -> bool {
-    preemption::is_watching()
 }
 
 #[pyfunction]
@@ -29,4 +26,17 @@ fn is_preempted() -> bool {
     preemption::poll()
 }
 
-export!(functions: [watch_sigterm, watches_sigterm, spare_loader, preempt, is_preempted], classes: []);
+/// `None` if there is no answer yet. Otherwise why the job is refused, which is empty if it is not.
+#[pyfunction]
+fn await_state_dir(py: Python<'_>, seconds: f64) -> Option<String> {
+    let answer = py.detach(|| state_dir::await_turn(Duration::from_secs_f64(seconds)))?;
+    Some(answer.err().unwrap_or_default())
+}
+
+/// Returns the status to exit with, in place of this one.
+#[pyfunction]
+fn await_last_save(py: Python<'_>, status: i32) -> i32 {
+    py.detach(|| state_dir::await_last_save(status))
+}
+
+export!(functions: [await_state_dir, await_last_save, watch_sigterm, spare_loader, preempt, is_preempted], classes: []);

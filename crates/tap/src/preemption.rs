@@ -3,6 +3,8 @@
 //! The handlers are native, so they work while a thread holds the GIL, and Python still sees the
 //! default action: a handler that the script sets later simply replaces them.
 
+pub mod state_dir;
+
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::Relaxed};
 
@@ -64,10 +66,6 @@ pub fn watch() {
     if current_handler() == libc::SIG_DFL {
         set_handler(in_worker);
     }
-}
-
-pub fn is_watching() -> bool {
-    current_handler() == in_worker as Handler as usize
 }
 
 /// Lets this data-loader worker outlive a SIGTERM that is meant for the whole job.

@@ -14,6 +14,7 @@ use rankwatch_core::worker_message::{DUMP_SIGNAL, ToWorker};
 use rankwatch_ring::Ring;
 
 use crate::keeper::{FORKED, KEEPER, Keeper};
+use crate::preemption::state_dir;
 use crate::{Errand, Interpreter, commits, fault, preemption, threads};
 
 const HEARTBEAT: Duration = Duration::from_millis(100);
@@ -112,6 +113,7 @@ fn go_on_alone(keeper: &Keeper) {
     obey(keeper, ToWorker::Card { card: None, neighbours: Vec::new() });
     preemption::IS_FUTILE.store(true, Relaxed);
     commits::pause();
+    state_dir::lose_keeper();
     let warning = "rankwatch: warning: this rank's keeper has died, so the rank runs as on stock \
                    PyTorch, and makes no more commits\n";
     let _ = io::stderr().write_all(warning.as_bytes());
@@ -138,5 +140,7 @@ fn obey(keeper: &Keeper, order: ToWorker) {
         ToWorker::Counted { resolution, next } => commits::settle(resolution, next),
         ToWorker::CommitsPaused => commits::pause(),
         ToWorker::Preempt => preemption::request(),
+        ToWorker::StateDir(answer) => state_dir::hear_turn(answer),
+        ToWorker::MayExit { saved } => state_dir::hear_last_save(saved),
     }
 }

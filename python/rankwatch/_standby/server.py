@@ -8,13 +8,12 @@ import select
 import signal
 import socket
 import sys
-import threading
 from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import _native
 from .._handover import launch_environment, receive
-from . import notes, stock
+from . import lifeline, notes, stock
 
 #: For a standby that has started afresh: the notes' descriptor, and how many it may follow.
 _AFRESH = "_RANKWATCH_AFRESH"
@@ -78,28 +77,25 @@ def _fork(keeper: socket.socket) -> bool:
 
 def _take_up(order: dict[str, Any], keeper: socket.socket) -> socket.socket:
     if "save" in order:
-        _save(keeper, **order["save"])
+        _save(keeper, order["patience_alone"], **order["save"])
     os.environ.update(order["variables"])
     signal.pthread_sigmask(signal.SIG_SETMASK, order["blocked"])
     return keeper
 
 
-def _save(keeper: socket.socket, folder: list[int], **details: Any) -> NoReturn:
+def _save(
+    keeper: socket.socket, patience_alone: float, folder: list[int], **details: Any
+) -> NoReturn:
     """Signals stay blocked here, since a save must outlast the job's SIGTERM."""
-
-    def end_with_the_keeper() -> None:
-        with contextlib.suppress(OSError):
-            keeper.recv(1)
-        os._exit(1)
-
     status = 1
     try:
         (slot,) = receive(keeper, 1)[1]
-        threading.Thread(target=end_with_the_keeper, daemon=True).start()
+        state_dir = Path(os.fsdecode(bytes(folder)))
+        lifeline.start(keeper, state_dir, patience_alone)
         from .._state import errors, saver
 
         try:
-            saver.save(slot, Path(os.fsdecode(bytes(folder))), **details)
+            saver.save(slot, state_dir, **details)
             status = 0
         except errors.StateError as error:
             keeper.sendall(str(error).encode(errors="replace"))

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Callable
+from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -18,24 +19,47 @@ is_relayed = False
 @functools.cache
 def watch() -> None:
     _native.watch_sigterm()
+    spare_loaders()
+
+
+@functools.cache
+def spare_loaders() -> None:
+    """Loader workers and their fork server may start before the State is made, and stay."""
     wrap(BaseProcess, "start")(_start)
 
 
 def _start(real: Any, process: Any) -> None:
-    target: Any = getattr(process, "_target", None)
-    is_loader = getattr(target, "__name__", None) == "_worker_loop"
-    if not (is_loader and _native.is_watched() and (is_relayed or _native.watches_sigterm())):
+    # Python does not see the native handler.
+    is_ours = is_relayed or signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    if not (is_ours and _native.is_watched()):
         real(process)
         return
-    process._target = functools.partial(_run_loader, os.getpid(), target)
-    # The signal waits until the child has its handler. A fork server would keep it blocked.
+    target: Any = getattr(process, "_target", None)
     method = process._start_method or multiprocessing.get_start_method()
-    blocked = [] if method == "forkserver" else [signal.SIGTERM]
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+    if getattr(target, "__name__", None) == "_worker_loop":
+        process._target = functools.partial(_run_loader, os.getpid(), target)
+    elif method == "forkserver":
+        process._rankwatch_sigterm = _Unblock()
+    else:
+        real(process)
+        return
+    if method != "fork":
+        # Its start would unblock the signal.
+        resource_tracker.ensure_running()
+    # The signal waits until the child has its handler. A fork server that starts now keeps it
+    # blocked for good, as it must: when it dies, its children count as dead too.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         real(process)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class _Unblock:
+    """Gives SIGTERM back to the process that unpickles it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return signal.pthread_sigmask, (signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
 def _run_loader(rank: int, target: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:

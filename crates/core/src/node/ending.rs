@@ -7,15 +7,25 @@ use crate::duration::spent;
 use crate::mesh_message::Message;
 use crate::terms::Policy;
 
-use super::{Action, Node, Outcome};
+use super::{Action, Node, Outcome, SIGTERM, Stage};
 
-const SIGTERM: i32 = 15;
 /// The time between SIGTERM and SIGKILL, unless the grace is shorter.
 const LAST_CHANCE: Duration = Duration::from_secs(5);
 /// How long a keeper that may not hold the launcher back waits for a verdict.
 const HASTE: Duration = Duration::from_secs(2);
 
 impl Node {
+    pub fn stage(&self) -> Stage {
+        let leaving = self.worker.exiting || self.worker.exit.is_some();
+        if !(leaving || self.ending_since.is_some() || self.is_stopping()) {
+            Stage::Running
+        } else if self.commits.good.is_some() {
+            Stage::Saving
+        } else {
+            Stage::Ending
+        }
+    }
+
     pub(super) fn lose_launcher(&mut self) {
         self.worker.told_to_stop_at = Some(self.now);
         self.worker.orphaned_at = Some(self.now);
@@ -60,7 +70,8 @@ impl Node {
             || self.worker.orphaned_at.is_some();
         let observes = !self.terms.policy.intervenes();
         // The last save needs every keeper.
-        let needed = self.has_unsaved_commit() && !(observes && self.fault.is_some());
+        let launcher_decides = observes && self.fault.is_some() && exit != Exit::SUCCESS;
+        let needed = self.has_unsaved_commit() && !launcher_decides;
         let hasty = (dismissed || observes) && !needed;
         if !(self.over || (hasty && (reported || self.since(reaped_at) >= HASTE))) {
             return;
@@ -77,10 +88,19 @@ impl Node {
             || (self.worker.terminated_at.is_some() && exit == Exit::Signal(SIGTERM));
         self.finished = true;
         let preempted = self.saves.preempted_at.is_some() && exit != Exit::SUCCESS;
-        let unsaved = self.has_unsaved_commit();
+        let unsaved = self.loses_progress();
+        if unsaved
+            && exit == Exit::SUCCESS
+            && incident.is_none()
+            && self.speaks()
+            && !self.terms.sidecar
+        {
+            let text = "the job has failed, because its last commit is not saved";
+            self.actions.push(Action::Say(text.to_owned()));
+        }
         let exit = match incident {
             Some(_) if exit == Exit::SUCCESS || ours => Exit::Status(1),
-            None if preempted && unsaved => Exit::Status(1),
+            None if unsaved && (preempted || exit == Exit::SUCCESS) => Exit::Status(1),
             None if preempted => Exit::PREEMPTED,
             _ => exit,
         };
@@ -92,6 +112,7 @@ impl Node {
         self.actions.push(Action::Finish(Outcome {
             exit,
             sweep: failure.is_some() || exit != Exit::SUCCESS || self.is_stopping(),
+            unsaved,
             incident,
         }));
     }

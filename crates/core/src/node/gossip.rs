@@ -85,6 +85,10 @@ impl Node {
             }
             Message::Save(order) => self.begin_save(Some(from), order),
             Message::Saved { number, error } => self.end_save(Some(from), number, error),
+            Message::LastSaveWanted { mark, failing } => {
+                self.want_last_save(Some(from), mark, failing);
+            }
+            Message::LastSaveFailed(mark) => self.give_up_last_save(Some(from), mark),
             Message::Preempt => self.preempt(Some(from)),
         }
     }

@@ -8,6 +8,8 @@ mod commits;
 mod ending;
 mod fault;
 mod gossip;
+mod last_save;
+mod preemption;
 mod restart;
 mod saves;
 mod scene;
@@ -19,6 +21,8 @@ mod worker;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::Time;
 use crate::cause::{Exit, is_stop_signal};
 use crate::commit::Slot;
@@ -27,7 +31,7 @@ use crate::incident::Incident;
 use crate::journal::Journal;
 use crate::judge::Judge;
 use crate::links::{Links, Obstacle, Peer};
-use crate::mesh_message::{Message, Question, Wave};
+use crate::mesh_message::{Message, Question, SaveError, Wave};
 use crate::picture::Lost;
 use crate::ranks::Rank;
 use crate::stack::Sighting;
@@ -39,6 +43,8 @@ use crate::worker_message::{FaultNumber, FromWorker, ToWorker};
 
 use fault::Fault;
 use worker::Worker;
+
+const SIGTERM: i32 = 15;
 
 /// How often [`Node::poll`] is due while nothing happens.
 const TICK: Duration = Duration::from_millis(50);
@@ -87,7 +93,7 @@ pub enum Event {
     /// The seal of [`Node::awaited_seal`] is in its slot.
     Sealed,
     /// The answer to [`Action::Save`], with the error if it failed.
-    SaverEnded(Option<String>),
+    SaverEnded(Option<SaveError>),
     /// Asks for an [`Action::Status`].
     StatusWanted,
 }
@@ -133,8 +139,20 @@ pub struct Outcome {
     pub exit: Exit,
     /// The job did not end by itself, so no process of it may stay.
     pub sweep: bool,
+    /// The last commit belongs in the state folder, and is not there.
+    pub unsaved: bool,
     /// The incident that the job failed of, and its file name.
     pub incident: Option<(String, Box<Incident>)>,
+}
+
+/// How near the job is to its end, for those who wait for its state folder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stage {
+    Running,
+    /// It has no commit to save.
+    Ending,
+    /// It is ending, and may still write a save.
+    Saving,
 }
 
 pub struct Node {
@@ -175,6 +193,7 @@ pub struct Node {
 
     commits: commits::Commits,
     saves: saves::Saves,
+    last_save: last_save::LastSave,
     restarts: restart::Restarts,
     habit: Habit,
 }
@@ -211,6 +230,7 @@ impl Node {
             finished: false,
             commits: Default::default(),
             saves: Default::default(),
+            last_save: Default::default(),
             restarts: Default::default(),
             habit: Habit::default(),
         }
@@ -263,18 +283,28 @@ impl Node {
             Event::Unlinked(rank) => self.unlink(rank, Lost::Closed),
             Event::Obstructed(obstacle) => self.pace.obstacle = Some(obstacle),
             Event::Heard(rank, message) => self.hear(rank, message),
-            Event::Worker(message) => self.hear_worker(message),
+            Event::Worker(message) => {
+                if message == FromWorker::Exiting {
+                    self.hold_exit();
+                }
+                self.hear_worker(message);
+            }
             Event::Pulse { silent, traced } => self.feel_pulse(silent, traced),
             Event::Activity { busy } => self.note_activity(busy),
             Event::Sighted(sighting) => self.sighted(sighting),
-            Event::Dying { exit, out_of_memory } => self.worker_dies(exit, out_of_memory),
+            Event::Dying { exit, out_of_memory } => {
+                self.worker_dies(exit.map(|exit| self.own_exit(exit)), out_of_memory);
+            }
             Event::Reaped { exit, out_of_memory } => {
-                self.worker_dies(Some(exit), out_of_memory);
+                self.worker_dies(Some(self.own_exit(exit)), out_of_memory);
                 self.worker.reaped_at = Some(self.now);
                 self.ask();
             }
             Event::Signalled(signal) if is_stop_signal(signal) => {
                 self.worker.told_to_stop_at = Some(self.now);
+                if signal == SIGTERM {
+                    self.take_notice();
+                }
             }
             Event::Signalled(_) => {}
             Event::LauncherDied => self.lose_launcher(),
@@ -296,6 +326,7 @@ impl Node {
             self.ask_if_worried();
             self.run_surveys();
             self.save_if_due();
+            self.release_exit_if_due();
             self.sample_habit();
             self.measure_activity_if_due();
             self.end_worker_if_due();

@@ -94,7 +94,7 @@ impl Node {
             if wants_restart || self.has_unsaved_commit() {
                 ruling.over = !self.awaits_stragglers(picture);
                 let missing = RankSet::all(self.world_size) - &picture.covered;
-                let saved = if self.terms.saves { ", and the previous save stands" } else { "" };
+                let saved = self.what_stands();
                 let remark = format!("no keeper answers for {missing}, so the job ends{saved}");
                 ruling.remark = (ruling.over && self.joined).then_some(remark);
             }

@@ -1,4 +1,4 @@
-//! When the last good commit goes to disk, and how a preempted job stops.
+//! When the last good commit goes to disk.
 //!
 //! Rank 0 orders a save, and each keeper starts a saver. The save has succeeded when rank 0's
 //! saver has, and has failed when any saver has.
@@ -7,10 +7,9 @@ use std::time::Duration;
 
 use crate::Time;
 use crate::commit::{Mark, Resolution, Slot};
-use crate::duration::{Limit, show, spent};
-use crate::mesh_message::{Message, SaveOrder};
+use crate::duration::{show, spent};
+use crate::mesh_message::{Message, SaveError, SaveOrder};
 use crate::ranks::Rank;
-use crate::worker_message::ToWorker;
 
 use super::{Action, Node};
 
@@ -18,6 +17,7 @@ use super::{Action, Node};
 const LONGEST_SAVE: Duration = Duration::from_secs(3600);
 /// A script that has made no `State` by then probably has none.
 const LONGEST_SET_UP: Duration = Duration::from_secs(1800);
+const MOST_RETRIES: u8 = 2;
 
 struct Save {
     order: SaveOrder,
@@ -25,15 +25,24 @@ struct Save {
     /// The slot that this rank's saver reads.
     slot: Option<Slot>,
     /// With the error, if it failed.
-    ended: Option<Option<String>>,
+    ended: Option<Option<SaveError>>,
+}
+
+impl Save {
+    fn is_to_be_retried(&self) -> bool {
+        let lost_saver = matches!(&self.ended, Some(Some(error)) if error.lost_saver);
+        lost_saver && self.order.retries < MOST_RETRIES
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Saves {
     latest: Option<Save>,
     saved: Option<Mark>,
-    /// The commit that is being saved as the job's last.
-    closing: Option<Mark>,
+    /// When SIGTERM came, to this keeper or to any worker.
+    pub notice_at: Option<Time>,
+    /// The last commit is to be saved without a wait for the next.
+    pub is_urgent: bool,
     pub preempted_at: Option<Time>,
     /// The worker has been told to stop at a commit.
     pub stopped: bool,
@@ -46,37 +55,62 @@ impl Saves {
         self.latest.as_ref()?.slot
     }
 
+    /// The commit that is being saved.
+    pub fn under_way(&self) -> Option<Mark> {
+        self.running().map(|save| save.order.count.mark)
+    }
+
+    pub fn wants_retry(&self) -> bool {
+        self.latest.as_ref().is_some_and(Save::is_to_be_retried)
+    }
+
     fn running(&self) -> Option<&Save> {
         self.latest.as_ref().filter(|save| save.ended.is_none())
     }
 }
 
 impl Node {
-    /// Whether there is a good commit that belongs on disk and is not there.
-    pub(super) fn has_unsaved_commit(&self) -> bool {
-        let good = self.commits.good.map(|(count, _)| count.mark);
-        self.terms.saves && good > self.saves.saved
+    pub(super) fn good_mark(&self) -> Option<Mark> {
+        self.commits.good.map(|(count, _)| count.mark)
     }
 
-    fn order_save(&mut self) {
+    /// Whether there is a good commit that belongs on disk and is not there.
+    pub(super) fn has_unsaved_commit(&self) -> bool {
+        self.terms.saves && self.good_mark() > self.saves.saved
+    }
+
+    /// The end of a sentence about a save that is missed. Only this job's own saves are known here.
+    pub(super) fn what_stands(&self) -> &'static str {
+        if self.saves.saved.is_some() { ", and the previous save stands" } else { "" }
+    }
+
+    pub(super) fn order_save(&mut self) {
         let Some((count, _)) = self.commits.good else { return };
-        let number = self.saves.latest.as_ref().map_or(0, |save| save.order.number + 1);
-        self.begin_save(None, SaveOrder { number, count });
+        let latest = self.saves.latest.as_ref();
+        let number = latest.map_or(0, |save| save.order.number + 1);
+        let retried = latest.filter(|save| save.is_to_be_retried());
+        let retries = retried.map_or(0, |save| save.order.retries + 1);
+        self.saves.is_urgent = false;
+        self.begin_save(None, SaveOrder { number, count, retries });
     }
 
     pub(super) fn save_if_due(&mut self) {
         if self.me.rank != 0 {
             return;
         }
-        if let Some(save) = self.saves.running() {
-            if self.since(save.begun_at) >= LONGEST_SAVE {
-                self.saver_ends(Some(format!("it has not ended in {}", show(LONGEST_SAVE))));
-            }
+        if self.saves.running().is_some_and(|save| self.since(save.begun_at) >= LONGEST_SAVE) {
+            self.fail_save(format!("it has not ended in {}", show(LONGEST_SAVE)));
+        }
+        if self.last_save.is_due {
+            return self.order_last_save();
+        }
+        if self.saves.running().is_some() {
             return;
         }
         let since = self.since(self.saves.latest.as_ref().map_or(Time::ZERO, |it| it.begun_at));
-        let calm = self.saves.preempted_at.is_none() && self.saves.closing.is_none();
-        if calm && self.has_unsaved_commit() && spent(self.terms.save_every, since) {
+        let is_time = self.saves.preempted_at.is_none() && spent(self.terms.save_every, since);
+        let is_due = is_time || self.saves.is_urgent || self.saves.wants_retry();
+        if is_due && self.has_unsaved_commit() {
             self.order_save();
         } else if self.now >= LONGEST_SET_UP && self.journal.recent().next().is_some() {
             self.warn_of_nothing_to_save();
@@ -91,17 +125,6 @@ impl Node {
         }
     }
 
-    /// Called on rank 0 once no further commit can come. Says whether the job must wait.
-    pub(super) fn save_for_good(&mut self) -> bool {
-        let good = self.commits.good.map(|(count, _)| count.mark);
-        let under_way = self.saves.running().is_some_and(|it| Some(it.order.count.mark) == good);
-        let tried = std::mem::replace(&mut self.saves.closing, good) == good;
-        if self.has_unsaved_commit() && !tried && !under_way {
-            self.order_save();
-        }
-        self.saves.running().is_some()
-    }
-
     pub(super) fn begin_save(&mut self, from: Option<Rank>, order: SaveOrder) {
         if self.saves.latest.as_ref().is_some_and(|save| save.order.number >= order.number) {
             return;
@@ -113,23 +136,29 @@ impl Node {
         self.saves.latest.iter_mut().for_each(|save| save.slot = slot);
         match slot {
             Some(slot) => {
-                let after_failure = self.fault.is_some() && self.saves.closing.is_some();
+                let after_failure = self.is_saving_after_failure();
                 self.actions.push(Action::Save { slot, number: order.number, after_failure });
             }
-            None => self.saver_ends(Some("it no longer holds that commit".to_owned())),
+            None => self.fail_save("it no longer holds that commit".to_owned()),
         }
     }
 
-    pub(super) fn saver_ends(&mut self, error: Option<String>) {
+    fn fail_save(&mut self, text: String) {
+        self.saver_ends(Some(SaveError { text, lost_saver: false }));
+    }
+
+    pub(super) fn saver_ends(&mut self, error: Option<SaveError>) {
         let Some(save) = self.saves.latest.as_mut().filter(|it| it.ended.is_none()) else { return };
         let (me, number) = (self.me.rank, save.order.number);
         save.slot = None;
         if me == 0 || error.is_some() {
-            self.end_save(None, number, error.map(|error| format!("on rank {me}, {error}")));
+            let error = error
+                .map(|error| SaveError { text: format!("on rank {me}, {}", error.text), ..error });
+            self.end_save(None, number, error);
         }
     }
 
-    pub(super) fn end_save(&mut self, from: Option<Rank>, number: u32, error: Option<String>) {
+    pub(super) fn end_save(&mut self, from: Option<Rank>, number: u32, error: Option<SaveError>) {
         let Some(save) = self.saves.latest.as_mut().filter(|it| it.order.number == number) else {
             return;
         };
@@ -139,7 +168,7 @@ impl Node {
         }
         (save.ended, save.slot) = (Some(error.clone()), None);
         let (mark, took) = (save.order.count.mark, self.now.saturating_sub(save.begun_at));
-        let is_last = save.order.count.resolution == Resolution::Last;
+        let is_last = save.order.count.resolution == Resolution::Last && !save.is_to_be_retried();
         self.actions.push(Action::StopSaving);
         if is_last && std::mem::take(&mut self.saves.holds_worker) {
             self.release_worker(Resolution::Last);
@@ -149,8 +178,11 @@ impl Node {
             self.ask();
         }
         let warning = match (error, self.terms.time_to_save()) {
+            (Some(error), _) if self.saves.wants_retry() => {
+                format!("the save begins again: {}", error.text)
+            }
             (Some(error), _) => {
-                format!("the state was not saved, and the previous save stands: {error}")
+                format!("the state was not saved{}: {}", self.what_stands(), error.text)
             }
             (None, allowed) => {
                 self.saves.saved = Some(mark);
@@ -179,27 +211,5 @@ impl Node {
             None => Message::Save(save.order),
         });
         save.into_iter().chain(self.saves.preempted_at.map(|_| Message::Preempt)).collect()
-    }
-
-    pub(super) fn preempt(&mut self, from: Option<Rank>) {
-        if self.saves.preempted_at.is_none() {
-            self.saves.preempted_at = Some(self.now);
-            self.flood(from, &Message::Preempt);
-            self.tell(ToWorker::Preempt);
-        }
-    }
-
-    pub(super) fn stop_at_commit(&mut self) {
-        self.saves.stopped = true;
-        if self.me.rank == 0 {
-            self.save_for_good();
-        }
-    }
-
-    /// Whether a preempted worker has had its time to reach a commit, or to exit from there.
-    pub(super) fn preemption_is_overdue(&self) -> bool {
-        let grace = self.terms.grace;
-        let limit: Limit = if self.saves.stopped { grace } else { self.terms.time_to_save() };
-        self.saves.preempted_at.is_some_and(|at| spent(limit, self.since(at)))
     }
 }

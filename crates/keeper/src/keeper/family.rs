@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use nix::unistd::Pid;
 use rankwatch_core::cause::Exit;
 use rankwatch_core::commit::Slot;
+use rankwatch_core::mesh_message::SaveError;
 use rankwatch_core::node::Event;
 use rankwatch_core::worker_message::SOCKET;
 use serde_json::json;
@@ -25,6 +26,8 @@ const SWEEP: Duration = Duration::from_secs(5);
 /// How long the keeper's exit waits for the command of `--on-incident`, which a container or a
 /// scheduler would end with the job.
 const PAGING: Duration = Duration::from_secs(2);
+/// How long a detached saver may outlive its keeper, if the grace has no end.
+const LONGEST_ORPHAN: Duration = Duration::from_secs(3600);
 
 impl Keeper {
     pub(super) fn start_cold(&mut self, socket: UnixStream) -> io::Result<()> {
@@ -108,7 +111,8 @@ impl Keeper {
             };
             let (saver, socket) = Saver::new(number, slot)?;
             let job = &self.node.terms().job;
-            let order = json!({"save": {
+            let patience = self.node.terms().grace.unwrap_or(LONGEST_ORPHAN).as_secs_f64();
+            let order = json!({"patience_alone": patience, "save": {
                 "folder": folder.as_os_str().as_bytes(),
                 "rank": self.node.me().rank,
                 "world_size": self.node.world_size(),
@@ -122,26 +126,48 @@ impl Keeper {
         };
         match start() {
             Ok(saver) => self.saver = Some(saver),
-            Err(error) => self.node.handle(Event::SaverEnded(Some(error.to_string()))),
+            Err(error) => self.lose_saver(&error.to_string()),
         }
     }
 
+    fn lose_saver(&mut self, why: &str) {
+        self.saver = None;
+        let error = SaveError { text: why.to_owned(), lost_saver: true };
+        self.node.handle(Event::SaverEnded(Some(error)));
+    }
+
     pub(super) fn hear_standby(&mut self) {
-        let answers = self.standby.as_mut().map(Standby::answers).unwrap_or_default();
-        for (role, pid) in answers {
-            let pid = pid.filter(|pid| !procfs::has_ended(*pid));
-            let saver = self.saver.as_mut().filter(|saver| role == Role::Saver(saver.number));
-            match (role, pid, saver) {
-                (Role::Worker, Some(pid), _) => self.release_worker(pid),
-                (Role::Worker, None, _) => self.restart_cold(),
-                (_, Some(pid), Some(saver)) => saver.release(pid),
-                (_, None, Some(_)) => {
-                    self.saver = None;
-                    self.node.handle(Event::SaverEnded(Some("no saver could start".to_owned())));
-                }
-                // This saver is not wanted any more, and finds its socket closed.
-                (_, _, None) => {}
-            }
+        for (role, pid) in self.standby.as_mut().map(Standby::answers).unwrap_or_default() {
+            self.take_up(role, pid.filter(|pid| !procfs::has_ended(*pid)));
+        }
+    }
+
+    /// Takes the process that the standby has forked, or does without.
+    fn take_up(&mut self, role: Role, pid: Option<Pid>) {
+        let saver = self.saver.as_mut().filter(|saver| role == Role::Saver(saver.number));
+        match (role, pid, saver) {
+            (Role::Worker, Some(pid), _) => self.release_worker(pid),
+            (Role::Worker, None, _) => self.restart_cold(),
+            (_, Some(pid), Some(saver)) => saver.release(pid),
+            (_, None, Some(_)) => self.lose_saver("no saver could start"),
+            // This saver is not wanted any more, and finds its socket closed.
+            (_, _, None) => {}
+        }
+    }
+
+    pub(super) fn replace_frozen_helpers(&mut self) {
+        let (now, limit) = (self.now, self.node.terms().unresponsive);
+        if self.saver.as_mut().is_some_and(|saver| saver.is_frozen(now, limit)) {
+            self.lose_saver("the saver was frozen");
+        }
+        if let Some(frozen) = self.standby.take_if(|standby| standby.holds_up_an_order(now, limit))
+        {
+            let rank = self.node.me().rank;
+            let warning = format!("the standby of rank {rank} was frozen, and is replaced");
+            self.reporter.submit(Task::Warn(warning));
+            frozen.kill().into_iter().for_each(|role| self.take_up(role, None));
+            // If this fails, so does the next order, which says why.
+            let _ = self.standby();
         }
     }
 
@@ -207,12 +233,8 @@ impl Keeper {
     }
 
     pub(super) fn disband(&mut self, sweep: bool) {
-        self.saver = None;
         let own = [self.witness.take().map(|it| it.pid), self.standby.take().map(|it| it.pid)];
-        for pid in own.into_iter().flatten() {
-            signals::send(pid, libc::SIGKILL);
-            let _ = nix::sys::wait::waitpid(pid, None);
-        }
+        children::end(&own.into_iter().flatten().collect::<Vec<_>>());
         let start = Instant::now();
         while sweep && self.kill_strays() && start.elapsed() < SWEEP {
             std::thread::sleep(Duration::from_millis(5));

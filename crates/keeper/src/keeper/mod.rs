@@ -1,6 +1,7 @@
 //! The keeper's loop: it turns what happens into events for the node, and its actions into deeds.
 
 mod family;
+mod state_dir;
 
 use std::io;
 use std::ops::RangeInclusive;
@@ -28,6 +29,8 @@ use rankwatch_core::worker_message::{FromWorker, ToWorker};
 
 use crate::activity::Activity;
 use crate::clock::{self, Clock};
+use crate::launch_line::Link;
+use crate::lock::Lock;
 use crate::memory::Memory;
 use crate::mesh::Mesh;
 use crate::pager::Pager;
@@ -40,6 +43,8 @@ use crate::witness::Witness;
 use crate::worker::{Life, Worker};
 use crate::{Charge, Settings, job, procfs, stacks};
 
+use state_dir::Turn;
+
 /// For everything but the mesh: those sources are read on every turn.
 const LOCAL: Token = Token(0);
 
@@ -48,6 +53,7 @@ enum News {
     /// About the worker of this generation.
     Worker(u32, WorkerNews),
     Asked(Request),
+    Turn(Result<Option<Lock>, String>),
 }
 
 enum WorkerNews {
@@ -76,6 +82,9 @@ pub struct Keeper {
     saver: Option<Saver>,
     memory: Memory,
     state_dir: Option<PathBuf>,
+    turn: Turn,
+    /// To the `exec -- COMMAND` that waits for this sidecar.
+    launch_line: Option<Link>,
     reporter: Reporter,
     pager: Arc<Mutex<Pager>>,
     status_wanted: Vec<Sender<Status>>,
@@ -144,6 +153,8 @@ impl Keeper {
             standby: None,
             misfits: false,
             saver: None,
+            turn: Turn::NotAsked,
+            launch_line: (!is_parent && state_dir.is_some()).then(Link::connect).flatten(),
             state_dir,
             reporter: Reporter::start(report_dir, pager.clone())?,
             pager,
@@ -158,7 +169,10 @@ impl Keeper {
         };
         match adopted {
             Some(pid) => keeper.release_worker(Pid::from_raw(pid)),
-            None => keeper.start_cold(theirs)?,
+            None => {
+                keeper.await_turn_early().map_err(io::Error::other)?;
+                keeper.start_cold(theirs)?;
+            }
         }
         if keeper.node.terms().restarts > 0 {
             // Without one, a restart is cold.
@@ -176,6 +190,7 @@ impl Keeper {
             self.now = self.clock.read();
             self.node.advance(self.now, clock::unix_time());
             self.watch_worker();
+            self.replace_frozen_helpers();
             if let Some(mesh) = &mut self.mesh {
                 let events = ready.iter().flat_map(|event| mesh.serve(self.now, event.token()));
                 events.for_each(|event| self.node.handle(event));
@@ -190,6 +205,7 @@ impl Keeper {
                     return self.finish(outcome);
                 }
             }
+            self.publish_stage();
             match &mut self.witness {
                 Some(witness) => self.signals.forward(self.now, witness, &mut self.worker),
                 None => self.signals.discard(),
@@ -221,9 +237,11 @@ impl Keeper {
         reaped.into_iter().for_each(|exit| self.worker_ends(exit));
         if let Some(pulse) = self.worker.pulse(self.now) {
             self.node.handle(pulse);
-            if !std::mem::replace(&mut self.worker.awaited, true) {
+            if !self.worker.awaited {
                 let ring = self.worker.ring.clone();
-                self.in_background(move || ring.await_death().then_some(WorkerNews::LifeLockFreed));
+                let wait = move || ring.await_death().then_some(WorkerNews::LifeLockFreed);
+                // Until there is a thread for it, a death is seen a little later, from outside.
+                self.worker.awaited = self.in_background(wait).is_ok();
             }
         }
         if self.launcher.take_if(|launcher| *launcher != getppid()).is_some() {
@@ -237,10 +255,13 @@ impl Keeper {
         move |news| drop((sender.send(news), waker.wake()))
     }
 
-    fn in_background(&self, work: impl FnOnce() -> Option<WorkerNews> + Send + 'static) {
+    fn in_background(
+        &self,
+        work: impl FnOnce() -> Option<WorkerNews> + Send + 'static,
+    ) -> io::Result<()> {
         let (post, generation) = (self.postbox(), self.generation);
         let report = move || work().map(|news| post(News::Worker(generation, news)));
-        let _ = std::thread::Builder::new().spawn(report);
+        std::thread::Builder::new().spawn(report).map(drop)
     }
 
     fn hear_thread(&mut self, news: News) {
@@ -253,6 +274,7 @@ impl Keeper {
                 self.spying = false;
                 self.node.handle(Event::Sighted(sighting));
             }
+            News::Turn(decision) => self.take_turn(decision),
             News::Asked(Request::Greeting(reply)) => drop(reply.send(Greeting {
                 job: self.node.terms().job.clone(),
                 rank: self.node.me().rank,
@@ -280,17 +302,19 @@ impl Keeper {
             FromWorker::Misfit(why) => self.replace_misfit(&why),
             FromWorker::Sighted(sighting) => {
                 self.looking_since = None;
-                if stacks::waits_for_a_loader(&sighting) && self.may_spy() {
-                    let pid = self.worker.pid;
-                    self.in_background(move || {
-                        Some(WorkerNews::Sighted(stacks::with_loaders(pid, sighting)))
-                    });
-                } else if !self.spying {
+                if self.spying {
+                    return;
+                }
+                if stacks::waits_for_a_loader(&sighting) {
+                    let (pid, own) = (self.worker.pid, sighting.clone());
+                    self.spy(move || stacks::with_loaders(pid, own), sighting);
+                } else {
                     self.node.handle(Event::Sighted(sighting));
                 }
             }
             message => {
                 if message == FromWorker::StateMade && self.state_dir.is_some() {
+                    self.ask_for_turn();
                     // It imports what a saver needs, so that a save can begin at once.
                     let _ = self.standby();
                 }
@@ -327,9 +351,12 @@ impl Keeper {
         self.worker.tell(&ToWorker::Card { card, neighbours: links::neighbours(rank, world_size) });
     }
 
-    /// Claims the one thread that reads stacks from outside.
-    fn may_spy(&mut self) -> bool {
-        !std::mem::replace(&mut self.spying, true)
+    /// Reads stacks from outside, on the one thread for that. If it cannot start, `fallback` must do.
+    fn spy(&mut self, read: impl FnOnce() -> Sighting + Send + 'static, fallback: Sighting) {
+        self.spying = self.in_background(|| Some(WorkerNews::Sighted(read()))).is_ok();
+        if !self.spying {
+            self.node.handle(Event::Sighted(fallback));
+        }
     }
 
     fn look_from_outside_if_due(&mut self) {
@@ -340,12 +367,10 @@ impl Keeper {
             self.node.handle(Event::Sighted(stacks::after_death(thread, &self.worker.dump)));
         } else if self.now >= since + stacks::PATIENCE
             && let Ok(dump) = self.worker.dump.try_clone()
-            && self.may_spy()
+            && !self.spying
         {
             self.looking_since = None;
-            self.in_background(move || {
-                Some(WorkerNews::Sighted(stacks::from_outside(pid, thread, &dump)))
-            });
+            self.spy(move || stacks::from_outside(pid, thread, &dump), Sighting::default());
         }
     }
 
@@ -388,6 +413,12 @@ impl Keeper {
             self.reporter.submit(Task::ErrorFile { name, incident, rank: self.node.me().rank });
         }
         self.mesh.take().into_iter().for_each(|mesh| mesh.leave(self.now));
+        if let Some(link) = self.launch_line.as_mut().filter(|_| outcome.unsaved) {
+            link.tell_unsaved();
+        }
+        // The next job may have the folder once nothing of this one writes there.
+        self.saver = None;
+        self.turn = Turn::NotAsked;
         self.disband(outcome.sweep);
         outcome.exit
     }

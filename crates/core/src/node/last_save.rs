@@ -1,0 +1,127 @@
+//! The save with which a job ends.
+//!
+//! A keeper that has started its worker makes it after the workers have gone, and holds the
+//! launcher back meanwhile. A sidecar cannot do that, so its worker waits as it exits.
+
+use std::time::Duration;
+
+use crate::Time;
+use crate::cause::Exit;
+use crate::commit::Mark;
+use crate::mesh_message::Message;
+use crate::picture::Trait;
+use crate::ranks::Rank;
+use crate::worker_message::ToWorker;
+
+use super::Node;
+
+/// How long an exiting worker waits for the other ranks to make its last commit too.
+const COUNT_PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub(super) struct LastSave {
+    /// On rank 0: no further commit can come.
+    pub is_due: bool,
+    /// The commit that has had its turn.
+    tried: Option<Mark>,
+    failed: Option<Mark>,
+    /// The latest commit that an exiting worker waits for.
+    wanted: Option<Mark>,
+    /// That worker exits with an error.
+    failing: bool,
+    /// Since when this keeper's worker waits to exit.
+    exit_held_since: Option<Time>,
+    /// It has been told that its last commit is not saved.
+    told_unsaved: bool,
+}
+
+impl Node {
+    /// Called on rank 0 once no further commit can come. Says whether the job must wait.
+    pub(super) fn save_for_good(&mut self) -> bool {
+        self.last_save.is_due = true;
+        self.order_last_save();
+        self.saves.under_way().is_some()
+    }
+
+    pub(super) fn order_last_save(&mut self) {
+        let Some(good) = self.good_mark().filter(|_| self.has_unsaved_commit()) else { return };
+        match self.saves.under_way() {
+            Some(mark) if mark == good => self.last_save.tried = Some(good),
+            // To begin again could leave the job with neither save.
+            Some(_) if self.is_on_short_notice() => {}
+            _ if self.last_save.tried != Some(good) || self.saves.wants_retry() => {
+                self.last_save.tried = Some(good);
+                self.order_save();
+            }
+            _ => self.give_up_last_save(None, good),
+        }
+    }
+
+    pub(super) fn is_saving_after_failure(&self) -> bool {
+        let is_last = self.last_save.is_due || self.is_on_notice();
+        is_last && (self.fault.is_some() || self.last_save.failing)
+    }
+
+    /// Whether the state folder would lack the script's last commit if the job ended now.
+    pub(super) fn loses_progress(&self) -> bool {
+        self.has_unsaved_commit() || (self.terms.saves && self.commits.paused)
+    }
+
+    pub(super) fn want_last_save(&mut self, from: Option<Rank>, mark: Mark, failing: bool) {
+        if self.last_save.wanted < Some(mark) {
+            (self.last_save.wanted, self.last_save.failing) = (Some(mark), failing);
+            self.flood(from, &Message::LastSaveWanted { mark, failing });
+            if self.me.rank == 0 {
+                self.save_for_good();
+            }
+        }
+    }
+
+    pub(super) fn give_up_last_save(&mut self, from: Option<Rank>, mark: Mark) {
+        if self.last_save.failed < Some(mark) {
+            self.last_save.failed = Some(mark);
+            self.flood(from, &Message::LastSaveFailed(mark));
+        }
+    }
+
+    pub(super) fn hold_exit(&mut self) {
+        if self.terms.sidecar {
+            self.last_save.exit_held_since.get_or_insert(self.now);
+        }
+    }
+
+    fn has_undecided_commit(&self) -> bool {
+        self.commits.is_copying() || !self.draw_commits().ballots.is_empty()
+    }
+
+    pub(super) fn release_exit_if_due(&mut self) {
+        // A save needs every keeper, and only its neighbours miss one.
+        if let Some(wanted) = self.last_save.wanted
+            && self.links.missed(self.now, self.terms.unreachable) > 0
+        {
+            self.give_up_last_save(None, wanted);
+        }
+        let Some(since) = self.last_save.exit_held_since else { return };
+        let may_count = self.terms.saves && self.fault.is_none() && !self.commits.paused;
+        if may_count && self.has_undecided_commit() && self.since(since) < COUNT_PATIENCE {
+            return;
+        }
+        if let Some(good) = self.good_mark().filter(|_| self.has_unsaved_commit()) {
+            self.want_last_save(None, good, self.worker_traits().contains(&Trait::Failing));
+            if self.last_save.failed < Some(good) {
+                return;
+            }
+        }
+        self.last_save.exit_held_since = None;
+        self.last_save.told_unsaved = self.loses_progress();
+        self.tell(ToWorker::MayExit { saved: !self.last_save.told_unsaved });
+    }
+
+    /// A worker that exits with 1 only because the save has failed is to blame for nothing.
+    pub(super) fn own_exit(&self, exit: Exit) -> Exit {
+        let is_ours = self.last_save.told_unsaved
+            && exit == Exit::Status(1)
+            && !self.worker_traits().contains(&Trait::Failing);
+        if is_ours { Exit::SUCCESS } else { exit }
+    }
+}

@@ -1,0 +1,56 @@
+//! How a job stops that has been given notice.
+
+use std::time::Duration;
+
+use crate::duration::{Limit, spent};
+use crate::mesh_message::Message;
+use crate::ranks::Rank;
+use crate::worker_message::ToWorker;
+
+use super::Node;
+
+/// A job that no commit has stopped so long after SIGTERM handles the signal itself, and goes on.
+const NOTICE_HOLDS: Duration = Duration::from_secs(60);
+
+impl Node {
+    /// Whether SIGKILL is to be expected.
+    pub fn is_on_notice(&self) -> bool {
+        self.saves.preempted_at.is_some()
+            || self.saves.notice_at.is_some_and(|at| self.since(at) < NOTICE_HOLDS)
+    }
+
+    /// Whether it may come at any moment.
+    pub(super) fn is_on_short_notice(&self) -> bool {
+        self.is_on_notice() && !self.terms.has_long_notice()
+    }
+
+    pub(super) fn take_notice(&mut self) {
+        if !self.is_on_notice() {
+            self.saves.notice_at = Some(self.now);
+            self.saves.is_urgent = self.is_on_short_notice();
+        }
+    }
+
+    pub(super) fn preempt(&mut self, from: Option<Rank>) {
+        if self.saves.preempted_at.is_none() {
+            self.take_notice();
+            self.saves.preempted_at = Some(self.now);
+            self.flood(from, &Message::Preempt);
+            self.tell(ToWorker::Preempt);
+        }
+    }
+
+    pub(super) fn stop_at_commit(&mut self) {
+        self.saves.stopped = true;
+        if self.me.rank == 0 {
+            self.save_for_good();
+        }
+    }
+
+    /// Whether a preempted worker has had its time to reach a commit, or to exit from there.
+    pub(super) fn preemption_is_overdue(&self) -> bool {
+        let grace = self.terms.grace;
+        let limit: Limit = if self.saves.stopped { grace } else { self.terms.time_to_save() };
+        self.saves.preempted_at.is_some_and(|at| spent(limit, self.since(at)))
+    }
+}
