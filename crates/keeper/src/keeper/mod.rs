@@ -225,6 +225,9 @@ impl Keeper {
         let adopted = self.command.is_none();
         let reaped = reaped.or_else(|| adopted.then(|| self.worker.exit_seen_from_outside())?);
         let messages = self.worker.messages();
+        if let Some(warning) = self.worker.garbage_warning(self.node.me().rank) {
+            self.reporter.submit(Task::Warn(warning));
+        }
         self.worker.read_calls(self.now, &mut self.node.journal);
 
         signals.into_iter().for_each(|signal| self.node.handle(Event::Signalled(signal)));
