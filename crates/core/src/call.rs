@@ -168,7 +168,7 @@ mod tests {
     #[test]
     fn uneven_all_to_all_agrees_with_an_even_one() {
         let even = |count| Signature { count: Some(count), ..Signature::bare(Op::AllToAll) };
-        assert!(!even(8).conflicts(Signature::bare(Op::AllToAll)));
-        assert!(even(8).conflicts(even(4)));
+        assert!(!even(8).conflicts(Signature::bare(Op::AllToAll), false));
+        assert!(even(8).conflicts(even(4), false));
     }
 }

@@ -41,9 +41,13 @@ fn bytes(signature: Signature) -> Option<u64> {
 }
 
 /// Whether two calls can exchange data, though it may be the wrong data.
-fn fit(a: Signature, b: Signature) -> bool {
-    let (a, b) = (a.essence(), b.essence());
-    (a.op, a.root, bytes(a)) == (b.op, b.root, bytes(b))
+fn fit(a: Signature, b: Signature, on_gpu: bool) -> bool {
+    let shape = |side: Signature| match side.op {
+        Op::Recv => (Op::Send, side.root, bytes(side)),
+        Op::AllToAll => (side.op, None, None),
+        _ => (side.op, side.root, bytes(side)),
+    };
+    shape(a) == shape(b) || !a.conflicts(b, on_gpu)
 }
 
 fn partners(me: Rank, record: &Record, group: &Group) -> Vec<Rank> {
@@ -72,7 +76,9 @@ impl Backend {
         let record = &workers[rank as usize].records[index];
         let meeting = self.meetings.entry(record.place).or_default();
         let mut others = meeting.iter().map(|&(rank, at)| &workers[rank as usize].records[at]);
-        if others.any(|other| other.call.signature.conflicts(record.call.signature)) {
+        if others.any(|other| {
+            other.call.signature.conflicts(record.call.signature, record.status.stream.is_some())
+        }) {
             self.diverged_at.get_or_insert(now);
         }
         meeting.push((rank, index));
@@ -125,7 +131,14 @@ impl Backend {
         let serves = |other: &Record| match other.status.cancelled {
             // A cancelled kernel sends garbage on.
             true => group.on_gpu,
-            false => other.started && fit(other.call.signature, record.call.signature),
+            false => {
+                other.started
+                    && fit(
+                        other.call.signature,
+                        record.call.signature,
+                        record.status.stream.is_some(),
+                    )
+            }
         };
         let served = |rank: &Rank| self.at(workers, record.place, *rank).is_some_and(serves);
         !matches!(record.place.lane.route, Route::AnySource { .. })

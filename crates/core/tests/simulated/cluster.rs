@@ -324,6 +324,10 @@ impl<'a> Cluster<'a> {
                 let (sighting, pause) = (worker.sighting(), ms(self.rng.u64(1..30)));
                 self.post(self.now + pause, rank, Some(Event::Sighted(sighting)));
             }
+            Action::MeasureActivity => {
+                let busy = !worker.sleeps_for_ever();
+                self.post(self.now, rank, Some(Event::Activity { busy }));
+            }
             Action::Terminate => {
                 keeper.terminated_at = Some(self.now);
                 if !worker.script.ignores_sigterm {

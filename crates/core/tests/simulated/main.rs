@@ -14,5 +14,6 @@ mod plant;
 mod program;
 mod property;
 mod restarts;
+mod sequels;
 mod worker;
 mod world;

@@ -109,6 +109,8 @@ impl Generator {
         let it = &mut request.signature;
         match flaw {
             Flaw::Dtype => it.dtype = Some(if self.rng.bool() { INT32 } else { FLOAT16 }),
+            // On Gloo a receive may be the larger.
+            Flaw::Size if it.op == Op::Send => it.count = it.count.map(|count| count * 2),
             Flaw::Size => it.count = it.count.map(|count| count / 2),
             Flaw::Reduction => it.reduction = Some(MAX),
             Flaw::Root => {

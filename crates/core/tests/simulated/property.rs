@@ -140,6 +140,7 @@ impl Trial {
         match (&claim.cause, flaw) {
             (Cause::Died { .. }, Flaw::Death) => only,
             (Cause::Timeout { .. }, Flaw::Stuck | Flaw::EndlessKernel) => only,
+            (Cause::Stall { .. }, Flaw::Stuck) => only,
             (_, Flaw::Death | Flaw::Stuck | Flaw::EndlessKernel) => false,
             (Cause::Mismatch { sides, .. }, _) => {
                 let own = sides.iter().find(|(_, ranks)| ranks.contains(rank));

@@ -64,6 +64,10 @@ impl Worker {
         self.exit.is_some() || self.closed.contains(&group)
     }
 
+    pub fn sleeps_for_ever(&self) -> bool {
+        self.threads[0].busy_until >= FOREVER
+    }
+
     pub fn gpu_wait(&self) -> Option<GpuWait> {
         self.threads.iter().find_map(|thread| thread.gpu_wait)
     }
