@@ -100,7 +100,16 @@ def connect(keeper: socket.socket) -> Connection:
     faulthandler.register(_native.DUMP_SIGNAL, dump)
     _native.set_debugging("pydevd" in sys.modules)
     connection = Connection(commission, imports, slots)
+    if commission.state_dir is not None:
+        # A fork server, or persistent loader workers, may start before State().
+        after_import("multiprocessing", _spare_loaders)
     return connection
+
+
+def _spare_loaders(_: ModuleType) -> None:
+    from ._state import preemption
+
+    preemption.spare_loaders()
 
 
 def _watch_torch(c10d: ModuleType) -> None:
