@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from rankwatch._state import disk, from_memory, gpu
+from rankwatch._state import disk, from_memory, staging
 from support.slots import Slots, assert_same, on_ranks
 from support.training import fingerprint, make, train
 
@@ -21,8 +21,9 @@ def odd_tensors():
 def test_the_host_does_not_wait_and_the_seal_lands_last(has_room, capfd):
     def main(_):
         if not has_room:
-            gpu._SPARE = 1 << 50
+            staging._SPARE = 1 << 50
         values = {"big": torch.zeros(1 << 26, device="cuda"), "odd": odd_tensors(), "rows": []}
+        values["trained"] = torch.ones(9, device="cuda", requires_grad=True)
         slots = Slots()
         # Loading a kernel, or pinning memory, waits for the whole GPU.
         torch.cuda._sleep(1)

@@ -21,12 +21,15 @@ struct Ledger {
     latest: Mark,
     next: Slot,
     standing: Standing,
+    /// The seal of the last commit that the keeper was told of.
+    announced: u64,
 }
 
 static LEDGER: Mutex<Ledger> = Mutex::new(Ledger {
     latest: Mark { round: 0, era: 0, count: 0 },
     next: 0,
     standing: Standing::Counted(Resolution::Void),
+    announced: 0,
 });
 static CHANGED: Condvar = Condvar::new();
 
@@ -80,4 +83,14 @@ pub fn announce(origin: u64, last: bool, written: bool) {
     let commit = Commit { mark: ledger.latest, ticket: keeper.ring.head(), origin, last, written };
     drop(ledger);
     keeper::tell(&FromWorker::Commit(commit));
+    LEDGER.lock().announced = commit.mark.seal();
+    CHANGED.notify_all();
+}
+
+/// The keeper must hear of a commit before it hears what is wrong with it.
+pub(crate) fn await_announcement(seal: u64) {
+    const TIMEOUT: Duration = Duration::from_secs(2);
+    if keeper::get().is_some() {
+        CHANGED.wait_while_for(&mut LEDGER.lock(), |ledger| ledger.announced != seal, TIMEOUT);
+    }
 }

@@ -10,7 +10,7 @@ import torch
 
 from .. import _delivery, _native, _saving, _worker
 from .._warn import warn_once
-from . import disk, objects, preemption, snapshot
+from . import disk, finite, objects, preemption, snapshot
 from .errors import StateError
 from .origin import Origin
 
@@ -33,7 +33,10 @@ class Committer:
             preemption.watch()
         _native.tell_state_made()
         self._origin = origin = Origin(values, self._commission, slots)
-        self._writer = snapshot.Writer(slots, origin.name, given)
+        spares = self._commission.spares_gpu_memory
+        self._writer = snapshot.Writer(
+            slots, origin.name, given, resumed=values, spares_gpu_memory=spares
+        )
         self._origin_id = int.from_bytes(
             hashlib.sha256(origin.name.encode()).digest()[:8], "little"
         )
@@ -51,8 +54,13 @@ class Committer:
             if (slot := _native.free_slot()) is not None:
                 self._writer.write(captured, slot, seal)
                 written = True
+        except finite.NonFinite as error:
+            _native.report_non_finite(error.name, error.sharded)
         finally:
             _native.end_commit(self._origin_id, last, written)
+        if not written:
+            _native.await_echo()
+            _raise_any_fault()
         if last:
             _await_count()
         if self._writer.is_overlapped and not self._is_hooked:
@@ -64,6 +72,11 @@ class Committer:
         """After the last commit, so that the values and the copy's buffers can be freed."""
         _finish_copy(self._writer)
         atexit.unregister(_finish_copy)
+        if _native.is_watched() and not _native.fault_is_open():
+            self._writer.release()
+            # The trainer must not go on to save weights that the GPU has just found bad.
+            _native.await_echo()
+            _raise_any_fault()
 
     def _hook(self, values: dict[str, Any]) -> None:
         """A GPU's copy ends after `commit()` has returned."""

@@ -17,6 +17,8 @@ from .skeleton import Form
 HEADER = struct.Struct("<3Q")
 SEAL_SIZE = 8
 GPU_START = mmap.PAGESIZE
+#: Buffers grow in such steps, so that a growing list of tensors seldom needs new ones.
+GROWTH = 2 << 20
 _ALIGNMENT = 64
 
 
@@ -93,6 +95,10 @@ class Contents:
 
 def round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
+
+
+def is_dense(tensor: Any) -> bool:
+    return list(tensor.stride()) == _dense(tensor.shape, tensor.stride())
 
 
 def _dense(shape: Any, stride: tuple[int, ...]) -> list[int]:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import gpu, memory
+from . import finite, gpu, memory
 from .capture import Capturer
-from .layout import HEADER, SEAL_SIZE, Layout, round_up
+from .layout import GROWTH, HEADER, SEAL_SIZE, Layout, round_up
 
 _FENCE = threading.Lock()
 
@@ -19,12 +19,20 @@ class Captured(NamedTuple):
     layout: Layout
     tensors: list[Any]
     pickles: bytes
+    values: dict[str, Any]
 
 
 class Writer:
     def __init__(
-        self, descriptors: list[int], origin: str, given: dict[str, Any] | None = None
+        self,
+        descriptors: list[int],
+        origin: str,
+        given: dict[str, Any] | None = None,
+        *,
+        resumed: dict[str, Any] | None = None,
+        spares_gpu_memory: bool = False,
     ) -> None:
+        """`given` is what State was called with, and `resumed` the values that it begins from."""
         #: Whether the last captured commit's write goes on after `write` returns.
         self.is_overlapped = False
         #: The bytes in the last captured commit.
@@ -35,6 +43,8 @@ class Writer:
         self._capacity = 0
         self._slots: dict[int, _Slot] = {}
         self._copier: gpu.Copier | None = None
+        self._spares_gpu_memory = spares_gpu_memory
+        self._check = finite.Check(resumed or {})
 
     def capture(self, values: dict[str, Any], notes: dict[str, Any]) -> Captured:
         """`notes` are plain data, which a resume finds in the commit's context."""
@@ -44,13 +54,18 @@ class Writer:
         layout, pickles = self._layout, packer.buffer.getvalue()
         self.is_overlapped = layout.gpu is not None
         self.size = layout.end + len(layout.table) + len(pickles)
-        return Captured(layout, packer.tensors, pickles)
+        return Captured(layout, packer.tensors, pickles, values)
 
     def write(self, captured: Captured, slot: int, seal: int) -> None:
-        layout, tensors, pickles = captured
+        """Leaves the slot unsealed if trained tensors have turned non-finite.
+
+        It then raises `NonFinite`. If they are on the GPU, the conveyor reports the fault instead.
+        """
+        layout, tensors, pickles, values = captured
         descriptor = self._descriptors[slot]
         self._reserve(layout.end + len(layout.table) + len(pickles))
-        self.finish()
+        if self._copier is not None and (counts := self._copier.take_counts()) is not None:
+            self._check.accept(counts)
         # Cached views made in this mode work under any mode that the script is in.
         with torch.inference_mode():
             if slot not in self._slots:
@@ -58,25 +73,36 @@ class Writer:
             host = self._slots[slot]
             host.seal(0)
             if layout.gpu is None:
+                self._check.begin(values, None)
                 host.fill(captured)
                 host.seal(seal)
+                self._check.accept([])
                 return
             if self._copier is None or self._copier.device != layout.gpu:
-                self._copier = gpu.Copier(layout.gpu)
+                self.release()
+                self._copier = gpu.Copier(layout.gpu, self._spares_gpu_memory)
+            copier = self._copier
             # The GPU starts first, so that an idle one does not wait for the host's part.
-            self._copier.stage(tensors, layout, descriptor)
-            host.fill(captured)
-            self._copier.send(layout, descriptor, seal)
+            with copier.copying(tensors, layout, descriptor):
+                host.fill(captured)
+                spans = self._check.begin(values, layout.gpu.index if copier.can_check else None)
+                copier.send(layout, descriptor, seal, spans)
+                self._check.drop_copies()
 
     def finish(self) -> None:
         """Waits until the last write is whole, or has failed with the CUDA context."""
         if self._copier is not None:
             self._copier.wait()
 
+    def release(self) -> None:
+        """Frees the GPU memory that commits have taken."""
+        if self._copier is not None:
+            self._copier.release()
+
     def _reserve(self, size: int) -> None:
         """All slots at once, so that too little memory shows at the first commit."""
         if size > self._capacity:
-            capacity = round_up(size, gpu.GROWTH)
+            capacity = round_up(size, GROWTH)
             memory.grow(self._descriptors, capacity)
             self._capacity = capacity
             self._slots.clear()
@@ -100,7 +126,7 @@ class _Slot:
             self._seal[0] = seal
 
     def fill(self, captured: Captured) -> None:
-        layout, tensors, pickles = captured
+        layout, tensors, pickles, _ = captured
         start = layout.end + len(layout.table)
         if layout is not self._layout:
             self._layout = None
