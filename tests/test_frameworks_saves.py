@@ -74,7 +74,7 @@ def test_what_shapes_a_trainers_result_is_a_setting(tmp_path):
     assert read(output_dir=tmp_path / "b", hub_token="hush", **free) == first
     assert changed(first, read(max_steps=5, dataloader_num_workers=1)) == []
     assert changed(first, read(token=3)) == ["the data"]
-    assert changed(first, read(alpha=16)) == ["model.adapter default.lora_alpha"]
+    assert changed(first, read(alpha=16)) == ["model.base_model.adapter default.lora_alpha"]
     assert any(name.endswith("config.resid_pdrop") for name in changed(first, read(dropout=0.2)))
     shaping = {"per_device_train_batch_size": 3, "warmup_steps": 2, "max_grad_norm": 0.5, "seed": 1}
     assert set(changed(first, read(**shaping))) == set(shaping)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer, lr_scheduler
 
-from .settings import Settings, plain
+from .settings import Settings, fields_of, is_incidental, plain
 
 #: Of a parameter group: what it holds, and which kernels it takes on this device.
 _NO_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "initial_lr"}
@@ -147,7 +147,8 @@ def _find(value: Any, path: str, depth: int = 5) -> Iterator[tuple[str, Any]]:
         is_scheduler = isinstance(value, lr_scheduler.LRScheduler) or (
             list(wrapped) == ["optimizer"] and "sched" in type(value).__name__.lower()
         )
-        if is_scheduler or (isinstance(value, Optimizer) and not wrapped):
+        is_optimizer = isinstance(value, Optimizer) and {"param_groups", "state"} <= set(dir(value))
+        if is_scheduler or (is_optimizer and not wrapped):
             yield path, value
         else:
             yield from _find(wrapped, path, depth - 1)
@@ -219,7 +220,8 @@ def _scheduler_settings(scheduler: Any, path: str) -> Settings:
             found[f"{path}.pct_start"] = round(
                 (value[0]["end_step"] + 1) / scheduler.total_steps, 9
             )
-        elif not callable(value):
+        # A scheduler of the script's own may hold the whole command line.
+        elif not callable(value) and fields_of(value) is None and not is_incidental(key):
             found[name] = plain(value)
     for function in getattr(scheduler, "lr_lambdas", ()):
         for key, value in _numbers_in(function):

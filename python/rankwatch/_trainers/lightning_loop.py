@@ -168,7 +168,10 @@ class Loop:
             trainer.datamodule.load_state_dict(copy.deepcopy(saved["datamodule"]))
         for callback in trainer.callbacks:
             if state := (saved["callbacks"] or {}).get(callback.state_key):
-                callback.load_state_dict(copy.deepcopy(state))
+                state = copy.deepcopy(state)
+                if "patience" in state and hasattr(callback, "stopping_threshold"):
+                    state["patience"] = callback.patience  # It is a limit, so the script's wins.
+                callback.load_state_dict(state)
 
     def _catch_up(self, fetcher: Any) -> None:
         trainer, saved = self._trainer, self._run.saved
