@@ -42,7 +42,8 @@ def save(
     after_failure: bool = False,
 ) -> None:
     contents = Contents(descriptor)
-    manifest = {"format": saves.FORMAT, "job": job, "name": name, "world_size": world_size}
+    manifest: dict[str, Any] = {"format": saves.FORMAT, "job": job, "name": name}
+    manifest["world_size"] = world_size
     tag = hashlib.sha256(saves.identity(manifest).encode()).hexdigest()[:16]
     retention = Retention(folder, job, contents.origin)
     draft = None

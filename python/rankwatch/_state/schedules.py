@@ -166,7 +166,7 @@ def _optimizer_of(scheduler: Any) -> Any:
 
 
 def _is_stock(scheduler: Any) -> bool:
-    return type(scheduler).__module__ == lr_scheduler.__name__
+    return bool(type(scheduler).__module__ == lr_scheduler.__name__)
 
 
 def _can_replay(scheduler: Any) -> bool:
@@ -241,7 +241,7 @@ def _label(scheduler: Any, key: str) -> str:
 
 def _decays(scheduler: Any) -> bool:
     if isinstance(scheduler, lr_scheduler.LinearLR):
-        return scheduler.start_factor > scheduler.end_factor
+        return bool(scheduler.start_factor > scheduler.end_factor)
     return not isinstance(scheduler, lr_scheduler.ConstantLR)
 
 

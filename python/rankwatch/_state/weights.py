@@ -25,7 +25,7 @@ class Likeness(enum.Enum):
 
 def is_seeded() -> bool:
     """torch seeds itself with 53 bits or more, and scripts choose smaller numbers."""
-    return torch.initial_seed() < 1 << 32
+    return int(torch.initial_seed()) < 1 << 32
 
 
 def find(values: dict[str, Any], optimizers: Iterable[Any]) -> dict[str, Any]:
