@@ -1,11 +1,14 @@
 """``State``: what a job resumes from."""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 from .. import _api, _native, _sidecar
 
 if TYPE_CHECKING:
     from .commits import Committer
+    from .loaders import Strays
+    from .variables import Variables
 
 _made = False
 
@@ -19,6 +22,8 @@ class State:
 
     __module__ = "rankwatch"
     _committer: "Committer | None" = None
+    _variables: "Variables | None" = None
+    _strays: "Strays | None" = None
 
     def __init__(self, /, **values: Any) -> None:
         global _made
@@ -29,8 +34,15 @@ class State:
         if _api.is_watched():
             if _made:
                 raise RuntimeError("a process has one State: put all values in the first")
+            from . import loaders
             from .commits import Committer
+            from .variables import Variables
 
+            caller = sys._getframe(1)
+            # The callbacks keep their trainer's counters and its place in the data themselves.
+            if not str(caller.f_globals.get("__name__")).startswith("rankwatch._trainers"):
+                self._variables, self._strays = Variables(caller, values), loaders.Strays()
+                loaders.follow(values)
             self._committer = Committer(values)
             _made = True
         vars(self).update(values)
@@ -41,14 +53,21 @@ class State:
         Raises ``Fault`` if there is one, and ``SystemExit(143)`` where a preempted job stops.
         """
         if self._committer is not None and _native.is_watched():
-            self._committer.commit(self._values())
+            values = self._values()
+            if self._variables is not None:
+                self._variables.check(values)
+            self._committer.commit(values)
+            if self._strays is not None:
+                self._strays.check(values)
 
     def _values(self) -> dict[str, Any]:
-        return {name: it for name, it in vars(self).items() if not name.startswith("_")}
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "commit":
             raise AttributeError("State cannot have a value named commit: choose another name")
+        if self._variables is not None:
+            self._variables.assigned(name)
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:

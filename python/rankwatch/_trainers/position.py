@@ -1,119 +1,24 @@
-"""Where an epoch's data stands, and how a new process gets there."""
+"""Where a trainer's epoch stands."""
 
-import contextlib
-import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from torch.utils.data._utils.fetch import _MapDatasetFetcher
-
-from .. import _api
-from .._state import generators
+from .._state.loaders import position
 from .._warn import warn_once
 
-#: The global generators, and the loaders' own by their paths.
-Dice = tuple[dict[str, Any], dict[str, Any]]
 
-#: The attributes that lead from a loader to whatever shuffles or masks for it.
-_LINKS = ("base_dataloader", "batch_sampler", "sampler", "dataset", "_sampler", "collate_fn")
-_DEPTH = 5
-
-
-def _own_generators(owner: Any, path: str, depth: int = _DEPTH) -> Iterator[tuple[str, Any]]:
-    attributes = getattr(owner, "__dict__", {})
-    if isinstance(attributes.get("generator"), torch.Generator):
-        yield path, attributes["generator"]
-    for link in _LINKS if depth else ():
-        if link in attributes:
-            yield from _own_generators(attributes[link], f"{path}.{link}", depth - 1)
-
-
-class Position:
-    """Made just before an epoch's iterator is.
-
-    Making the iterator and taking the first batch may draw the order. Taking a batch may load
-    the one after it, with whatever that draws. So the generators are noted at those moments.
-    """
-
-    def __init__(self, loaders: Iterable[Any], taken: int = 0) -> None:
-        self.loaders, self.taken = list(loaders), taken
-        self._moments = {"opened": self.dice()}
-
-    def _generators(self) -> dict[str, Any]:
-        found = (_own_generators(it, str(number)) for number, it in enumerate(self.loaders))
-        return {path: generator for one in found for path, generator in one}
-
-    def dice(self) -> Dice:
-        return generators.take(), {path: it.get_state() for path, it in self._generators().items()}
-
-    def put_back(self, dice: Dice) -> None:
-        generators.put_back(dice[0])
-        for path, generator in self._generators().items():
-            if path in dice[1]:
-                generator.set_state(dice[1][path])
-
-    def count(self, before: Dice) -> None:
-        """A batch has been taken, with the generators as they were `before`."""
-        self._moments.setdefault("first", before)
-        self._moments["last"] = before
-        self.taken += 1
-
-    def moments(self) -> dict[str, Dice]:
-        return {**self._moments, "now": self.dice()}
+class Position(position.Position):
+    """A trainer makes its iterators itself, so its persistent workers are out of reach."""
 
     def replay(
-        self, open_epoch: Callable[[], Iterator[Any]], taken: int, moments: dict[str, Dice] | None
+        self,
+        open_epoch: Callable[[], Iterator[Any]],
+        taken: int,
+        moments: dict[str, position.Dice] | None,
     ) -> Iterator[Any]:
-        """A new iterator, past `taken` batches. A job of another size has no `moments`."""
-        if any(getattr(it, "persistent_workers", False) for it in self.loaders):
+        if any(getattr(loader, "persistent_workers", False) for loader in self.loaders):
             warn_once(
                 "persistent data-loader workers start afresh, so whatever they draw at random "
                 "may differ from an undisturbed run"
             )
-        moments = dict(moments or self.moments())
-        now = moments.pop("now")
-        self.taken, self._moments = taken, moments
-
-        def recall(moment: str) -> None:
-            if moment in moments:
-                self.put_back(moments[moment])
-
-        def skip(count: int) -> None:
-            for _ in range(count):
-                next(iterator, None)
-
-        with _api.phase("skip the batches that are done", "never"):
-            recall("opened")
-            iterator = open_epoch()
-            recall("first")
-            with _loading_once(self.loaders):
-                skip(taken - 1)
-            recall("last")
-            skip(min(taken, 1))
-        self.put_back(now)
-        return iterator
-
-
-@contextlib.contextmanager
-def _loading_once(loaders: list[Any]) -> Iterator[None]:
-    """One batch stands in for all that this process would load only to drop them.
-
-    Workers do load theirs, since nothing else brings their generators to the same place.
-    """
-    real, process = _MapDatasetFetcher.fetch, os.getpid()
-    datasets = {id(getattr(it, "dataset", None)) for it in loaders}
-    batches: dict[int, Any] = {}
-
-    def fetch(fetcher: Any, indices: Any) -> Any:
-        if os.getpid() != process or id(fetcher.dataset) not in datasets:
-            return real(fetcher, indices)
-        if id(fetcher.dataset) not in batches:
-            batches[id(fetcher.dataset)] = real(fetcher, indices)
-        return batches[id(fetcher.dataset)]
-
-    _MapDatasetFetcher.fetch = fetch
-    try:
-        yield
-    finally:
-        _MapDatasetFetcher.fetch = real
+        return super().replay(open_epoch, taken, moments)
