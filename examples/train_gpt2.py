@@ -214,12 +214,12 @@ def main() -> None:
         loss = learn(model, optimizer, rows, options.clip)
         scheduler.step()
         state.step += 1
-        # Before the loss is read, so that the commit's work hides behind the GPU's.
-        state.commit()
         if state.step % options.evaluate_every == 0:
             with rankwatch.phase("evaluate"):
                 tested = evaluate(model, tests)
             say(f"step {state.step}: loss {loss.item():.4f}, held out {tested:.4f}")
+        # Last, since a resume goes on from here: an evaluation below it could be lost.
+        state.commit()
 
     if options.export:
         # The others wait while rank 0 writes, for up to this long.

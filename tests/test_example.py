@@ -17,10 +17,10 @@ SCRIPT = (ROOT / "examples" / "train_gpt2.py").read_text()
 def example(start, tmp_path):
     (tmp_path / "text").write_text(SCRIPT)
 
-    def example(arguments, *options, **more):
+    def example(arguments, *options, script=SCRIPT, **more):
         arguments = [str(tmp_path / "text"), "--export=weights.pt", "--batch=2", *arguments]
         env = {"CUDA_VISIBLE_DEVICES": ""}
-        return start(SCRIPT, *options, ranks=2, prelude="", arguments=arguments, env=env, **more)
+        return start(script, *options, ranks=2, prelude="", arguments=arguments, env=env, **more)
 
     return example
 
@@ -30,9 +30,12 @@ def starts(job):
 
 
 @pytest.mark.slow
-def test_it_learns_through_a_kill(example):
-    job = example(["--steps=40", "--kill-at=25"], "--restarts=1", launcher="run").finish()
-    assert (job.statuses, starts(job), job.incident["culprits"]) == ([0], [0, 25], [1])
+def test_it_learns_through_kills_and_loses_no_evaluation(example):
+    kill = "if os.environ['TORCHELASTIC_RESTART_COUNT'] == '1' == os.environ['RANK']: os._exit(9)"
+    script = SCRIPT.replace("    model.eval()", f"    {kill}\n    model.eval()")
+    job = example(["--steps=40", "--kill-at=25"], "--restarts=2", launcher="run", script=script)
+    assert (job.finish().statuses, starts(job)) == ([0], [0, 25, 39])
+    assert [incident["culprits"] for incident in job.incidents] == [[1], [1]]
     first, last = map(float, re.findall(r"held out (\S+)", job.stdout))
     assert last < first < 5
     assert "blocks.1.mlp_out.weight" in torch.load(job.folder / "weights.pt")

@@ -209,6 +209,34 @@ def peeking(values, commit):
         commit()
 
 
+def one_ahead(values, commit):
+    batches = endless(values["loader"])
+    batch = next(batches)
+    while len(values["seen"]) < 7:
+        train(values, batch)
+        batch = next(batches)
+        commit()
+
+
+def fetching_below_the_commit(values, commit):
+    batches = endless(values["loader"])
+    batch = next(batches)
+    while len(values["seen"]) < 7:
+        train(values, batch)
+        commit()
+        batch = next(batches)
+
+
+def dropping_the_first(values, commit):
+    for _ in epochs(values):
+        batches = iter(values["loader"])
+        next(batches)
+        for batch in batches:
+            train(values, batch)
+            commit()
+        values["epoch"] += 1
+
+
 def zipped(values, commit):
     for _ in epochs(values, 2):
         for one, other in zip(values["loader"], values["loader"], strict=True):
@@ -237,7 +265,10 @@ def check(loop, *recipe, picks=slice(None)):
         slots, values, later = Slots().commit(values), build(*recipe), []
 
         def commit(values=values, later=later):
-            later.append(Slots().commit(values))
+            if later:
+                loaders.take(values["loader"])
+            else:
+                later.append(Slots().commit(values))
 
         assert run(values, commit, lambda: slots.restore(values)) == expected, f"from {number}"  # noqa: B023
         if later and not values["loader"].num_workers:
@@ -270,6 +301,9 @@ LOOPS = [
     sliced,
     iterator_for_each_epoch,
     peeking,
+    one_ahead,
+    fetching_below_the_commit,
+    dropping_the_first,
 ]
 
 
@@ -349,6 +383,27 @@ def in_rounds(values, commit):
             commit()
 
 
+def prefetching(values, commit):
+    def prefetched(loader):
+        batches = iter(loader)
+        batch = next(batches)
+        for ahead in batches:
+            yield batch
+            batch = ahead
+        yield batch
+
+    loaders.follow(values)
+    for _ in prefetched(values["loader"]):
+        commit()
+
+
+def replaced(values, commit):
+    loaders.follow_late("loader", values["loader"])
+    commit()
+    for _ in values["loader"]:
+        commit()
+
+
 def out_of_order(values, commit):
     values["loader"] = data.DataLoader(ROWS, num_workers=2, in_order=False)
     commit()
@@ -362,6 +417,8 @@ def out_of_order(values, commit):
         (on_a_thread, "let num_workers load ahead"),
         (beside_a_range, "Break before commit"),
         (in_rounds, "while state.step < end"),
+        (prefetching, "a batch ahead"),
+        (replaced, "Make one loader before State"),
         (out_of_order, "in_order=False"),
     ],
 )

@@ -67,7 +67,10 @@ class State:
         if name == "commit":
             raise AttributeError("State cannot have a value named commit: choose another name")
         if self._variables is not None:
+            from . import loaders
+
             self._variables.assigned(name)
+            loaders.follow_late(name, value)
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:

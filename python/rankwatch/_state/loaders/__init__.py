@@ -10,7 +10,7 @@ from ..._warn import warn_once
 from .. import generators
 from ..errors import StateError
 from . import hooks, sites, stateful
-from .parts import base_of, reachable
+from .parts import OwnGenerators, base_of, get_states, reachable, set_states
 from .tracker import Tracker
 
 
@@ -30,6 +30,11 @@ def follow(values: dict[str, Any]) -> None:
         for path, found, _ in reachable({name: value}, _hides_loaders):
             if is_loader(found):
                 _tracker(found, path, own)
+
+
+def follow_late(name: str, value: Any) -> None:
+    if is_loader(value) and value not in hooks.trackers:
+        _tracker(value, f"state.{name}").is_late = True
 
 
 def _hides_loaders(value: Any) -> bool:
@@ -66,6 +71,13 @@ def load(loader: Any, state: Any, extra: Any, where: str) -> None:
         tracker.load(loader, state, extra)
     else:
         tracker.load_format_1(loader, state, extra)
+
+
+def load_whole(loader: Any, pickled: Any, where: str) -> None:
+    """An old save holds a copy of the loader, and nothing on its place in the epoch."""
+    saved = get_states(OwnGenerators({"0": pickled}).found())
+    set_states(OwnGenerators({"0": loader}).found(), saved)
+    warn_once(f"the save does not say how far {where} had come, so that starts its epoch again")
 
 
 def _belongs(iterator: Any, loader: Any) -> bool:

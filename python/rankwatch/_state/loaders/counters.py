@@ -58,7 +58,7 @@ def _wrappers(objects: list[Any]) -> list[Any]:
 
 def _around(iterator: Any, wrappers: list[Any]) -> list[Any]:
     # A running generator does not show what it holds, but it is on the stack.
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    frames: list[Any] = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     running = [
         wrapper
         for wrapper in wrappers

@@ -78,18 +78,23 @@ class Source:
             self._started, self._workers = record["started"], record["states"]
             self._is_behind = True
 
+    def restart_workers(self, loader: Any, record: Record | None) -> None:
+        """Leaves none if the record is from before their start."""
+        base = base_of(loader)
+        base._iterator = None
+        if record and record["states"] is not None and self._persists(loader):
+            now = self.moment(loader)
+            self.put_back(loader, record["started"] or now)
+            base._iterator = base._get_iterator()
+            if len(record["states"]) == loader.num_workers:
+                workers.exchange(base._iterator, self.changes.built, record["states"])
+            self.put_back(loader, now)
+
     def prepare_workers(self, loader: Any) -> Record | None:
         """Just before an epoch starts. Returns what they are like then."""
         record, base = self.take_workers(loader), base_of(loader)
         if self._is_behind:
-            base._iterator = None
-            if self._workers is not None:
-                now = self.moment(loader)
-                self.put_back(loader, self._started or now)
-                base._iterator = base._get_iterator()
-                if len(self._workers) == loader.num_workers:
-                    workers.exchange(base._iterator, self.changes.built, self._workers)
-                self.put_back(loader, now)
+            self.restart_workers(loader, record)
         if record is not None and base._iterator is None:
             self._started = self.moment(loader)
         self._workers, self._is_behind = None, False
@@ -161,7 +166,7 @@ class Epoch:
 
     @property
     def start(self) -> Record:
-        return {"dice": self._position.opened, "changes": self._changes}
+        return {"dice": self._position.opened, "changes": self._changes, "workers": self._workers}
 
     @property
     def is_replayed(self) -> bool:
@@ -190,10 +195,10 @@ class Epoch:
             "draws": self.draws.log,
             "calls": self.draws.calls,
             "workers": self._workers,
-            "is_spent": self._is_spent(),
+            "is_spent": self.is_spent(),
         }
 
-    def _is_spent(self) -> bool:
+    def is_spent(self) -> bool:
         """Whether workers that end with the epoch have no task left, so that no replay is due."""
         iterator: Any = self.iterator
         if type(iterator) is type(iter(())):
@@ -211,6 +216,7 @@ class Look:
         source.changes.look_again()
         self._before = source.changes.take()
         self._after: Attributes | None = None
+        self._workers = start["workers"] if start else None
         self._dice = start["dice"] if start else self._position.opened
         if start:
             source.put_changes_back(start["changes"])
@@ -235,6 +241,7 @@ class Look:
         )
         try:
             with aside:
+                self._source.restart_workers(self._loader, self._workers)
                 self.iterator = self._opener(self._loader)
                 return next(self.iterator)
         finally:

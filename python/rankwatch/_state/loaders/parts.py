@@ -146,13 +146,13 @@ class Changes:
         for path, owner, held in reachable(roots):
             if path.endswith((".dataset", ".data_source")):
                 self._samples.add(id(owner))
+            is_named_so = path.endswith("sampler") and not isinstance(owner, dict | list | tuple)
             if isinstance(owner, IterableDataset):
                 self._owners[path] = "stream", held
             elif isinstance(owner, Dataset) or (path == "0" and "base_dataloader" in held):
                 self._owners[path] = "dataset", held
-            elif isinstance(owner, Sampler) or path.endswith("sampler"):
-                if not isinstance(owner, dict | list | tuple):
-                    self._owners[path] = "sampler", held
+            elif isinstance(owner, Sampler) or is_named_so:
+                self._owners[path] = "sampler", held
         self._large: dict[tuple[str, str], tuple[Any, bytes | None]] = {}
         self.built = self._pickles() if built is None else built
 

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from ... import _api

@@ -19,6 +19,7 @@ from .. import source
 #: A function's name, a line's text, and how many lines above have that text. Most edits keep it.
 Line = tuple[str, str, int]
 Site = tuple[Line, ...]
+Places = list[tuple[CodeType, int]]
 
 _FOR_ITER = dis.opmap["FOR_ITER"]
 
@@ -34,6 +35,9 @@ class Call(NamedTuple):
     is_endless: bool
     #: Whether the script can come here more than once.
     is_repeated: bool
+    #: How many loops it lies in, and how many more within generators.
+    depth: int
+    inner_depth: int
 
     def knows(self, site: Site) -> bool:
         """Whether this file still has the innermost line of `site`."""
@@ -50,6 +54,11 @@ def _is_ours(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("rankwatch._state")
 
 
+def places() -> Places:
+    """Outermost first."""
+    return [(frame.f_code, frame.f_lineno) for frame in reversed(stack())]
+
+
 def here(outer: set[CodeType]) -> Call:
     """The stack ends with the first frame that runs any of `outer`."""
     frames = stack()
@@ -57,17 +66,28 @@ def here(outer: set[CodeType]) -> Call:
     while len(frames) > 1 and frames[0].f_code.co_flags & inspect.CO_GENERATOR:
         generators.append(frames.pop(0))
     last = next((n for n, frame in enumerate(frames) if frame.f_code in outer), len(frames))
-    places = [(frame.f_code, frame.f_lineno or 0) for frame in frames[: last + 1]]
+    frames = frames[: last + 1]
     return Call(
-        tuple(_line(code.co_filename, code.co_name, line) for code, line in places),
-        *places[0],
-        is_for_loop=frames[0].f_code.co_code[frames[0].f_lasti] == _FOR_ITER,
-        is_through_generator=bool(generators),
-        is_endless=any(
-            source.loops_around(frame.f_code.co_filename, frame.f_lineno) for frame in generators
+        site=tuple(
+            _line(one.f_code.co_filename, one.f_code.co_name, one.f_lineno) for one in frames
         ),
-        is_repeated=any(_is_in_a_loop(code.co_filename, line) for code, line in places),
+        code=frames[0].f_code,
+        line=frames[0].f_lineno,
+        is_for_loop=_is_at_a_for(frames[0]),
+        is_through_generator=bool(generators),
+        is_endless=any(map(_loops, generators)),
+        is_repeated=any(_loops(one) or not source.tree(one.f_code.co_filename) for one in frames),
+        depth=sum(_loops(one) + _is_at_a_for(one) for one in frames),
+        inner_depth=sum(_loops(one) + _is_at_a_for(one) for one in generators),
     )
+
+
+def _is_at_a_for(frame: FrameType) -> bool:
+    return frame.f_code.co_code[frame.f_lasti] == _FOR_ITER
+
+
+def _loops(frame: FrameType) -> int:
+    return len(source.loops_around(frame.f_code.co_filename, frame.f_lineno))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -76,10 +96,6 @@ def _line(file: str, function: str, number: int) -> Line:
     if not 0 < number == len(lines):
         return function, "", number
     return function, lines[-1], lines.count(lines[-1]) - 1
-
-
-def _is_in_a_loop(file: str, line: int) -> bool:
-    return source.tree(file) is None or bool(source.loops_around(file, line))
 
 
 def is_made_anew(made: Call) -> bool:

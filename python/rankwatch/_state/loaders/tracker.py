@@ -2,15 +2,19 @@
 
 import itertools
 import os
+import re
 import sys
 import threading
 import weakref
 from types import CodeType
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from ..._warn import warn_once
 from ..errors import StateError
 from . import counters, sites, stateful
+from .ahead import Ahead
 from .epoch import Epoch, Look, Opener, Record, Source
 from .sites import Call, Site
 
@@ -26,6 +30,14 @@ _LEFT = (
     "had its loop ended right after a commit, and a resume from there would go on with that epoch. "
     "Break before commit() and commit after the loop, or use itertools.islice(loader, count)."
 )
+_AHEAD = (
+    "is read by a generator that stays a batch ahead, which a resume would lose. Move that code "
+    "into the __iter__ of a DataLoader subclass, and give State the subclass's loader."
+)
+_LATE = (
+    "is not the loader that State() was given, so a resume would not find it in mid-epoch. Make "
+    "one loader before State() and change its sampler or dataset, or commit between epochs."
+)
 _ROUNDS = (
     "is read in rounds of islice over an endless generator, and a resume at a round's end would "
     "repeat the round. Write `while state.step < end: batch = next(batches)` instead."
@@ -38,7 +50,7 @@ _DRAWS = (
 
 
 class Batches:
-    """What `iter(loader)` gives the script. In a resumed one, the first `next` decides what it is."""
+    """What `iter(loader)` gives. After a resume, the first `next` decides what it is."""
 
     def __init__(self, tracker: "Tracker", loader: Any, opener: Opener, made: Call) -> None:
         self.tracker, self.loader, self.opener, self.made = tracker, loader, opener, made
@@ -61,6 +73,10 @@ class Batches:
         tracker = self.tracker
         self.thread, self.used_at = threading.get_ident(), next(tracker.clock)
         tracker.is_used = True
+        if self.asked is None and self.epoch is None and (again := tracker.batch_again(self)):
+            return again[0]
+        if self.asked and self.epoch and self.epoch.taken == 1:
+            tracker.notice_ahead(self)
         if self.asked is None:
             if not tracker.begin(self):
                 raise StopIteration
@@ -69,11 +85,14 @@ class Batches:
         reader = self.epoch or self.look
         assert reader is not None
         try:
-            return reader.next()
+            batch = reader.next()
         except StopIteration:
             if not self.is_finished:
                 tracker.finish(self)
             raise
+        if tracker.ahead and self.epoch:
+            tracker.ahead.note(batch)
+        return batch
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -93,6 +112,8 @@ class Batches:
 class Tracker:
     #: Whether any loader has gone on with its epoch since the resume.
     has_gone_on = False
+    #: Where a loader has run out since the last commit, which ends a `zip` of several.
+    ended_at: Site | None = None
 
     def __init__(self, loader: Any, name: str, generators: dict[str, Any], outer: set[CodeType]):
         self.name, self.clock, self._outer = name, itertools.count(), outer
@@ -106,6 +127,9 @@ class Tracker:
         self._is_resuming = False
         #: Interrupted epochs that the resumed script has left without asking for a batch.
         self._dropped: list[tuple[Opener, Record]] = []
+        self.ahead: Ahead | None = None
+        #: Whether the script gave the loader to State only after that was made.
+        self.is_late = False
         self._left: Site | None = None
         self._flaw: str | None = None
         #: Whether a batch was asked for since a commit last compared the samplers' lists.
@@ -185,6 +209,25 @@ class Tracker:
             counters.put_back(batches.counters, record["counts"])
         return not (record and record["ends"])
 
+    def notice_ahead(self, batches: Batches) -> None:
+        """At its second `next`."""
+        first, second = batches.asked, sites.here(self._outer)
+        assert first is not None
+        if first.site == second.site:
+            if second.inner_depth > first.inner_depth:
+                self._flaw = _AHEAD
+        elif second.depth > first.depth and not first.is_for_loop:
+            self.ahead, batches.asked = Ahead(first), second
+            self.find_counters(batches)
+
+    def batch_again(self, batches: Batches) -> list[Any]:
+        call = sites.here(self._outer)
+        for record in self._pending:
+            if "ahead" in record and record["ahead"][0] == call.site:
+                self.ahead = Ahead(call)
+                return [record["ahead"][1]]
+        return []
+
     def _claim(self, asked: Call) -> Record | None:
         def is_alike(record: Record) -> bool:
             if record["site"] is None:
@@ -221,10 +264,11 @@ class Tracker:
     def finish(self, batches: Batches) -> None:
         batches.is_finished, batches.is_counted = True, False
         batches.counters.clear()
+        Tracker.ended_at = site = sites.here(self._outer).site
         if batches.look:
             batches.look.undo()
         # An iterator that was made elsewhere may be the one that trains, between two commits.
-        elif sites.here(self._outer).site == batches.made.site:
+        elif site == batches.made.site:
             self._note_look(batches)
 
     def abandon(self, batches: Batches) -> None:
@@ -234,14 +278,17 @@ class Tracker:
         elif batches.epoch is None:
             self._drop(batches)
         elif asked and batches.epoch and last and last["taken"] == batches.epoch.taken:
-            if asked.is_for_loop and not asked.is_endless and not last["ends"]:
+            would_end = last["ends"] or Tracker.ended_at == asked.site or _counts_on(asked)
+            is_spent = last["taken"] == _length(batches.loader)
+            if asked.is_for_loop and not (asked.is_endless or would_end or is_spent):
                 self._left = asked.site
         else:
             self._note_look(batches)
 
     def _note_look(self, batches: Batches) -> None:
-        if batches.asked and batches.epoch and batches.asked.site not in self._trained:
-            self._looks[batches.asked.site] = batches.epoch.start | {"made": batches.made.site}
+        asked = batches.asked
+        if asked and batches.epoch and not asked.is_endless and asked.site not in self._trained:
+            self._looks[asked.site] = batches.epoch.start | {"made": batches.made.site}
 
     def take(self, loader: Any) -> tuple[Any, Record]:
         self._undo_looks()
@@ -249,9 +296,9 @@ class Tracker:
             if not (batches.epoch or batches.look) and sites.is_made_anew(batches.made):
                 self._drop(batches)
         self._catch_up(loader)
-        running = self._running()
+        running, Tracker.ended_at = self._running(), None
         self._refuse_flaws(running)
-        if self.is_used and not running:
+        if self.is_used and not (running and all(map(_is_under_way, running))):
             self.is_used = False
             self.source.changes.look_again()
         now = self.source.moment(loader)
@@ -315,6 +362,8 @@ class Tracker:
             "ends": ends,
             "now": now,
         }
+        if self.ahead:
+            return batches.committed | self.ahead.record(sites.here(self._outer))
         return batches.committed
 
     def _refuse_flaws(self, running: list[Batches]) -> None:
@@ -324,6 +373,8 @@ class Tracker:
                 flaw = _THREAD
             elif batches.asked and batches.asked.site == self._left:
                 flaw = _LEFT
+            elif self.is_late:
+                flaw = _LATE
             elif batches.epoch and batches.epoch.draws.is_full:
                 flaw = _DRAWS
         if flaw is not None:
@@ -364,8 +415,28 @@ def _is_a_peek(made: Call, asked: Call) -> bool:
     return is_one_line and "next(iter(" in asked.site[0][1]
 
 
+def _is_under_way(batches: Batches) -> bool:
+    """A sampler shuffles its lists at an epoch's ends, and a replay sees to what lies between."""
+    last, epoch = batches.committed, batches.epoch
+    return bool(last and last["taken"] and epoch and not epoch.is_spent())
+
+
+def _counts_on(loop: Call) -> bool:
+    """`zip(range(state.done, count), loader)` ends by itself after a resume."""
+    return re.search(r"range\([^)]*[,-]", loop.site[0][1]) is not None
+
+
+def _length(loader: Any) -> int | None:
+    try:
+        return None if isinstance(loader.dataset, IterableDataset) else len(loader)
+    except (TypeError, NotImplementedError):
+        return None
+
+
 def _shape(loader: Any) -> tuple[int, int]:
     """Its batch size and number of samples, as far as it tells them."""
     size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-    is_sized = hasattr(type(loader.dataset), "__len__") and loader._dataset_kind == 0
+    is_sized = hasattr(type(loader.dataset), "__len__") and not isinstance(
+        loader.dataset, IterableDataset
+    )
     return size if isinstance(size, int) else 1, len(loader.dataset) if is_sized else 0
