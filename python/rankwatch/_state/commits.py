@@ -10,7 +10,7 @@ import torch
 
 from .. import _delivery, _native, _saving, _worker
 from .._warn import warn_once
-from . import disk, finite, objects, preemption, snapshot
+from . import disk, finite, lock, objects, preemption, snapshot
 from .errors import StateError
 from .origin import Origin
 
@@ -32,6 +32,8 @@ class Committer:
                 _worker.notebook().note(module)
             preemption.watch()
         _native.tell_state_made()
+        if folder is not None:
+            lock.await_turn()
         self._origin = origin = Origin(values, self._commission, slots)
         spares = self._commission.spares_gpu_memory
         self._writer = snapshot.Writer(
