@@ -71,10 +71,11 @@ def test_a_log_that_takes_nothing_does_not_hold_the_page(start, tmp_path):
             os.write(pipe, bytes(4096))
     job = start(
         "import os; os._exit(3)",
-        PAGER,
+        "--on-incident=sh -c 'touch paged-${0##*-attempt}'",
+        "--restarts=1",
         prefix=["sh", "-c", f'exec "$@" 2>{log}', "sh"],
         prelude="",
         ranks=1,
     )
-    eventually((job.folder / "paged").exists, "the page")
+    eventually(lambda: len([*job.folder.glob("paged-*")]) == 2, "both pages")
     os.close(pipe)

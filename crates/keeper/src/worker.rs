@@ -167,7 +167,13 @@ impl Worker {
         while let Some(frame) = self.decoder.take_marked().transpose() {
             match frame {
                 Ok(FromWorker::Secret(secret)) => secrets::learn(&secret),
-                Ok(message) => {
+                Ok(mut message) => {
+                    // The keeper that writes the report may not know this rank's secrets.
+                    if let FromWorker::PhaseEntered { name: text, .. }
+                    | FromWorker::BackendError { text, .. } = &mut message
+                    {
+                        *text = secrets::mask(text);
+                    }
                     self.note_announcement(&message);
                     self.unread.push(message);
                 }

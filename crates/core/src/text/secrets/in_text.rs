@@ -5,6 +5,8 @@ use std::ops::Range;
 use super::looks::{self, Secrecy};
 
 const QUOTES: [char; 2] = ['"', '\''];
+/// Of a URL or a value. Without a limit, a long list with no spaces would take quadratic time.
+const LONGEST: usize = 4096;
 /// How the tokens of well-known services begin, and how long their random part is at least.
 const ISSUED: [(&str, usize); 11] = [
     ("hf_", 30),
@@ -49,7 +51,9 @@ fn is_in_a_name(letter: char) -> bool {
 
 /// The start of `text`, up to a space or one of `ends`.
 fn up_to<'a>(text: &'a str, ends: &str) -> &'a str {
-    &text[..text.find(|c: char| c.is_whitespace() || ends.contains(c)).unwrap_or(text.len())]
+    let is_end =
+        |(index, c): &(usize, char)| *index >= LONGEST || c.is_whitespace() || ends.contains(*c);
+    &text[..text.char_indices().find(is_end).map_or(text.len(), |(index, _)| index)]
 }
 
 /// As in `f"https://{user}:{password}@host"` and `--token $TOKEN`.
@@ -115,13 +119,15 @@ fn named<'a>(before: &str, name: &str, after: &'a str) -> Option<&'a str> {
         Some(rest) if is_scheme || (is_flag && !rest.starts_with('-')) => rest,
         _ => assigned(before, name, after)?,
     };
+    let secrecy = if is_scheme { Secrecy::Possible } else { Secrecy::of(name) };
+    if secrecy == Secrecy::None {
+        return None;
+    }
     let (value, is_quoted) =
         literal(rest).map_or((up_to(rest, "\"'&;,()[]{}<>"), false), |text| (text, true));
-    let is_secret = match Secrecy::of(name) {
-        _ if is_scheme => looks::random(value),
+    let is_secret = match secrecy {
         Secrecy::Likely => looks::could_be_a_password(value),
-        Secrecy::Possible => looks::random(value),
-        Secrecy::None => false,
+        _ => looks::random(value),
     };
     let is_code_or_prose = if is_quoted {
         // As in "unexpected token: 'else'".
