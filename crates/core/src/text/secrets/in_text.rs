@@ -119,7 +119,11 @@ fn named<'a>(before: &str, name: &str, after: &'a str) -> Option<&'a str> {
         Some(rest) if is_scheme || (is_flag && !rest.starts_with('-')) => rest,
         _ => assigned(before, name, after)?,
     };
-    let secrecy = if is_scheme { Secrecy::Possible } else { Secrecy::of(name) };
+    let secrecy = match name {
+        "Bearer" | "bearer" => Secrecy::Likely,
+        "Basic" => Secrecy::Possible,
+        _ => Secrecy::of(name),
+    };
     if secrecy == Secrecy::None {
         return None;
     }
@@ -133,7 +137,7 @@ fn named<'a>(before: &str, name: &str, after: &'a str) -> Option<&'a str> {
         // As in "unexpected token: 'else'".
         after.starts_with(':') && name == "token" && !looks::random(value)
     } else if is_flag || is_scheme {
-        after.starts_with(' ') && value.chars().all(|c| c.is_ascii_lowercase())
+        after.starts_with(' ') && value.chars().all(char::is_alphabetic) && !looks::random(value)
     } else {
         is_expression(value) || rest[value.len()..].starts_with(['(', '[', '{'])
     };
