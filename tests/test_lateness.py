@@ -208,7 +208,10 @@ def test_a_rank_that_never_reaches_init_is_named(start, launcher):
     job.finish()
     job.assert_fault("timeout", [1])
     assert len(job.said("have waited") + job.said("has waited")) == 1
-    assert len(job.said(f"rank 1 is at {job.place('# before')}")) == 1
+    (idle,) = job.said("rank 1 has done no work")
+    assert job.place("# before") in idle
+    if launcher == "run":  # Only a launcher tells the keepers of a host that they are one job.
+        assert job.own_line(1) == job.line("# before")
     assert len(job.said("rank 1 has not reached init_process_group")) == 2
 
 

@@ -54,6 +54,8 @@ pub struct Picture {
     pub claims: Vec<Claim>,
     /// Only in a fault, or when the survey asks for a look.
     pub scenes: BTreeMap<Scene, Extras>,
+    /// The same, for ranks that a keeper of their host has seen before they joined.
+    pub latecomers: BTreeMap<Scene, RankSet>,
     /// Only for ranks that are blamed or have failed, since no two hosts would merge.
     pub hosts: Cohorts<String>,
     pub commits: Poll,
@@ -259,10 +261,23 @@ impl Picture {
             }
             a.ranks = ranks;
         });
+        merge_maps(&mut self.latecomers, other.latecomers, |a, b| *a |= &b);
         self.hosts.merge(other.hosts);
         self.commits.merge(other.commits);
         self.habits.merge(other.habits);
         self.calls_made.merge(other.calls_made);
+    }
+
+    /// Gives those latecomers a scene that have not joined since they were seen.
+    pub fn admit_latecomers(&mut self) {
+        let mut placed = self.covered.clone();
+        for (scene, ranks) in std::mem::take(&mut self.latecomers) {
+            let ranks = ranks - &placed;
+            if !ranks.is_empty() {
+                placed |= &ranks;
+                self.scenes.insert(scene, Extras { ranks, ..Extras::default() });
+            }
+        }
     }
 
     pub fn awaits_a_commit(&self) -> bool {

@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::geteuid;
+use rankwatch_core::ranks::Rank;
+use rankwatch_core::stack::Stack;
 use rankwatch_core::status::Status;
 use rankwatch_core::text::secrets::mask_fields;
 use serde::de::DeserializeOwned;
@@ -109,6 +111,18 @@ impl StatusSocket {
         socket.get_mut().write_all(b"?")?;
         read(&mut socket)
     }
+}
+
+/// Where the workers are of this job's keepers on this host that have not joined.
+pub fn latecomers(job: &str) -> Vec<(Rank, Stack)> {
+    let keepers = StatusSocket::all().map(|(keepers, _)| keepers).unwrap_or_default();
+    let late =
+        keepers.iter().filter(|keeper| keeper.greeting.job == job && !keeper.greeting.joined);
+    let stacks = late.filter_map(|keeper| {
+        let (rank, mut cohorts) = (keeper.greeting.rank, keeper.status().ok()?.cohorts.into_iter());
+        Some((rank, cohorts.find(|cohort| cohort.ranks.contains(rank))?.stack))
+    });
+    stacks.collect()
 }
 
 fn connect(name: &str) -> io::Result<BufReader<UnixStream>> {

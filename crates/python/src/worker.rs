@@ -109,7 +109,7 @@ fn send_sighting(
     prefetches: bool,
 ) {
     // After a fault the stack is what is wanted, and at once.
-    let gpu_is_busy = !fault::is_open() && py.detach(|| false);
+    let gpu_is_busy = !fault::is_open() && py.detach(cuda::is_busy);
     let sighting = Sighting {
         stack: stack(frames),
         handling,

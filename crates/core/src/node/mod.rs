@@ -9,6 +9,7 @@ mod ending;
 mod fault;
 mod gossip;
 mod last_save;
+mod latecomers;
 mod preemption;
 mod restart;
 mod saves;
@@ -34,7 +35,7 @@ use crate::links::{Links, Obstacle, Peer};
 use crate::mesh_message::{Message, Question, SaveError, Wave};
 use crate::picture::Lost;
 use crate::ranks::Rank;
-use crate::stack::Sighting;
+use crate::stack::{Sighting, Stack};
 use crate::status::{Habit, Status};
 use crate::survey::Survey;
 use crate::tally::Tallies;
@@ -75,6 +76,8 @@ pub enum Event {
     Activity {
         busy: bool,
     },
+    /// The answer to [`Action::FindLatecomers`].
+    Latecomers(Vec<(Rank, Stack)>),
     /// The answer to [`Action::Look`].
     Sighted(Sighting),
     /// The worker is dying. Its exit is known here, or later.
@@ -106,6 +109,8 @@ pub enum Action {
     Look,
     /// See how much the worker and its descendants do, and answer with [`Event::Activity`].
     MeasureActivity,
+    /// Ask the job's keepers on this host that have not joined where their workers are.
+    FindLatecomers,
     /// SIGTERM to the worker.
     Terminate,
     /// SIGKILL to the worker and its descendants.
@@ -291,6 +296,7 @@ impl Node {
             }
             Event::Pulse { silent, traced } => self.feel_pulse(silent, traced),
             Event::Activity { busy } => self.note_activity(busy),
+            Event::Latecomers(found) => self.worker.latecomers.found = found,
             Event::Sighted(sighting) => self.sighted(sighting),
             Event::Dying { exit, out_of_memory } => {
                 self.worker_dies(exit.map(|exit| self.own_exit(exit)), out_of_memory);
@@ -329,6 +335,7 @@ impl Node {
             self.release_exit_if_due();
             self.sample_habit();
             self.measure_activity_if_due();
+            self.find_latecomers_if_due();
             self.end_worker_if_due();
             self.finish_if_due();
         }

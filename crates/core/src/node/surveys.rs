@@ -236,7 +236,10 @@ impl Node {
             }
             // A mesh that is still forming can have two leaders, and the lower one rules.
             None if picture.covered.first() < Some(self.me.rank) => {}
-            None => self.rule(wave, survey.question, &picture),
+            None => {
+                picture.admit_latecomers();
+                self.rule(wave, survey.question, &picture);
+            }
         }
     }
 
@@ -268,6 +271,9 @@ impl Node {
             .sighting
             .as_ref()
             .filter(|_| self.worker.sighted_at >= Some(survey.started));
+        if self.fault.is_some() || survey.question.look {
+            self.draw_latecomers(&mut picture);
+        }
         let mut traits = self.worker_traits();
         if let Some(fault) = &self.fault {
             self.draw_fault(fault, &mut traits, &mut picture);

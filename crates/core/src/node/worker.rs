@@ -15,6 +15,7 @@ use crate::stack::{Sighting, Stack};
 use crate::worker_message::{FaultNumber, FromWorker};
 
 use super::Node;
+use super::latecomers::Latecomers;
 use super::timeouts::OwnTimeouts;
 
 /// A heartbeat that is this late counts as stopped.
@@ -52,6 +53,7 @@ pub(super) struct Worker {
     unfixable: bool,
     pub own_timeouts: OwnTimeouts,
     pub idle: IdleWatch,
+    pub latecomers: Latecomers,
     pub holds_gpu_memory: bool,
     pub exiting: bool,
     failing: bool,

@@ -343,7 +343,7 @@ impl<'a> Cluster<'a> {
                 self.announced.extend(announce.then(|| (*incident).clone()));
                 self.files.insert(name, *incident);
             }
-            Action::Say(_) | Action::Status(_) => {}
+            Action::Say(_) | Action::Status(_) | Action::FindLatecomers => {}
             Action::Restart => {
                 assert!(worker.exit.is_some(), "rank {rank} restarts beside its old worker");
                 keeper.open.clear();

@@ -23,7 +23,7 @@ use rankwatch_core::cause::Exit;
 use rankwatch_core::links::{self, Peer};
 use rankwatch_core::node::{Action, Event, Node, Outcome};
 use rankwatch_core::ranks::Rank;
-use rankwatch_core::stack::Sighting;
+use rankwatch_core::stack::{Sighting, Stack};
 use rankwatch_core::status::Status;
 use rankwatch_core::worker_message::{FromWorker, ToWorker};
 
@@ -59,6 +59,7 @@ enum News {
 enum WorkerNews {
     LifeLockFreed,
     Sighted(Sighting),
+    Latecomers(Vec<(Rank, Stack)>),
 }
 
 pub struct Keeper {
@@ -277,6 +278,9 @@ impl Keeper {
                 self.spying = false;
                 self.node.handle(Event::Sighted(sighting));
             }
+            News::Worker(_, WorkerNews::Latecomers(found)) => {
+                self.node.handle(Event::Latecomers(found))
+            }
             News::Turn(decision) => self.take_turn(decision),
             News::Asked(Request::Greeting(reply)) => drop(reply.send(Greeting {
                 job: self.node.terms().job.clone(),
@@ -389,6 +393,13 @@ impl Keeper {
             Action::MeasureActivity => {
                 let busy = self.worker.unreaped().is_none_or(|pid| self.activity.measure(pid));
                 self.node.handle(Event::Activity { busy });
+            }
+            Action::FindLatecomers => {
+                let job = self.node.terms().job.clone();
+                // Without a thread, the report names those ranks and not their lines.
+                let _ = self.in_background(move || {
+                    Some(WorkerNews::Latecomers(status_socket::latecomers(&job)))
+                });
             }
             Action::Terminate => self.worker.signal(libc::SIGTERM),
             Action::Kill => self.kill_worker(),

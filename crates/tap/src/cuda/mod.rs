@@ -1,6 +1,7 @@
 //! Notices a dead CUDA context, and keeps torch from aborting the process over it.
 
 mod assertion;
+mod busy;
 pub mod conveyor;
 pub(crate) mod driver;
 pub(crate) mod events;
@@ -16,6 +17,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use rankwatch_core::cause::Cause;
 
+pub use busy::is_busy;
 pub use marks::is_blind;
 pub(crate) use marks::{mark_end, mark_start};
 pub use poller::{check, is_in_use};

@@ -1,0 +1,50 @@
+//! The ranks on this host that have not reached `init_process_group`, and so have no links.
+
+use std::time::Duration;
+
+use crate::Time;
+use crate::call::Op;
+use crate::picture::{Picture, Scene};
+use crate::ranks::Rank;
+use crate::stack::Stack;
+
+use super::{Action, Node};
+
+/// Ranks often start some seconds apart, and looking at one slows its start.
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub(super) struct Latecomers {
+    pub found: Vec<(Rank, Stack)>,
+    /// When the wait for them began, or they were last looked for.
+    sought_at: Option<Time>,
+}
+
+impl Node {
+    pub(super) fn find_latecomers_if_due(&mut self) {
+        if self.fault.is_some() {
+            return;
+        }
+        let first_open = self.journal.unfinished().next().map(|open| open.call);
+        let Some(call) = first_open.filter(|call| call.signature.op == Op::InitProcessGroup) else {
+            self.worker.latecomers = Latecomers::default();
+            return;
+        };
+        let limits = self.terms.warn_after.into_iter().chain(call.limit).map(|limit| limit / 3);
+        let pause = limits.fold(LONGEST_PAUSE, Duration::min).max(SHORTEST_PAUSE);
+        let sought_at = *self.worker.latecomers.sought_at.get_or_insert(self.now);
+        if self.since(sought_at) >= pause && self.speaks() {
+            self.worker.latecomers.sought_at = Some(self.now);
+            self.actions.push(Action::FindLatecomers);
+        }
+    }
+
+    pub(super) fn draw_latecomers(&self, picture: &mut Picture) {
+        for (rank, stack) in &self.worker.latecomers.found {
+            let scene =
+                Scene { doing: "before init_process_group".to_owned(), stack: stack.clone() };
+            picture.latecomers.entry(scene).or_default().insert(*rank);
+        }
+    }
+}
