@@ -132,7 +132,14 @@ def test_short_and_unknown_options_of_torchrun_cost_the_script_no_argument(line,
 
 
 @pytest.mark.parametrize(
-    "launch", ["exec", "exec -- env", "run --standalone --local-addr=127.0.0.1 --nproc-per-node 2"]
+    "launch",
+    [
+        "exec",
+        "exec -- env",
+        pytest.param(
+            "run --standalone --local-addr=127.0.0.1 --nproc-per-node 2", marks=pytest.mark.slow
+        ),
+    ],
 )
 def test_a_misspelt_variable_is_pointed_out_once(command, launch):
     program = [sys.executable] if "--" in launch.split() else []

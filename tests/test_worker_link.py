@@ -37,6 +37,7 @@ def test_the_keeper_hears_on_after_garbage(run):
         ranks=1,
     )
     assert (job.incident["kind"], job.incident["error"]) == ("exception", "heard")
+    assert len(job.said("has written to rankwatch's own socket")) == 1
 
 
 @pytest.mark.parametrize(
