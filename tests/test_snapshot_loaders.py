@@ -88,6 +88,20 @@ WORKERS = {
     "two": {"num_workers": 2},
     "persistent": {"num_workers": 2, "persistent_workers": True},
 }
+
+
+class LookingAhead(data.DataLoader):
+    """As Accelerate's loader does."""
+
+    def __iter__(self):
+        batches = super().__iter__()
+        batch = next(batches)
+        for ahead in batches:
+            yield batch
+            batch = ahead
+        yield batch
+
+
 CLASSES = {"torch": data.DataLoader, "torchdata": StatefulDataLoader}
 
 
@@ -95,7 +109,7 @@ def build(maker="torch", kind="shuffle", workers="none"):
     torch.manual_seed(0)
     random.seed(0)
     numpy.random.seed(0)
-    loader = CLASSES[maker](**{"batch_size": 4} | KINDS[kind]() | WORKERS[workers])
+    loader = CLASSES.get(maker, maker)(**{"batch_size": 4} | KINDS[kind]() | WORKERS[workers])
     return {"loader": loader, "epoch": 0, "seen": []}
 
 
@@ -279,11 +293,10 @@ def check(loop, *recipe, picks=slice(None)):
 def recipes():
     for recipe in itertools.product(CLASSES, KINDS, WORKERS):
         maker, kind, workers = recipe
-        if (maker, kind) == ("torchdata", "buffered"):
-            continue
-        if workers == "none" or (kind == "shuffle" and workers == "persistent"):
+        with_workers = ("buckets", "buffered") if maker == "torch" else ("stateful", "stream")
+        if workers == "none" or recipe == ("torch", "shuffle", "persistent"):
             yield recipe
-        elif kind in ("shuffle", "stateful", "buckets", "stream", "buffered"):
+        elif kind in ("shuffle", *with_workers):
             yield pytest.param(*recipe, marks=pytest.mark.slow)
 
 
@@ -311,6 +324,10 @@ LOOPS = [
 @pytest.mark.parametrize("loop", LOOPS)
 def test_any_loop_resumes(loop, maker):
     check(loop, maker)
+
+
+def test_a_subclass_that_looks_ahead_resumes():
+    check(by_epochs, LookingAhead)
 
 
 def test_two_iterators_of_one_loader_resume():

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .parts import OwnGenerators, get_states, set_states
+from .parts import OwnGenerators, get_states, set_state, set_states
 
 #: For a call's number, the generators that it drew from and that others had moved before it.
 Log = dict[int, dict[str, bytes]]
@@ -52,9 +52,10 @@ class Draws:
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         number, found = self.calls, self._own.with_global()
         self.calls += 1
+        before = outer = get_states(found)
         if number < self._repeats:
             set_states(found, self._left | self.log.get(number, {}))
-        before = get_states(found)
+            before = get_states(found)
         try:
             return function(*arguments)
         finally:
@@ -63,3 +64,5 @@ class Draws:
                     if before[path] != self._left.get(path) and not self.is_full:
                         self.log.setdefault(number, {})[path] = before[path]
                     self._left[path] = after
+                elif after != outer[path]:  # This call had no use for it.
+                    set_state(found[path], outer[path])

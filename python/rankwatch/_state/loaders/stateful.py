@@ -5,6 +5,7 @@ generators, which the run that was never interrupted did not do at this point.
 """
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -25,12 +26,14 @@ def is_stateful_loader(value: object) -> bool:
 
 
 def keeps_its_position(loader: Any) -> bool:
-    """False if torchdata would draw the sampler's order anew."""
+    """False if torchdata would draw the order of the sampler or the stream anew."""
     if not is_stateful_loader(loader):
         return False
-    is_stream = isinstance(loader.dataset, data.IterableDataset)
-    if is_stream or not _is_stock(loader) or hasattr(loader.dataset, "state_dict"):
+    if not _is_stock(loader) or hasattr(loader.dataset, "state_dict"):
         return True
+    if isinstance(loader.dataset, data.IterableDataset):
+        # Any other iterator may have a `state_dict`.
+        return not inspect.isgeneratorfunction(loader.dataset.__iter__)
     sampler = loader._index_sampler
     if type(sampler).__module__.startswith(_MODULE):
         sampler = getattr(sampler, "sampler", sampler)
