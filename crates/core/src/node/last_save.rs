@@ -31,8 +31,8 @@ pub(super) struct LastSave {
     failing: bool,
     /// Since when this keeper's worker waits to exit.
     exit_held_since: Option<Time>,
-    /// It has been told that its last commit is not saved.
-    told_unsaved: bool,
+    /// It was to exit with success, and has been told that its last commit is not saved.
+    is_made_to_fail: bool,
 }
 
 impl Node {
@@ -106,22 +106,21 @@ impl Node {
         if may_count && self.has_undecided_commit() && self.since(since) < COUNT_PATIENCE {
             return;
         }
+        let failing = self.worker_traits().contains(&Trait::Failing);
         if let Some(good) = self.good_mark().filter(|_| self.has_unsaved_commit()) {
-            self.want_last_save(None, good, self.worker_traits().contains(&Trait::Failing));
+            self.want_last_save(None, good, failing);
             if self.last_save.failed < Some(good) {
                 return;
             }
         }
         self.last_save.exit_held_since = None;
-        self.last_save.told_unsaved = self.loses_progress();
-        self.tell(ToWorker::MayExit { saved: !self.last_save.told_unsaved });
+        let saved = !self.loses_progress();
+        self.last_save.is_made_to_fail = !saved && !failing;
+        self.tell(ToWorker::MayExit { saved });
     }
 
     /// A worker that exits with 1 only because the save has failed is to blame for nothing.
     pub(super) fn own_exit(&self, exit: Exit) -> Exit {
-        let is_ours = self.last_save.told_unsaved
-            && exit == Exit::Status(1)
-            && !self.worker_traits().contains(&Trait::Failing);
-        if is_ours { Exit::SUCCESS } else { exit }
+        if self.last_save.is_made_to_fail && exit == Exit::Status(1) { Exit::SUCCESS } else { exit }
     }
 }
