@@ -17,6 +17,8 @@ use crate::{children, outbox, signals};
 
 /// What a saver sends while it lives. Anything else is its error.
 const HEARTBEAT: u8 = 0;
+const DETACH: &[u8] = b"d";
+const CANCEL: &[u8] = b"c";
 
 pub struct Saver {
     pub number: u32,
@@ -41,15 +43,24 @@ impl Saver {
 
     pub fn release(&mut self, pid: Pid) {
         self.pid = Some(pid);
+        if !self.is_detached {
+            self.hand_over_slot();
+        }
+    }
+
+    fn hand_over_slot(&self) {
+        // This fails only if it has died already, which is noticed by itself.
         let _ = children::hand_over(&self.socket, b"!", &[self.slot.as_raw_fd()]);
     }
 
-    /// Lets it finish even if the keeper's process group is killed. Returns its id, if it has one.
-    pub fn detach(&mut self) -> Option<Pid> {
-        if self.pid.is_some() && !self.is_detached {
-            self.is_detached = self.socket.write_all(b"!").is_ok();
+    /// Lets it finish even if the keeper's process group is killed, and even before it is forked.
+    pub fn detach(&mut self) {
+        if !std::mem::replace(&mut self.is_detached, true) {
+            if self.pid.is_none() {
+                self.hand_over_slot();
+            }
+            let _ = self.socket.write_all(DETACH);
         }
-        self.pid
     }
 
     /// Says whether it has sent anything.
@@ -84,6 +95,10 @@ impl Saver {
 /// Its slot is about to be written again, so it must not read on.
 impl Drop for Saver {
     fn drop(&mut self) {
-        self.pid.into_iter().for_each(|pid| signals::send(pid, libc::SIGKILL));
+        match self.pid {
+            Some(pid) => signals::send(pid, libc::SIGKILL),
+            None if self.is_detached => drop(self.socket.write_all(CANCEL)),
+            None => {}
+        }
     }
 }

@@ -39,7 +39,7 @@ pub struct Standby {
 impl Standby {
     /// Signals that are meant for the job pass it by.
     pub fn start(
-        command: &Command,
+        command: Command,
         memory: &Memory,
         (registry, token): (&Registry, Token),
     ) -> io::Result<Self> {
@@ -48,7 +48,7 @@ impl Standby {
         registry.register(&mut SourceFd(&socket.as_raw_fd()), token, Interest::READABLE)?;
         children::hand_over(&socket, b"imports", &[memory.imports.as_raw_fd()])?;
         let passed = Some((STANDBY, theirs.as_fd()));
-        let pid = children::spawn(children::copy(command), SigSet::all(), passed)?;
+        let pid = children::spawn(command, SigSet::all(), passed)?;
         Ok(Self { pid, socket, ordered: VecDeque::new(), liveness: Liveness::default() })
     }
 

@@ -1,7 +1,8 @@
 """Shows the keeper that a saver lives, however slow the disk, and ends the saver with the keeper.
 
 The keeper of a preempted job detaches its saver, which then finishes by itself: mpirun kills each
-rank's process group about a second after SIGTERM, and few saves are done by then.
+rank's process group about a second after SIGTERM, and few saves are done by then. Savers and their
+standby are in another group.
 """
 
 import contextlib
@@ -13,23 +14,28 @@ import time
 from pathlib import Path
 
 _HEARTBEAT = b"\0"
+_DETACH = b"d"
 _BEAT_EVERY = 0.5
 _LOOK_EVERY = 0.05
 
 
-def start(keeper: socket.socket, state_dir: Path, patience_alone: float) -> None:
+def start(keeper: socket.socket, state_dir: Path, patience: float, lease: str | None) -> None:
+    """A detached saver has `patience` seconds alone. Only rank 0, which publishes, has a `lease`."""
+
     def watch() -> None:
         try:
-            if _beat_while_the_keeper_lives(keeper):
-                _await_next_job(state_dir, patience_alone)
+            if _outlives(keeper):
+                deadline = time.monotonic() + patience
+                while time.monotonic() < deadline and (lease is None or _holds(state_dir, lease)):
+                    time.sleep(_LOOK_EVERY)
         finally:
             os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _beat_while_the_keeper_lives(keeper: socket.socket) -> bool:
-    """Says whether the saver has been detached."""
+def _outlives(keeper: socket.socket) -> bool:
+    """Beats until the keeper has gone or cancels the save, and says whether to go on."""
     is_detached = False
     selector = selectors.PollSelector()
     selector.register(keeper, selectors.EVENT_READ)
@@ -39,24 +45,13 @@ def _beat_while_the_keeper_lives(keeper: socket.socket) -> bool:
                 # A keeper that is suspended reads nothing.
                 with contextlib.suppress(BlockingIOError):
                     keeper.send(_HEARTBEAT, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
-            elif keeper.recv(1):
+            elif (order := keeper.recv(1)) == _DETACH:
                 is_detached = True
-                os.setsid()
             else:
-                break
+                return is_detached and not order
     return is_detached
 
 
-def _await_next_job(state_dir: Path, patience: float) -> None:
-    """A job that has taken the lock reads the folder, so no save may appear there any more."""
-    deadline, known = time.monotonic() + patience, _leases(state_dir)
-    while time.monotonic() < deadline and _leases(state_dir) <= known:
-        time.sleep(_LOOK_EVERY)
-
-
-def _leases(state_dir: Path) -> set[str]:
-    """The first part of a name stays as a lease is renewed."""
-    try:
-        return {name.partition("=")[0] for name in os.listdir(state_dir / ".lock")}
-    except OSError:
-        return set()
+def _holds(state_dir: Path, lease: str) -> bool:
+    """A job that has taken the lock over reads the folder, so no save may appear there any more."""
+    return any(name.startswith(lease) for name in os.listdir(state_dir / ".lock"))

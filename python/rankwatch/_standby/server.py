@@ -70,28 +70,30 @@ def _fork(keeper: socket.socket) -> bool:
         os._exit(0)
     os.close(writer)
     os.waitpid(middle, 0)
-    keeper.send(os.read(reader, 4) or bytes(4))
+    # A detached saver needs no keeper.
+    with contextlib.suppress(ConnectionError):
+        keeper.send(os.read(reader, 4) or bytes(4))
     os.close(reader)
     return False
 
 
 def _take_up(order: dict[str, Any], keeper: socket.socket) -> socket.socket:
     if "save" in order:
-        _save(keeper, order["patience_alone"], **order["save"])
+        _save(keeper, order["lifeline"], **order["save"])
     os.environ.update(order["variables"])
     signal.pthread_sigmask(signal.SIG_SETMASK, order["blocked"])
     return keeper
 
 
 def _save(
-    keeper: socket.socket, patience_alone: float, folder: list[int], **details: Any
+    keeper: socket.socket, alone: dict[str, Any], folder: list[int], **details: Any
 ) -> NoReturn:
     """Signals stay blocked here, since a save must outlast the job's SIGTERM."""
     status = 1
     try:
         (slot,) = receive(keeper, 1)[1]
         state_dir = Path(os.fsdecode(bytes(folder)))
-        lifeline.start(keeper, state_dir, patience_alone)
+        lifeline.start(keeper, state_dir, **alone)
         from .._state import errors, saver
 
         try:

@@ -4,9 +4,10 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::time::{Duration, Instant};
 
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getpgid, getpgrp, setpgid};
 use rankwatch_core::cause::Exit;
 use rankwatch_core::commit::Slot;
 use rankwatch_core::mesh_message::SaveError;
@@ -50,7 +51,15 @@ impl Keeper {
         let command = command.ok_or(io::ErrorKind::Unsupported)?;
         let standby = match self.standby.take() {
             Some(standby) => standby,
-            None => Standby::start(command, &self.memory, (self.poll.registry(), LOCAL))?,
+            None => {
+                let mut command = children::copy(command);
+                // If the keeper's group is killed while it still imports, it forks the saver even so.
+                // A group that has no number in this namespace could not take a worker back.
+                if self.state_dir.is_some() && getpgrp().as_raw() > 0 {
+                    command.process_group(0);
+                }
+                Standby::start(command, &self.memory, (self.poll.registry(), LOCAL))?
+            }
         };
         Ok(self.standby.insert(standby))
     }
@@ -112,7 +121,7 @@ impl Keeper {
             let (saver, socket) = Saver::new(number, slot)?;
             let job = &self.node.terms().job;
             let patience = self.node.terms().grace.unwrap_or(LONGEST_ORPHAN).as_secs_f64();
-            let order = json!({"patience_alone": patience, "save": {
+            let order = json!({"lifeline": {"patience": patience, "lease": self.lease_id()}, "save": {
                 "folder": folder.as_os_str().as_bytes(),
                 "rank": self.node.me().rank,
                 "world_size": self.node.world_size(),
@@ -146,8 +155,8 @@ impl Keeper {
     fn take_up(&mut self, role: Role, pid: Option<Pid>) {
         let saver = self.saver.as_mut().filter(|saver| role == Role::Saver(saver.number));
         match (role, pid, saver) {
-            (Role::Worker, Some(pid), _) => self.release_worker(pid),
-            (Role::Worker, None, _) => self.restart_cold(),
+            (Role::Worker, Some(pid), _) if joins_our_group(pid) => self.release_worker(pid),
+            (Role::Worker, ..) => self.restart_cold(),
             (_, Some(pid), Some(saver)) => saver.release(pid),
             (_, None, Some(_)) => self.lose_saver("no saver could start"),
             // This saver is not wanted any more, and finds its socket closed.
@@ -248,4 +257,9 @@ impl Keeper {
         }
         self.reporter.flush();
     }
+}
+
+/// Signals to the job's process group must reach a worker, and so must the terminal's input.
+fn joins_our_group(pid: Pid) -> bool {
+    getpgid(Some(pid)) == Ok(getpgrp()) || setpgid(pid, getpgrp()).is_ok()
 }

@@ -55,10 +55,20 @@ impl Keeper {
         self.worker.tell(&ToWorker::StateDir(answer));
     }
 
+    pub(super) fn lease_id(&self) -> Option<String> {
+        match &self.turn {
+            Turn::Decided(Ok(Some(lock))) => Some(lock.lease_id.clone()),
+            _ => None,
+        }
+    }
+
     pub(super) fn publish_stage(&mut self) {
         let stage = self.node.stage();
         let saver = self.saver.as_mut().filter(|_| self.node.is_on_notice());
-        let detached = saver.and_then(|saver| saver.detach());
+        let detached = saver.and_then(|saver| {
+            saver.detach();
+            saver.pid.or(self.standby.as_ref().map(|standby| standby.pid))
+        });
         if let Turn::Decided(Ok(Some(lock))) = &mut self.turn {
             lock.tell(stage, detached);
         }

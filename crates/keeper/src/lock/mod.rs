@@ -47,6 +47,8 @@ type News = (Stage, Option<Pid>);
 
 /// Renews the lease on a thread of its own, until it is dropped.
 pub struct Lock {
+    /// How the names of its files begin.
+    pub lease_id: String,
     told: News,
     news: Option<Sender<News>>,
     /// Closes when the lease is gone.
@@ -58,7 +60,7 @@ impl Lock {
     fn hold(state_dir: &Path, lease: Lease, is_new: bool, timing: Timing) -> io::Result<Self> {
         let (news, inbox) = mpsc::channel();
         let (finished, released) = mpsc::channel();
-        let state_dir = state_dir.to_owned();
+        let (state_dir, lease_id) = (state_dir.to_owned(), lease.id.clone());
         std::thread::Builder::new().spawn(move || {
             let folder = state_dir.join(FOLDER);
             renew(&folder, lease, &inbox, timing);
@@ -68,7 +70,7 @@ impl Lock {
             }
             drop(finished);
         })?;
-        Ok(Self { told: (Stage::Running, None), news: Some(news), released })
+        Ok(Self { lease_id, told: (Stage::Running, None), news: Some(news), released })
     }
 
     pub fn tell(&mut self, stage: Stage, saver: Option<Pid>) {
