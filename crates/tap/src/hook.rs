@@ -83,7 +83,7 @@ impl<F: FnMut()> Drop for Finally<F> {
 macro_rules! late_bound {
     ($library:expr; $($name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
         /// `None` if the library is not loaded, or lacks the function.
-        #[allow(non_snake_case)]
+        #[allow(non_snake_case, clippy::too_many_arguments)]
         unsafe fn $name($($argument: $type),*) -> Option<$result> {
             use std::sync::atomic::{AtomicUsize, Ordering};
             static ADDRESS: AtomicUsize = AtomicUsize::new(0);
