@@ -91,7 +91,6 @@ def test_an_emergency_save_after_a_fault_in_backward_is_written(run):
     assert job.notes("same")[0]["same"]
 
 
-@pytest.mark.core
 def test_garbage_is_refused_wherever_it_has_gone_and_by_every_writer(run):
     job = run(
         """
@@ -247,6 +246,7 @@ def test_a_mismatch_that_gloo_completes_is_found_before_the_save(run, write):
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_a_healthy_job_has_its_usual_files_and_graphs(run):
     job = run(
         """

@@ -80,7 +80,7 @@ class KeptFile(io.FileIO):
         self._empty()
         return super().readall()
 
-    def readinto(self, buffer: Any, /) -> int | None:  # type: ignore[override]
+    def readinto(self, buffer: Any, /) -> int | None:
         self._empty()
         return super().readinto(buffer)
 
