@@ -11,6 +11,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from rankwatch._state import from_memory, saver, snapshot
+from rankwatch._state.given import Given
 
 from .jobs import PATIENCE
 
@@ -20,7 +21,7 @@ class Slots:
 
     def __init__(self, given=None, origin=""):
         self.descriptors = [os.memfd_create("slot") for _ in range(2)]
-        self.writer = snapshot.Writer(self.descriptors, origin, given and dict(given))
+        self.writer = snapshot.Writer(self.descriptors, origin, given and Given(given))
         self.count = 0
 
     @property
@@ -42,6 +43,10 @@ class Slots:
         assert self.seal == self.count
         from_memory.load(self.latest, values, lambda *_: None)
         return values
+
+    def close(self):
+        for descriptor in self.descriptors:
+            os.close(descriptor)
 
     def save(self, folder, job="job", name=None, place=None):
         """In a group, it returns on all ranks once the save is there."""

@@ -61,10 +61,15 @@ def _reduced(ddp: Any) -> list[int]:
     ]
 
 
+def sparse_weights(modules: Iterable[Any]) -> set[int]:
+    """The ids of the parameters whose gradients are sparse."""
+    tables = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+    return {id(module.weight) for module in modules if isinstance(module, tables) and module.sparse}
+
+
 def _backward(ddp: Any, parameters: list[Any]) -> None:
     gradients = [it.grad for it in parameters]
-    tables = (torch.nn.Embedding, torch.nn.EmbeddingBag)
-    sparse = {id(it.weight) for it in ddp.modules() if isinstance(it, tables) and it.sparse}
+    sparse = sparse_weights(ddp.modules())
     ddp.reducer.prepare_for_forward()
     ddp.reducer.prepare_for_backward([])
     for parameter in parameters:
@@ -96,16 +101,16 @@ def _find(values: dict[str, Any]) -> dict[int, Any]:
     covered = {id(it) for ddp in ddps for it in ddp.parameters()}
     if all(id(it) in covered or not it.requires_grad or shards.is_dtensor(it) for it in tensors):
         return dict(_placed(ddps, places))
-    found = _placed({*ddps, *_in_process()}, places)
+    found = _placed({*ddps, *in_process()}, places)
     if len(dict(found)) < len(found):
         # One is garbage, and ranks would disagree on whether it is still there.
         del found
         gc.collect()
-        found = _placed({*ddps, *_in_process()}, places)
+        found = _placed({*ddps, *in_process()}, places)
     return dict(found)
 
 
-def _in_process() -> list[Any]:
+def in_process() -> list[Any]:
     """Slow, and blind to what `gc.freeze` has put away."""
     kinds = [DistributedDataParallel]
     for kind in kinds:

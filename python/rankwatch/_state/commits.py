@@ -12,6 +12,7 @@ from .. import _delivery, _native, _saving, _worker
 from .._warn import warn_once
 from . import disk, finite, lock, objects, preemption, snapshot
 from .errors import StateError
+from .given import Given
 from .origin import Origin
 
 #: A shorter wait for the count is not worth telling the keeper of.
@@ -26,7 +27,7 @@ class Committer:
         """Resumes into `values`."""
         assert _worker.connection is not None
         self._commission, _, slots = _worker.connection
-        folder, given = self._commission.state_dir, dict(values)
+        folder, given = self._commission.state_dir, Given(values)
         if folder is not None:
             for module in _SAVERS_IMPORTS:
                 _worker.notebook().note(module)

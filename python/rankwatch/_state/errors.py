@@ -5,6 +5,10 @@ class StateError(RuntimeError):
     """Its text is one line that says what to do."""
 
 
+class NotKept(StateError, TypeError):
+    """A value would not come back as it is, so State() or the commit refuses it."""
+
+
 class Misfit(Exception):
     """What was kept does not fit the script's objects. The catcher says where it was kept."""
 

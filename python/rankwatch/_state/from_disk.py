@@ -10,7 +10,6 @@ from .._warn import warn_once
 from . import catalog, resume, shards
 from .errors import Misfit, one_line
 from .records import Reader
-from .refill import refill
 from .resize import Resizer
 from .skeleton import Unpacker
 
@@ -18,21 +17,22 @@ from .skeleton import Unpacker
 def load(
     reader: Reader, values: dict[str, Any], rank: int, world_size: int, review: resume.Review
 ) -> None:
-    source = _Source(reader, rank, world_size, resume.Live(values))
+    live = resume.Live(values)
+    source = _Source(reader, rank, world_size, live)
     unpacker = Unpacker(reader.record(source.rank, source.part["pickles"]), source)
     try:
-        saved, context = unpacker.load(), unpacker.load()
+        saved, context = unpacker.read()
     except (ImportError, AttributeError, pickle.UnpicklingError) as error:
         raise Misfit(f"it needs code that is not here ({one_line(error)})") from error
     reader.check_rest(rank, world_size)
     resume.check_keywords(values, saved, context)
     review(saved, context)
     if not source.is_resized:
-        resume.apply(values, saved, context, source.devices)
+        resume.apply(live, saved, context, source.devices)
         return
     resizer = Resizer([it.path for it in source.items.values() if not it.is_common])
-    chosen = {name: resizer.choose(it, values.get(name), (name,)) for name, it in saved.items()}
-    refill(values, chosen, context["rebound"])
+    resizer.choose_all(live, saved, context)
+    resume.load_values(live, saved, context)
     afresh = ", ".join([*resizer.afresh, "the random generators"])
     warn_once(
         f"{reader.save} is from {reader.world_size} ranks, and this job has {world_size}. What "
@@ -55,6 +55,9 @@ class _Source:
     @functools.cached_property
     def items(self) -> dict[str, catalog.Item]:
         return dict(catalog.items([self._reader.part(it) for it in range(self._reader.world_size)]))
+
+    def given(self, name: tuple[Any, ...]) -> Any:
+        return self._live.linked(name)
 
     def tensor(self, number: int) -> Any:
         return self._move(self._reader.tensor(self.rank, self.part["tensors"][number][0]), number)
@@ -91,7 +94,7 @@ class _Source:
         if key is None or not placing.is_slice:
             return None
         path = tuple(self.part["entries"][key]["path"])
-        model = self._live.tensors.get(path, self._live.tensors.get(path[:-1]))
+        model = self._live.tensor_at(path)
         if model is None or tuple(model.shape) != placing.shape:
             return None
         # A plain placeholder does not mean that the job has stopped sharding.

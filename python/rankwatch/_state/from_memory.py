@@ -14,6 +14,9 @@ class _Source:
     def __init__(self, contents: Contents, live: resume.Live) -> None:
         self._contents, self._live = contents, live
 
+    def given(self, name: tuple[Any, ...]) -> Any:
+        return self._live.linked(name)
+
     def tensor(self, number: int) -> Any:
         return self._contents.view(number).to(self._contents.places[number].device, copy=True)
 
@@ -27,11 +30,11 @@ def load(descriptor: int, values: dict[str, Any], review: resume.Review) -> str:
     """Loads the slot's commit into `values`, and returns the save that its job began from."""
     contents = Contents(descriptor)
     try:
-        unpacker = Unpacker(contents.pickles, _Source(contents, resume.Live(values)))
-        saved, context = unpacker.load(), unpacker.load()
+        live = resume.Live(values)
+        saved, context = Unpacker(contents.pickles, _Source(contents, live)).read()
         resume.check_keywords(values, saved, context)
         review(saved, context)
-        resume.apply(values, saved, context, {torch.device(it.device) for it in contents.places})
+        resume.apply(live, saved, context, {torch.device(it.device) for it in contents.places})
     except Misfit as misfit:
         raise StateError(
             f"the last commit does not fit this State: {misfit}. After a restart, the script must "

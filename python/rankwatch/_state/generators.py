@@ -14,7 +14,7 @@ def take(devices: Iterable[Any] = ()) -> dict[str, Any]:
     if numpy := sys.modules.get("numpy.random"):
         states["numpy"] = numpy.get_state(legacy=False)
     if torch.cuda.is_initialized():
-        states["cuda"] = [torch.cuda.get_rng_state(it) for it in _gpus(devices)]
+        states["cuda"] = [torch.cuda.get_rng_state(it) for it in gpus(devices)]
     return states
 
 
@@ -26,11 +26,13 @@ def put_back(states: dict[str, Any], devices: Iterable[Any] = ()) -> None:
 
         numpy.random.set_state(states["numpy"])
     if "cuda" in states and torch.cuda.is_available():
-        for state, gpu in zip(states["cuda"], _gpus(devices), strict=False):
-            torch.cuda.set_rng_state(state, gpu)
+        for state, gpu in zip(states["cuda"], gpus(devices), strict=False):
+            # Setting it would also make cuDNN seed the dropout of RNNs anew.
+            if not torch.equal(state, torch.cuda.get_rng_state(gpu)):
+                torch.cuda.set_rng_state(state, gpu)
 
 
-def _gpus(devices: Iterable[Any]) -> list[int]:
+def gpus(devices: Iterable[Any]) -> list[int]:
     """By role and not by index, since a new job may give this rank another GPU."""
     used = sorted({it.index for it in devices if it.type == "cuda"})
     current = torch.cuda.current_device()

@@ -1,6 +1,5 @@
 """Finds the stateful objects and the tensors among a State's values."""
 
-import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,7 +25,11 @@ def is_stateful(value: Any) -> bool:
         return True
     # A dict that makes up attributes is no stateful object, but a wrapper that forwards them is.
     owner = type(value) if isinstance(value, dict) else value
-    return all(callable(getattr(owner, it, None)) for it in ("state_dict", "load_state_dict"))
+    try:
+        save, load = getattr(owner, "state_dict", None), getattr(owner, "load_state_dict", None)
+    except LookupError:  # From a `__getattr__` that looks in a dict.
+        return False
+    return callable(save) and callable(load)
 
 
 def children(value: Any) -> dict[Any, Any]:
@@ -42,20 +45,9 @@ def step(container: Any, key: Any) -> str | int:
     return str(key) if isinstance(container, dict) else int(key)
 
 
-def describe(value: Any, above: tuple[int, ...] = ()) -> Any:
-    """The value, with a `Saved` in the place of each stateful object."""
-    if type(value) in ATOMS or type(value) is torch.Tensor or id(value) in above:
-        return value
-    if is_stateful(value):
-        state = loaders.take(value) if loaders.is_loader(value) else (_state_dict(value),)
-        return Saved(type(value).__name__, *state)
-    inner = children(value)
-    described = [describe(it, (*above, id(value))) for it in inner.values()]
-    if all(map(operator.is_, described, inner.values())):
-        return value
-    if isinstance(value, dict):
-        return dict(zip(inner, described, strict=True))
-    return described if isinstance(value, list) else tuple(described)
+def save(value: Any) -> Saved:
+    state = loaders.take(value) if loaders.is_loader(value) else (_state_dict(value),)
+    return Saved(type(value).__name__, *state)
 
 
 def _state_dict(value: Any) -> Any:

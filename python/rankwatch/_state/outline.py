@@ -18,7 +18,7 @@ import torch
 
 from . import skeleton
 from .layout import Contents
-from .objects import Path, children, step
+from .objects import Path, children, dotted, step
 from .shards import Placing
 
 DIGEST_LENGTH = 32
@@ -48,6 +48,7 @@ class _Object(metaclass=_Name):
     items: list[Any]
     pairs: list[tuple[Any, Any]]
     state: Any = None
+    saved: skeleton.Saved | None = None
 
     @staticmethod
     def made_by(maker: Any, arguments: tuple[Any, ...]) -> "_Object":
@@ -94,6 +95,9 @@ class _Reader(skeleton.Unpacker):
 
 
 class _References:
+    def given(self, name: Path) -> str:
+        return dotted(name)
+
     def tensor(self, number: int) -> Reference:
         return Reference(number)
 
@@ -104,12 +108,22 @@ class _References:
 def entries(contents: Contents) -> Iterator[tuple[Path, Any]]:
     """The leaves, split as torch.distributed.checkpoint would split them."""
     reader = _Reader(contents.pickles, _References())
-    values, context = reader.load(), reader.load()
+    values, context = reader.read()
+    for made, saved in context["made"]:
+        if isinstance(made, _Object):
+            made.saved = saved
     yield from _leaves(values, (), ())
-    yield from _leaves(context["generators"], ("_generators",), ())
+    for part in skeleton.PARTS:
+        yield from _leaves(context[part], (f"_{part}",), ())
+
+
+def _plain(value: Any) -> Any:
+    """A stateful object that was pickled whole has the same keys as one that was not."""
+    return value.saved or value if isinstance(value, _Object) else value
 
 
 def _leaves(value: Any, path: Path, above: tuple[int, ...]) -> Iterator[tuple[Path, Any]]:
+    value = _plain(value)
     if isinstance(value, skeleton.Saved):
         yield from _leaves(value.state, path, above)
     elif _is_split(value, above):
@@ -122,7 +136,7 @@ def _leaves(value: Any, path: Path, above: tuple[int, ...]) -> Iterator[tuple[Pa
 def _is_split(value: Any, above: tuple[int, ...]) -> bool:
     if id(value) in above:
         return False
-    inner = children(value).values()
+    inner = list(map(_plain, children(value).values()))
     if isinstance(value, tuple):
         # torch keeps a tuple whole, but a model or a shard in one could then not be resharded.
         return any(isinstance(it, skeleton.Saved) or getattr(it, "placing", None) for it in inner)

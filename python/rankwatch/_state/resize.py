@@ -8,6 +8,7 @@ from . import generators, loaders
 from .errors import Misfit
 from .objects import Path, children, dotted, step
 from .refill import AFRESH
+from .resume import Live
 from .skeleton import Saved
 
 
@@ -22,12 +23,34 @@ class Resizer:
             for length in range(len(path)):
                 self._below.setdefault(path[:length], set()).add(path[length])
 
+    def choose_all(self, live: Live, saved: dict[str, Any], context: dict[str, Any]) -> None:
+        """Changes the commit's values and its context."""
+        for name, value in saved.items():
+            saved[name] = self.choose(value, live.values.get(name), (name,))
+        homes = {id(value): name for value, name in context.get("homes", ())}
+        for key, value in list(context["objects"].items()):
+            own = live.given.find(homes[id(value)])
+            if self.choose(value, own, ("_objects", key)) is AFRESH:
+                del context["objects"][key]
+        for key in self._below.get(("_parameters",), ()):
+            self._drop((key,))
+            del context["parameters"][key]
+        if ("_gradients",) in self._below:
+            self.afresh.append("the pending gradients")
+            context["gradients"] = {}
+        for record in context["modules"].values():
+            # A module may have worked these out from its rank.
+            record.pop("buffers", None)
+
     def choose(self, saved: Any, live: Any, path: Path, above: tuple[int, ...] = ()) -> Any:
         """`saved`, with `AFRESH` in the place of what belongs to one rank."""
         below = self._below.get(path, set())
         differs = bool(below) or path in self._differing
         if isinstance(saved, Saved) and isinstance(live, torch.nn.Module):
             self._check_module(live, path, below)
+            return saved
+        if isinstance(saved, torch.nn.Module):
+            self._check_module(saved, path, below)
             return saved
         # Equal positions on all ranks still mean other samples once the data is split anew.
         is_position = loaders.is_loader(live) or isinstance(
@@ -72,7 +95,8 @@ def _pairs(saved: Any, live: Any) -> dict[Any, tuple[Any, Any]]:
 def _with(saved: Any, chosen: dict[Any, Any]) -> Any:
     if all(saved[key] is it for key, it in chosen.items()):
         return saved
-    if isinstance(saved, dict):
-        return {**saved, **chosen}
-    items = [chosen.get(number, it) for number, it in enumerate(saved)]
-    return items if isinstance(saved, list) else tuple(items)
+    if isinstance(saved, tuple):
+        return tuple(chosen.get(number, item) for number, item in enumerate(saved))
+    for key, item in chosen.items():
+        saved[key] = item
+    return saved

@@ -1,7 +1,9 @@
 """Pickles values with their tensors left out, so that those can be copied in bulk.
 
-Saves on disk hold these pickles, so the names `Saved`, `tensor`, `variable`, `shard` and `table`
-in this module are part of the format.
+Saves on disk hold these pickles, so the names `Saved`, `tensor`, `variable`, `shard`, `table` and
+`given` in this module are part of the format.
+
+A commit is a row of pickles that share their objects: the values, and then the context in parts.
 """
 
 import io
@@ -12,10 +14,13 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from . import loaders, shards
+from . import shards
 
 #: A tensor's dtype, shape, strides and device.
 Form = tuple[Any, Any, tuple[int, ...], Any]
+
+#: The parts of the context that a checkpoint lists, each under its name after an underscore.
+PARTS = ("objects", "parameters", "gradients", "generators")
 
 _TENSOR = torch.Tensor
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -40,6 +45,8 @@ class Source(Protocol):
     def shard(self, local: Any, placing: shards.Placing) -> Any:
         """`local` is a tensor's number, or else a tensor of a class that pickles itself."""
 
+    def given(self, name: tuple[Any, ...]) -> Any: ...
+
 
 def tensor(number: int) -> Any:
     raise pickle.UnpicklingError("only rankwatch can read this pickle")
@@ -51,6 +58,20 @@ def shard(local: Any, placing: tuple[Any, ...]) -> Any:
 
 def table(pickled: bytes) -> Any:
     raise pickle.UnpicklingError("only rankwatch can read this pickle")
+
+
+def given(name: tuple[Any, ...]) -> Any:
+    raise pickle.UnpicklingError("only rankwatch can read this pickle")
+
+
+class Link:
+    """Stands for one of the objects that State was given, which the script makes again."""
+
+    def __init__(self, name: tuple[Any, ...]) -> None:
+        self._name = name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return given, (self._name,)
 
 
 class Table(NamedTuple):
@@ -76,6 +97,10 @@ class Packer(pickle.Pickler):
         super().__init__(self.buffer, protocol=5)
         self.tensors: list[Any] = []
         self.forms: list[Form] = []
+        #: The parameters, and other tensors that require gradients, among what was pickled.
+        self.variables: list[Any] = []
+        #: Is asked about each object that is no tensor, as `reducer_override` is.
+        self.reduce: Callable[[Any], Any] | None = None
         self._numbers: dict[int, int] = {}
         self._placings = placings
         self._dtensor = shards.dtensor_class()
@@ -93,6 +118,9 @@ class Packer(pickle.Pickler):
         other.tensors, other.forms, other._numbers = tensors, [*self.forms], {**self._numbers}
         return other
 
+    def holds(self, plain: Any) -> bool:
+        return plain is None or plain.data_ptr() in self._numbers
+
     def reducer_override(self, value: Any) -> Any:
         """Runs for each tensor in each commit, while the GPU may be idle, so it makes few calls."""
         kind, local = type(value), value
@@ -101,10 +129,9 @@ class Packer(pickle.Pickler):
             if type(local) not in _PLAIN:
                 return shard, (local, self._placings.of(value))
         elif kind not in _PLAIN:
-            if loaders.is_loader(value):  # Pickled whole, it would bring its dataset.
-                return Saved, (kind.__name__, *loaders.take(value))
-            return NotImplemented
+            return NotImplemented if self.reduce is None else self.reduce(value)
         elif kind is not _TENSOR or value.requires_grad:
+            self.variables.append(value)
             return variable, (value.detach(), kind is not _TENSOR, value.requires_grad)
 
         # A tensor that is more than strided memory pickles itself.
@@ -135,10 +162,9 @@ class Packer(pickle.Pickler):
 
 
 class Unpacker(pickle.Unpickler):
-    """Each `load` reads the next pickle."""
-
     def __init__(self, pickles: bytes, source: Source, made: dict[int, Any] | None = None) -> None:
-        super().__init__(io.BytesIO(pickles))
+        self._file, self._size = io.BytesIO(pickles), len(pickles)
+        super().__init__(self._file)
         tensors = {} if made is None else made
         kind = type(self)
 
@@ -146,6 +172,15 @@ class Unpacker(pickle.Unpickler):
             if number not in tensors:
                 tensors[number] = make()
             return tensors[number]
+
+        mentioned: set[int] = set()
+
+        def make_tensor(number: int) -> Any:
+            """A pickle mentions an object once, so a second mention is of another with its data."""
+            found = once(number, lambda: source.tensor(number))
+            is_twin = number in mentioned and isinstance(found, torch.Tensor)
+            mentioned.add(number)
+            return found.detach() if is_twin else found
 
         def make_shard(local: Any, placing: tuple[Any, ...]) -> Any:
             def make() -> Any:
@@ -155,10 +190,21 @@ class Unpacker(pickle.Unpickler):
 
         # None refers to `self`: a cycle would keep the tensors until the collector runs.
         self._own: dict[str, Any] = {
-            "tensor": lambda number: once(number, lambda: source.tensor(number)),
+            "tensor": make_tensor,
             "shard": make_shard,
             "table": lambda pickled: kind(pickled, source, tensors).load(),
+            "given": source.given,
         }
+
+    def read(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The values and the context."""
+        values = self.load()
+        context = {"made": [], "modules": {}, **{part: {} for part in PARTS}, **self.load()}
+        while self._file.tell() < self._size:
+            part = self.load()
+            context["objects"].update(part.pop("objects", {}))
+            context.update(part)
+        return values, context
 
     def find_class(self, module: str, name: str) -> Any:
         if module == __name__ and name in self._own:

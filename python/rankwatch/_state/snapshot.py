@@ -8,6 +8,7 @@ import torch
 
 from . import finite, gpu, memory
 from .capture import Capturer
+from .given import Given
 from .layout import GROWTH, HEADER, SEAL_SIZE, Layout, round_up
 
 _FENCE = threading.Lock()
@@ -27,7 +28,7 @@ class Writer:
         self,
         descriptors: list[int],
         origin: str,
-        given: dict[str, Any] | None = None,
+        given: Given | None = None,
         *,
         resumed: dict[str, Any] | None = None,
         spares_gpu_memory: bool = False,

@@ -27,7 +27,8 @@ class Tables:
 
     def pack(self, values: dict[str, Any], described: dict[str, Any]) -> Packer:
         """Puts a `Table` in the place of each, and returns a packer that holds their tensors."""
-        found = [it for name in values if (it := _Found.of(values[name], described[name]))]
+        distinct = {id(value): (value, described[name]) for name, value in values.items()}
+        found = [one for pair in distinct.values() if (one := _Found.of(*pair))]
         held = list(chain.from_iterable(it.tensors for it in found))
         local = list(map(getattr, held, repeat("_local_tensor"), held))
         try:
