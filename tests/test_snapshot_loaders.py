@@ -455,3 +455,11 @@ def test_a_state_from_before_iterators_were_followed_loads():
     assert len(next(iter(new))) == 4
     assert [batch.tolist() for batch in new] == [batch.tolist() for batch in batches]
     assert [batch.tolist() for batch in new] == [batch.tolist() for batch in old]
+
+
+def test_a_loader_that_an_old_save_holds_whole_gives_its_generator(capfd):
+    old, new = (build("torch", "generator")["loader"] for _ in range(2))
+    list(old)
+    loaders.load_whole(new, pickle.loads(pickle.dumps(old)), "old_loader")
+    assert [batch.tolist() for batch in new] == [batch.tolist() for batch in old]
+    assert "how far old_loader had come" in capfd.readouterr().err
