@@ -96,6 +96,7 @@ bench: install
 bench-gpu: install
 	$(VENV)/bin/python benchmarks/fault_latency.py --backend nccl --in-a-row 30
 	$(VENV)/bin/python benchmarks/overhead.py --backend nccl
+	$(VENV)/bin/python benchmarks/overlap.py
 	$(VENV)/bin/python benchmarks/recovery.py --backend nccl --ranks 2 --every 0 \
 		--tools rankwatch torchrun torchrun-tuned
 	$(VENV)/bin/python benchmarks/commit_cost.py
