@@ -46,12 +46,9 @@ API int cudaGetDeviceProperties_v2(Properties* properties) { return describe(pro
 API int cudaDeviceGetAttribute(int* value) { return answer(value, 0); }
 API int cudaDeviceGetPCIBusId(char* text) { return std::strcpy(text, "0:0:0.0"), 0; }
 API int cudaDeviceSynchronize() { return wait_for_all(); }
-API int cudaGetLastError() { return error(); }
 API int cudaPeekAtLastError() { return error(); }
 
-API int cudaMalloc(void** pointer, size_t size) { return allocate(pointer, size, kDevice); }
 API int cudaHostAlloc(void** pointer, size_t size) { return allocate(pointer, size, kPinned); }
-API int cudaFree(void* pointer) { return release(pointer); }
 API int cudaFreeHost(void* pointer) { return release(pointer); }
 
 API int cudaPointerGetAttributes(PointerAttributes* attributes, const void* pointer) {
