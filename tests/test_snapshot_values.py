@@ -154,6 +154,16 @@ def test_parameters_can_join_an_optimizer_and_a_layer_can_be_replaced():
     assert fingerprint(names["model"]) == fingerprint(values["model"])
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_module_comes_back():
+    def build():
+        return {"model": torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))}
+
+    values, names, _ = resumed(build, lambda values: values["model"].eval())
+    assert fingerprint(names["model"]) == fingerprint(values["model"])
+    assert not names["model"].training
+
+
 def test_a_new_object_goes_into_the_one_that_the_script_had_let_go_of():
     def build():
         model = nn.Linear(2, 2)
@@ -328,6 +338,33 @@ def test_pending_gradients_are_kept_under_ddp_and_fsdp():
             assert is_exact, (how, options, microbatch)
 
     on_ranks(2, main)
+
+
+def test_nested_objects_and_reduced_gradients_move_to_another_world_size(tmp_path):
+    def build():
+        values = learner("fsdp")
+        return {"box": Box(values["model"], values["optimizer"])}
+
+    def whole(box):
+        weight = box.first.last.weight
+        held = (weight, weight.grad, box.second.state[weight]["exp_avg"])
+        return [tensor.full_tensor().tolist() for tensor in held]
+
+    def save(_):
+        slots, box = Slots(values := build()), values["box"]
+        backward(box.first)
+        box.second.step()
+        box.second.zero_grad()
+        backward(box.first)
+        slots.commit(values).save(tmp_path)
+        return whole(box)
+
+    def resume(_):
+        values = build()
+        assert disk.restore(tmp_path, values, 0, 1)
+        return whole(values["box"])
+
+    assert on_ranks(2, save)[:1] == on_ranks(1, resume)
 
 
 def test_gradients_that_a_step_has_used_cost_nothing_and_must_be_zeroed():

@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 
 class Net(nn.Module):
@@ -75,6 +74,9 @@ def train(values, steps):
 
 
 def make_loader(workers):
+    # A machine that runs only the GPU tests need not have it.
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
     rows = torch.randn(16, 8)
     return {"loader": StatefulDataLoader(rows, 4, shuffle=True, num_workers=workers)}
 

@@ -4,11 +4,18 @@ import contextlib
 import enum
 import functools
 import types
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 _HEAP_TYPE = 1 << 9
 #: Pickles name these, and do not copy them.
 GLOBALS = (type, types.FunctionType, types.ModuleType, enum.Enum)
+
+_Answer = TypeVar("_Answer")
+
+
+def _cached(question: Callable[[Any], _Answer]) -> Callable[[Any], _Answer]:
+    return functools.lru_cache(maxsize=1024)(question)
 
 
 def of(value: Any) -> dict[str, Any]:
@@ -38,16 +45,17 @@ def remove(value: Any, name: str) -> None:
 
 def left_out(value: Any) -> set[str]:
     """The attributes that its class may keep out of pickles, such as a lock or an open file."""
-    if are_all_pickled(type(value)):
+    kind: Any = type(value)
+    if are_all_pickled(kind):
         return set()
     state = None
     with contextlib.suppress(Exception):  # If it cannot be pickled, the commit says so.
-        state = value.__getstate__() if type(value).__reduce__ is object.__reduce__ else None
+        state = value.__getstate__() if kind.__reduce__ is object.__reduce__ else None
     kept = state if isinstance(state, dict) else {}
     return {name for name, item in of(value).items() if item is not None and kept.get(name) is None}
 
 
-@functools.lru_cache(maxsize=1024)
+@_cached
 def _slots(kind: type) -> dict[str, Any]:
     return {
         name: member
@@ -58,7 +66,7 @@ def _slots(kind: type) -> dict[str, Any]:
     }
 
 
-@functools.lru_cache(maxsize=1024)
+@_cached
 def are_everything(kind: type) -> bool:
     """Whether its instances have nothing but attributes, as with any class written in Python."""
     native = [
@@ -71,7 +79,7 @@ def are_everything(kind: type) -> bool:
     return is_generic and not issubclass(kind, GLOBALS)
 
 
-@functools.lru_cache(maxsize=1024)
+@_cached
 def are_all_pickled(kind: Any) -> bool:
     """False if the class chooses what goes into its pickles."""
     chosen = getattr(kind, "__getstate__", None)

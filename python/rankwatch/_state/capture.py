@@ -161,7 +161,7 @@ class Capturer:
         views: list[tuple[Any, ...]] = []
         for key, members in sharing.items():
             storage, owner = members[0][0].untyped_storage(), self._storages.get(key)
-            is_given = owner is not None and owner.storage() is storage
+            is_given = owner and owner.storage and owner.storage() is storage
             if is_given or len(members) > 1:
                 base = owner.name if owner and is_given else len(views)
                 views += [(one, base, storage.nbytes(), at[1], at[3]) for one, at in members]

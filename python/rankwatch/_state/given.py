@@ -151,11 +151,11 @@ class Given:
             children, depth = [pair for part in parts for pair in part.items()], 1
         elif isinstance(value, torch.optim.Optimizer):
             inner = attributes.of(value).items()
-            children = [pair for pair in inner if isinstance(pair[1], torch.optim.Optimizer)]
+            wrapped = [pair for pair in inner if isinstance(pair[1], torch.optim.Optimizer)]
             groups = getattr(value, "param_groups", ())
             members = [parameter for group in groups for parameter in group["params"]]
             self.members[entry.name] = list(map(id, members))
-            children += enumerate(members)
+            children = [*wrapped, *enumerate(members)]
             depth = 1
         elif entry.is_stateful:
             children, depth = attributes.of(value).items(), 1

@@ -16,6 +16,7 @@ from .errors import NotKept
 
 _TRAINING = operator.attrgetter("training")
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
+_KEYS = operator.methodcaller("keys")
 _DTYPE = operator.attrgetter("dtype")
 #: These wrappers leave the keys of a `state_dict` as they were.
 _UNSEEN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -109,7 +110,7 @@ class Watch:
                 list(map(_REQUIRES_GRAD, trained)),
                 list(map(torch.Tensor.size, held)),
                 list(map(_DTYPE, held)),
-                list(chain.from_iterable(self._buffer_tables)),
+                list(chain.from_iterable(map(_KEYS, self._buffer_tables))),
             )
         if signature != self._signature:
             self._learn()

@@ -58,7 +58,7 @@ def loading_in_place(given: Given, is_alike: bool) -> Iterator[None]:
     """Through hooks, which also reach an optimizer that another object loads."""
     with contextlib.ExitStack() as hooks:
         for entry in given.entries.values():
-            optimizer = entry.get() if entry.is_stateful else None
+            optimizer: Any = entry.get() if entry.is_stateful else None
             if is_stock(optimizer) and "_optimizer_load_state_dict_pre_hooks" in vars(optimizer):
                 load = _Load(given, is_alike)
                 hooks.enter_context(optimizer.register_load_state_dict_pre_hook(load.before))

@@ -324,7 +324,7 @@ def _fill_native(saved: Any, live: Any) -> bool:
     if isinstance(saved, bytearray | array.array):
         live[:] = saved
     elif isinstance(saved, io.BytesIO | io.StringIO):
-        live.__setstate__(saved.__getstate__())  # type: ignore[union-attr]
+        live.__setstate__(saved.__getstate__())
     elif numpy and isinstance(saved, numpy.ndarray):
         if (saved.shape, saved.dtype) != (live.shape, live.dtype):
             return False

@@ -52,7 +52,7 @@ class _Stop(Exception):
     pass
 
 
-class _Interceptor(TorchDispatchMode):
+class _Interceptor(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, seeds: bool) -> None:
         super().__init__()
         self._seeds = seeds

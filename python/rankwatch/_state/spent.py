@@ -96,7 +96,8 @@ class Ledger:
     def before_pass(self) -> list[tuple[_Used, Any, Any]]:
         self._update()
         self._has_computed = self._uses_autograd = True
-        watched, unchecked = [], []
+        watched: list[tuple[_Used, Any, Any]] = []
+        unchecked = []
         for used in self._used.values():
             stamp = _stamp(used.parameter.grad)
             way = (id(used.parameter), used.passes, stamp == used.stamp)
@@ -105,12 +106,14 @@ class Ledger:
                 used.stamp = stamp
             if used.is_left_out and way in self._trusted:
                 used.is_left_out, used.left_over = False, []
-            (unchecked if used.is_left_out else watched).append((used, stamp, way))
+            if used.is_left_out:
+                unchecked.append((used, stamp, way))
+            else:
+                watched.append((used, stamp, None))
         norms = _norms([used.parameter.grad for used, _, _ in unchecked])
-        return [(used, stamp, None) for used, stamp, _ in watched] + [
-            (used, stamp, (way, norm))
-            for (used, stamp, way), norm in zip(unchecked, norms, strict=True)
-        ]
+        for (used, stamp, way), norm in zip(unchecked, norms, strict=True):
+            watched.append((used, stamp, (way, norm)))
+        return watched
 
     def after_pass(self, watched: list[tuple[_Used, Any, Any]]) -> None:
         for used, stamp, left_over in watched:
@@ -156,9 +159,8 @@ def _install() -> None:
             _after_step(optimizer)
         return result
 
-    engine = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+    engine = torch.autograd._engine_run_backward
 
-    @torch._disable_dynamo  # A compiled function may call `backward`, and it must still be seen.
     def backward(*args: Any, **kwargs: Any) -> Any:
         if _is_captured() or torch._C._current_graph_task_id() != -1:
             return engine(*args, **kwargs)
@@ -168,7 +170,8 @@ def _install() -> None:
             ledger.after_pass(watched)
         return result
 
-    torch.autograd._engine_run_backward = backward  # type: ignore[attr-defined]
+    # A compiled function may call `backward`, and the pass must still be seen.
+    torch.autograd._engine_run_backward = torch._disable_dynamo(backward)
 
     @wrap(torch.cuda.CUDAGraph, "replay")
     def replay(real: Any, graph: Any) -> Any:
