@@ -5,7 +5,8 @@ import shlex
 import pytest
 from support import cluster as jobs
 from support.cluster import NODES, cluster, need
-from support.jobs import RANKWATCH
+from support.jobs import RANKWATCH, eventually
+from support.saved import saved_step
 
 pytestmark = pytest.mark.slow
 
@@ -80,3 +81,16 @@ def test_with_no_shared_home_rank_0_is_taken_to_be_where_mpirun_is(run, mpirun):
     job = run(SHOW, launcher=[*mpirun("openmpi", "node08"), *apart, *EXEC], prelude="")
     assert sorted(job.stdout.split()[::2]) == [jobs.ADDRESSES["node08"], "node08", "node08"]
     assert len(job.said("Set MASTER_ADDR")) == 1
+
+
+def test_sigterm_to_open_mpi_leaves_a_save(start, mpirun):
+    job = start(
+        "count(9, lambda step: step == 4 and (note('stuck'), time.sleep(600)))",
+        *["--state-dir=state", "--grace=1m"],
+        launcher=[*mpirun("openmpi", "node08"), *EXEC],
+        prelude="from counting import *\n",
+        env=WIRE,
+    ).wait_for("stuck")
+    job.processes[0].terminate()
+    eventually(lambda: not job.living(), "the savers' end")
+    assert saved_step(job.folder / "state") == 4

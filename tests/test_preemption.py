@@ -12,9 +12,9 @@ COUNTING = "from counting import *\n"
 
 WITH_A_LOADER = """
 init()
-state = rankwatch.State(step=0)
-note("resumed", step=state.step)
 loader = torch.utils.data.DataLoader(range(9999), num_workers=1, multiprocessing_context={method!r})
+state = rankwatch.State(step=0, loader=loader)
+note("resumed", step=state.step)
 # A fork server's other children can still be ended.
 helper = torch.multiprocessing.get_context({method!r}).Process(target=time.sleep, args=[600])
 if {method!r} == "forkserver" and rank == 0:

@@ -20,7 +20,7 @@ _LOOK_EVERY = 0.05
 
 
 def start(keeper: socket.socket, state_dir: Path, patience: float, lease: str | None) -> None:
-    """A detached saver has `patience` seconds alone. Only rank 0, which publishes, has a `lease`."""
+    """A detached saver has `patience` seconds alone. Only rank 0's is given a `lease`."""
 
     def watch() -> None:
         try:

@@ -76,6 +76,11 @@ impl Node {
         if !(self.over || (hasty && (reported || self.since(reaped_at) >= HASTE))) {
             return;
         }
+        // The savers of keepers that the launcher has killed go on, and need this rank's part.
+        let is_saving = self.is_on_notice() && self.saves.slot().is_some();
+        if is_saving && !spent(self.terms.grace, self.since(reaped_at)) {
+            return;
+        }
         self.warn_of_missing_links();
         if exit == Exit::SUCCESS && self.fault.is_none() {
             self.warn_of_nothing_to_save();
@@ -92,7 +97,7 @@ impl Node {
         if unsaved
             && exit == Exit::SUCCESS
             && incident.is_none()
-            && self.speaks()
+            && self.me.rank == 0
             && !self.terms.sidecar
         {
             let text = "the job has failed, because its last commit is not saved";

@@ -186,7 +186,7 @@ impl Node {
             }
             (None, allowed) => {
                 self.saves.saved = Some(mark);
-                let calm = self.worker.exit.is_none() && self.saves.preempted_at.is_none();
+                let calm = !self.worker.exiting && self.saves.preempted_at.is_none();
                 let Some(allowed) = allowed.filter(|it| calm && took > *it) else { return };
                 if !self.warned.insert("slow saves".to_owned()) {
                     return;
