@@ -46,7 +46,7 @@ def main() -> None:
         print(f"  {name}: {show(list(samples))}")
     print(f"  added: {show([ours - theirs for ours, theirs in rounds])}\n", flush=True)
 
-    print("| After | Keeper | Of that, its own | Standby | Worker | Descriptors | Processes |")
+    print("| After | Keeper | Of that, its own | Fork server | Worker | Descriptors | Processes |")
     print("|---|---|---|---|---|---|---|")
     watched = LAUNCHERS["rankwatch"]
     print(*run(watched, 1, "collectives", options.collectives), sep="\n", flush=True)

@@ -22,9 +22,11 @@ def print_row(after: str) -> None:
         int(it) for file in keeper.glob("task/*/children") for it in file.read_text().split()
     ]
     others = (it for it in children if it != os.getpid())
-    standby = [it for it in others if b"_STANDBY" in Path(f"/proc/{it}/environ").read_bytes()]
+    fork_server = [
+        it for it in others if b"_FORK_SERVER" in Path(f"/proc/{it}/environ").read_bytes()
+    ]
     row = [after, megabytes(os.getppid()), megabytes(os.getppid(), "RssAnon")]
-    row += [megabytes(standby[0]) if standby else "none", megabytes(os.getpid())]
+    row += [megabytes(fork_server[0]) if fork_server else "none", megabytes(os.getpid())]
     row += [str(len(os.listdir(keeper / "fd"))), str(len(children))]
     print(f"| {' | '.join(row)} |")
 

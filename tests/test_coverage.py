@@ -1,4 +1,4 @@
-"""The taps know everything through which the installed torch communicates."""
+"""The hooks know everything through which the installed torch communicates."""
 
 import subprocess
 from pathlib import Path

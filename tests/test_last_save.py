@@ -88,19 +88,19 @@ def test_a_launch_line_passes_signals_on_and_leaves_a_job_in_the_background(star
     assert job.finish().said("the last commit is saved")
 
 
-def standby_of(job, rank):
+def fork_server_of(job, rank):
     """Right only while the worker is not one of its forks."""
     keeper = job.pid("keeper", rank)
     children = Path(f"/proc/{keeper}/task/{keeper}/children").read_text().split()
     return next(
         int(pid)
         for pid in children
-        if b"_RANKWATCH_STANDBY=" in Path(f"/proc/{pid}/environ").read_bytes()
+        if b"_RANKWATCH_FORK_SERVER=" in Path(f"/proc/{pid}/environ").read_bytes()
     )
 
 
 @pytest.mark.slow
-def test_a_frozen_standby_blocks_neither_restart_nor_save(start):
+def test_a_frozen_fork_server_blocks_neither_restart_nor_save(start):
     body = """
         count(5, lambda step: step == 2 and not attempt and (note("stuck"), time.sleep(600)))
         wait_for("never", [0])
@@ -109,7 +109,7 @@ def test_a_frozen_standby_blocks_neither_restart_nor_save(start):
     for event, attempt in (("stuck", 0), ("done", 1)):
         job.wait_for(event)
         assert os.getpgid(job.notes("pid")[attempt]["worker"]) == job.processes[0].pid
-        os.kill(standby_of(job, 0), signal.SIGSTOP)
+        os.kill(fork_server_of(job, 0), signal.SIGSTOP)
         os.kill(job.notes("pid")[attempt]["worker"], signal.SIGKILL)
     job.finish()
     assert [note["step"] for note in job.notes("resumed")] == [0, 2]
@@ -117,7 +117,7 @@ def test_a_frozen_standby_blocks_neither_restart_nor_save(start):
     assert saved_step(job.folder / "state") == 5
 
 
-#: A library that the standby imports as the worker did, and that delays rank 1's savers.
+#: A library that the fork server imports as the worker did, and that delays rank 1's savers.
 MEDDLER = """
 import os, signal, sys, time
 
@@ -162,14 +162,14 @@ def test_a_save_outlives_a_launcher_that_kills_right_after_sigterm(start):
     """As mpirun does, to each rank's process group, and long before the next commit."""
     body = "count(9, lambda step: step == 4 and (note('stuck'), time.sleep(600)))"
     job = start(body, "--state-dir=state", "--grace=2m", prelude=COUNTING, ranks=1)
-    standby = standby_of(job.wait_for("stuck"), 0)
-    os.kill(standby, signal.SIGSTOP)  # As if it were still importing torch.
+    fork_server = fork_server_of(job.wait_for("stuck"), 0)
+    os.kill(fork_server, signal.SIGSTOP)  # As if it were still importing torch.
     keeper = job.processes[0]
     os.killpg(keeper.pid, signal.SIGTERM)
-    eventually(lambda: list(job.folder.glob(f"state/.lock/*={standby}=*")), "the save's order")
+    eventually(lambda: list(job.folder.glob(f"state/.lock/*={fork_server}=*")), "the save's order")
     os.killpg(keeper.pid, signal.SIGKILL)
     keeper.wait()
-    os.kill(standby, signal.SIGCONT)
+    os.kill(fork_server, signal.SIGCONT)
     eventually(lambda: not job.living(), "the saver's end")
     assert saved_step(job.folder / "state") == 4
     assert not job.said("warning")

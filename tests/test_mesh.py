@@ -69,12 +69,12 @@ def test_two_jobs_with_the_same_ports_and_token_never_cross(start):
     options = {"prelude": BARE, "env": {"RANKWATCH_TOKEN": "shared"}}
     first = start("serve()", f"--ports={port}-{port + 20}", **options)
     linked(first)
-    # The second job's store begins with the cards of an attempt whose ports the first job has.
+    # The second job's store begins with the endpoints of an attempt whose ports the first job has.
     second = start(
         f"""
-        for card in Path({str(first.folder)!r}).glob(f"rankwatch-card-{{(rank + 1) % size}}"):
-            stale = card.read_bytes()[:-32] + bytes(32)
-            with contextlib.suppress(FileExistsError), open(folder / card.name, "xb") as file:
+        for endpoint in Path({str(first.folder)!r}).glob(f"rankwatch-endpoint-{{(rank + 1) % size}}"):
+            stale = endpoint.read_bytes()[:-32] + bytes(32)
+            with contextlib.suppress(FileExistsError), open(folder / endpoint.name, "xb") as file:
                 file.write(stale)
         serve()
         """,

@@ -76,7 +76,7 @@ def test_a_new_worker_behaves_as_a_cold_one(run):
         same += [store.check([f"mine{rank}"]), list(signal.pthread_sigmask(signal.SIG_BLOCK, []))]
         drawn = [random.random(), numpy.random.rand(), torch.rand(1).item()]
         torch.manual_seed(0)
-        is_warm = b"_RANKWATCH_STANDBY" in Path("/proc/self/environ").read_bytes()
+        is_warm = b"_RANKWATCH_FORK_SERVER" in Path("/proc/self/environ").read_bytes()
         note("seen", same=[*same, torch.rand(1).item()], drawn=drawn, is_warm=is_warm)
         store.set(f"mine{rank}", "stale")
         log = gzip.open(folder / f"log{rank}.gz", "at")
@@ -125,7 +125,9 @@ def test_imports_that_no_longer_fit_make_a_restart_cold(run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("module", "is_warm"), [("datasets", True), ("tqdm", False)])
-def test_the_standby_neither_runs_nor_hides_the_scripts_own_modules(run, tmp_path, module, is_warm):
+def test_the_fork_server_neither_runs_nor_hides_the_scripts_own_modules(
+    run, tmp_path, module, is_warm
+):
     (tmp_path / f"{module}.py").write_text("print('own'); tqdm = None")
     job = run(
         f"""
@@ -171,14 +173,14 @@ def test_torchruns_restarts_come_after_the_warm_ones(run):
 
 
 @pytest.mark.slow
-def test_a_dead_standby_is_replaced(start):
+def test_a_dead_fork_server_is_replaced(start):
     job = start("count(200, pause=0.05)", "--restarts=1", prelude=COUNTING, ranks=2)
     job.wait_for("step")
     for pid in job.living():
         with open(f"/proc/{pid}/environ", "rb") as environ:
-            if b"_RANKWATCH_STANDBY" in environ.read():
+            if b"_RANKWATCH_FORK_SERVER" in environ.read():
                 os.kill(pid, signal.SIGKILL)
-                eventually(lambda pid=pid: pid not in job.living(), "the standby's end")
+                eventually(lambda pid=pid: pid not in job.living(), "the fork server's end")
     os.kill(job.pid("worker", 1), signal.SIGKILL)
     assert_counted_right(job.finish())
     assert job.incident["kind"] == "died"

@@ -1,4 +1,4 @@
-//! Names the dialect that keepers speak. postcard has no field names, so two builds of one
+//! Names the protocol version that keepers speak. postcard has no field names, so two builds of one
 //! version can misread each other if any type differs between them.
 
 use std::hash::Hasher;
@@ -21,7 +21,7 @@ fn hash(path: &Path, hasher: &mut impl Hasher) -> io::Result<()> {
     Ok(())
 }
 
-pub fn dialect(this_crate: &Path) -> io::Result<String> {
+pub fn protocol_version(this_crate: &Path) -> io::Result<String> {
     let mut hasher = rustc_hash::FxHasher::default();
     hasher.write(env!("CARGO_PKG_VERSION").as_bytes());
     for folder in SOURCES {
@@ -34,6 +34,6 @@ fn main() -> io::Result<()> {
     for folder in SOURCES {
         println!("cargo::rerun-if-changed={folder}");
     }
-    println!("cargo::rustc-env=RANKWATCH_DIALECT={}", dialect(Path::new("."))?);
+    println!("cargo::rustc-env=RANKWATCH_PROTOCOL_VERSION={}", protocol_version(Path::new("."))?);
     Ok(())
 }

@@ -6,7 +6,7 @@ import threading
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from . import _native, _sighting, _stacks
+from . import _native, _stack_sample, _stacks
 from ._patching import wrap
 
 if TYPE_CHECKING:
@@ -47,8 +47,8 @@ def follows_from_a_fault(error: object) -> bool:
 def new_fault(*args: object) -> "Fault":
     from ._fault import Fault
 
-    if _native.take_unsighted():
-        _sighting.look()
+    if _native.take_unsampled():
+        _stack_sample.look()
     fault = Fault(*args)
     # The native side sets it as the error, which unlike `raise` chains nothing.
     fault.__context__ = sys.exc_info()[1]
@@ -79,7 +79,7 @@ class shield:
 
 
 def _may_interrupt(thread: int, frame: FrameType | None) -> bool:
-    handled = _sighting.handled_in(thread)
+    handled = _stack_sample.handled_in(thread)
     if thread in _shielded or _is_in_unraisablehook(frame):
         return False
     # A thread that makes its calls inside an `except` block is working, not handling.

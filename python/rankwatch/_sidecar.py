@@ -54,7 +54,7 @@ def start_if_due() -> bool:
         with _lock:
             try:
                 if is_due:
-                    if _worker.connect(_start()).commission.state_dir is not None:
+                    if _worker.connect(_start()).worker_config.state_dir is not None:
                         wrap(os, "_exit")(_exit_after_the_save)
                     import_module("rankwatch._catchers").install()
             except (OSError, subprocess.SubprocessError) as error:

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from . import _delivery, _errands, _exits, _native, _saving, _secrets
+from . import _delivery, _exits, _gil_tasks, _native, _saving, _secrets
 from ._handover import receive
 from ._patching import after_import, wrap
 from ._torch import layers
@@ -19,7 +19,7 @@ from ._warn import warn_once
 
 
 class Connection(NamedTuple):
-    commission: _native.Commission
+    worker_config: _native.WorkerConfig
     #: The descriptors of the list of imports, and of the slots for commits.
     notebook: int
     slots: list[int]
@@ -31,8 +31,8 @@ connection: Connection | None = None
 def start() -> None:
     """For a process that a keeper has started, before its script."""
     prepare()
-    if _native.STANDBY in os.environ:
-        _start_warm(_inherited(_native.STANDBY))
+    if _native.FORK_SERVER in os.environ:
+        _start_warm(_inherited(_native.FORK_SERVER))
     else:
         _start_cold(_inherited(_native.SOCKET))
 
@@ -44,7 +44,7 @@ def _inherited(variable: str) -> socket.socket:
 
 
 def _start_cold(keeper: socket.socket) -> None:
-    if connect(keeper).commission.followed:
+    if connect(keeper).worker_config.followed:
         sys.meta_path.insert(0, notebook())
     if not find_spec("torch"):
         warn_once("torch is not installed, so no collective is watched: install PyTorch 2.8+")
@@ -52,20 +52,20 @@ def _start_cold(keeper: socket.socket) -> None:
 
 def _start_warm(keeper: socket.socket) -> None:
     try:
-        from ._standby import server, shelf
+        from ._fork_server import server, shelf
 
         keeper, stock = server.serve(keeper)
         connect(keeper)
         sys.meta_path[:0] = [shelf.Shelf(stock), notebook()]
     except BaseException as error:
-        # Neither the standby nor a worker that nothing watches may go on to run the script.
-        warn_once(f"the standby has failed: {error!r}", on_each_rank=True)
+        # Neither the fork server nor a worker that nothing watches may go on to run the script.
+        warn_once(f"the fork server has failed: {error!r}", on_each_rank=True)
         os._exit(1)
 
 
 @functools.cache
 def notebook() -> Any:
-    from ._standby.notes import Notebook
+    from ._fork_server.notes import Notebook
 
     assert connection is not None
     return Notebook(connection.notebook)
@@ -96,11 +96,11 @@ def connect(keeper: socket.socket) -> Connection:
         signal.signal(_native.INTERRUPT_SIGNAL, _delivery.on_signal)
         # Lightning sets every signal back to what Python knows of, and the default here kills.
         signal.signal(_native.DUMP_SIGNAL, lambda *_: faulthandler.dump_traceback(dump))
-    commission = _native.connect(keeper.detach(), ring, signalled, _errands)
+    worker_config = _native.connect(keeper.detach(), ring, signalled, _gil_tasks)
     faulthandler.register(_native.DUMP_SIGNAL, dump)
     _native.set_debugging("pydevd" in sys.modules)
-    connection = Connection(commission, imports, slots)
-    if commission.state_dir is not None:
+    connection = Connection(worker_config, imports, slots)
+    if worker_config.state_dir is not None:
         # A fork server, or persistent loader workers, may start before State().
         after_import("multiprocessing", _spare_loaders)
     return connection

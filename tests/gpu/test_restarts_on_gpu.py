@@ -12,7 +12,7 @@ pytestmark = pytest.mark.gpu
 COUNTING = "from counting import *\n"
 
 
-def test_a_standby_holds_nothing_of_the_gpu_and_its_workers_can_use_it(start):
+def test_a_fork_server_holds_nothing_of_the_gpu_and_its_workers_can_use_it(start):
     job = start(
         """
         def fail(step):
@@ -23,7 +23,7 @@ def test_a_standby_holds_nothing_of_the_gpu_and_its_workers_can_use_it(start):
             if (attempt, step, rank) == (2, 9, 0):
                 die()
 
-        note("warm", is_warm=b"_RANKWATCH_STANDBY" in Path("/proc/self/environ").read_bytes())
+        note("warm", is_warm=b"_RANKWATCH_FORK_SERVER" in Path("/proc/self/environ").read_bytes())
         count(10**6, fail, pause=0.01)
         """,
         *["--restarts=3", "--state-dir=state"],

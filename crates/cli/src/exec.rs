@@ -61,17 +61,17 @@ pub fn exec(
     if announces {
         options.announce(adopted.is_none());
     }
-    let mut terms = options.terms();
+    let mut config = options.config();
     if adopted.is_some() {
-        terms.restarts = 0;
+        config.restarts = 0;
     }
     if let Some(kill_wait) = place.as_ref().and_then(Place::notice) {
         // Whoever sets the grace knows of a longer notice, such as that of `sbatch --signal`.
-        terms.notice = if options.has_grace() { terms.grace } else { Some(kill_wait) };
-        terms.notice_is_certain = true;
+        config.notice = if options.has_grace() { config.grace } else { Some(kill_wait) };
+        config.notice_is_certain = true;
     }
     let settings = Settings {
-        terms,
+        config,
         launch: place.and_then(|it| it.launch()),
         report_dir: options.report_dir(),
         ports: options.ports(),

@@ -11,7 +11,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use rankwatch_core::text::secrets::{self, mask};
+use rankwatch_core::types::text::secrets::{self, mask};
 
 use options::Options;
 

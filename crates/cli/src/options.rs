@@ -13,8 +13,8 @@ use std::path::{Path, PathBuf};
 
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args};
-use rankwatch_core::duration::Limit;
-use rankwatch_core::terms::{Policy, Terms};
+use rankwatch_core::types::config::{JobConfig, Policy};
+use rankwatch_core::types::duration::Limit;
 
 pub use command_line::{check_variables, split};
 use torch::{monitoring_is_off, policy_from_torch};
@@ -100,13 +100,13 @@ impl Options {
         self.policy.or_else(|| policy_from_torch().map(|(policy, _)| policy)).unwrap_or_default()
     }
 
-    pub fn terms(&self) -> Terms {
-        let mut default = Terms::default();
+    pub fn config(&self) -> JobConfig {
+        let mut default = JobConfig::default();
         if monitoring_is_off() {
             default.unresponsive = None;
         }
         let given = |option: &Option<Typed<Limit>>| option.as_ref().map(|typed| typed.value);
-        Terms {
+        JobConfig {
             policy: self.policy(),
             timeout: given(&self.timeout),
             warn_after: given(&self.warn_after).unwrap_or(default.warn_after),

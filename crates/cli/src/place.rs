@@ -76,7 +76,7 @@ impl Place {
         self.task.launch.as_ref().map(|(text, _)| text.clone())
     }
 
-    /// The time between the launcher's SIGTERM and its SIGKILL. Only rank 0's terms count.
+    /// The time between the launcher's SIGTERM and its SIGKILL. Only rank 0's config count.
     pub fn notice(&self) -> Option<Duration> {
         let asks = matches!(self.task.launcher, Launcher::Slurm) && self.task.rank == 0;
         asks.then(|| slurm::kill_wait(&self.variables))?

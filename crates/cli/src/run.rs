@@ -23,9 +23,9 @@ pub fn run(options: &Options, arguments: Vec<OsString>) -> Result<Next, String> 
     options.announce(!arguments.iter().any(|word| word == "--no-python" || word == "--no_python"));
     let mut variables = options.variables();
     variables.push((ANNOUNCED.to_owned(), "1".into()));
-    let terms = options.terms();
-    let grace = terms.grace.map_or(f64::INFINITY, |grace| grace.as_secs_f64());
-    let hold = if terms.policy.intervenes() { grace + LAST_STEPS } else { 0.0 };
+    let config = options.config();
+    let grace = config.grace.map_or(f64::INFINITY, |grace| grace.as_secs_f64());
+    let hold = if config.policy.intervenes() { grace + LAST_STEPS } else { 0.0 };
     variables.push((HOLD.to_owned(), hold.to_string().into()));
     Ok(Next::Torchrun { variables, arguments })
 }

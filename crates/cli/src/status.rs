@@ -5,10 +5,10 @@ use std::fmt::Write as _;
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
-use rankwatch_core::duration;
-use rankwatch_core::stack;
-use rankwatch_core::status::{Cohort, Status};
-use rankwatch_core::text::{clip, printable};
+use rankwatch_core::protocol::status::{Cohort, Status};
+use rankwatch_core::types::duration;
+use rankwatch_core::types::stack;
+use rankwatch_core::types::text::{clip, printable};
 use rankwatch_keeper::StatusSocket;
 
 const REFRESH: Duration = Duration::from_secs(1);

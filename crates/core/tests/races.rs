@@ -2,22 +2,25 @@
 
 use std::time::Duration;
 
-use rankwatch_core::call::{Call, Group, Lane, Op, Progress, Route, Signature, Spot};
-use rankwatch_core::cause::{Cause, Claim, Raised};
-use rankwatch_core::links::Peer;
-use rankwatch_core::mesh_message::{Alarm, Message};
+use rankwatch_core::detect::links::Peer;
 use rankwatch_core::node::{Action, Event, Node};
-use rankwatch_core::ranks::RankSet;
-use rankwatch_core::terms::Terms;
-use rankwatch_core::worker_message::{FromWorker, ToWorker};
+use rankwatch_core::protocol::peer_message::{Alarm, Message};
+use rankwatch_core::protocol::worker_message::{FromWorker, ToWorker};
+use rankwatch_core::types::call::{
+    Call, CallPosition, Channel, Group, Op, Progress, Route, Signature,
+};
+use rankwatch_core::types::cause::{Cause, Claim, Raised};
+use rankwatch_core::types::config::JobConfig;
+use rankwatch_core::types::ranks::RankSet;
 
-const SPOT: Spot = Spot { lane: Lane { group: 7, route: Route::All }, seq: 1 };
+const POSITION: CallPosition =
+    CallPosition { channel: Channel { group: 7, route: Route::All }, seq: 1 };
 
 fn call() -> Call {
     let signature = Signature::bare(Op::AllReduce);
     Call {
-        ticket: 1,
-        spot: SPOT,
+        call_id: 1,
+        position: POSITION,
         signature,
         digest: 3,
         splits: Default::default(),
@@ -27,8 +30,8 @@ fn call() -> Call {
 }
 
 /// Rank 0 of two, in a call, when it hears that rank 1 has failed.
-fn alarmed(finished: &[Spot]) -> Node {
-    let mut node = Node::new(Peer::default(), 2, Terms::default());
+fn alarmed(finished: &[CallPosition]) -> Node {
+    let mut node = Node::new(Peer::default(), 2, JobConfig::default());
     node.handle(Event::Joined { rank: 0, world_size: 2 });
     let group = Group { id: 7, name: String::new(), members: RankSet::all(2), on_gpu: false };
     node.handle(Event::Worker(FromWorker::Group(group)));
@@ -52,7 +55,7 @@ fn a_call_that_the_culprit_never_finished_is_cancelled_at_once() {
 
 #[test]
 fn a_call_that_the_culprit_finished_may_finish_here() {
-    let mut node = alarmed(&[SPOT]);
+    let mut node = alarmed(&[POSITION]);
     assert!(!tells_at(&mut node, 5));
     node.journal.record(Duration::from_millis(6), call(), Progress::Done.into());
     assert!(tells_at(&mut node, 6));
@@ -60,7 +63,7 @@ fn a_call_that_the_culprit_finished_may_finish_here() {
 
 #[test]
 fn but_is_not_waited_for_long() {
-    let mut node = alarmed(&[SPOT]);
+    let mut node = alarmed(&[POSITION]);
     assert!(!tells_at(&mut node, 39));
     assert!(tells_at(&mut node, 40));
 }

@@ -11,7 +11,7 @@ use nix::sys::signal::SigSet;
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
-use rankwatch_core::cause::Exit;
+use rankwatch_core::types::cause::Exit;
 
 use crate::{procfs, signals};
 

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use blake2::{Blake2s256, Digest};
-use rankwatch_core::incident;
-use rankwatch_core::terms::Terms;
+use rankwatch_core::types::config::JobConfig;
+use rankwatch_core::types::incident;
 
 /// An incident file that is older than this cannot be from a rank that started with this one.
 const EARLIER_RUN: Duration = Duration::from_secs(5);
@@ -38,24 +38,24 @@ pub fn short_hash(text: &str) -> String {
 }
 
 /// Fills in what the launcher's variables say.
-pub fn complete(terms: &mut Terms, launch: Option<String>, report_dir: &Path) {
+pub fn complete(config: &mut JobConfig, launch: Option<String>, report_dir: &Path) {
     // Each of torchrun's attempts has room for its warm restarts, so that the count only rises.
-    terms.attempt = number(RESTART_COUNT).unwrap_or(0).saturating_mul(terms.restarts + 1);
-    terms.job = name(launch.or_else(torchruns_launch), report_dir, terms.attempt);
+    config.attempt = number(RESTART_COUNT).unwrap_or(0).saturating_mul(config.restarts + 1);
+    config.job = name(launch.or_else(torchruns_launch), report_dir, config.attempt);
     if under_torchrun() {
         let given = number("TORCH_ELASTIC_SHUTDOWN_TIMEOUT");
-        terms.notice = Some(Duration::from_secs(given.unwrap_or(TORCHRUN_NOTICE).into()));
+        config.notice = Some(Duration::from_secs(given.unwrap_or(TORCHRUN_NOTICE).into()));
         // The default says nothing of the scheduler or the container that torchrun runs in.
-        terms.notice_is_certain = given.is_some();
+        config.notice_is_certain = given.is_some();
     }
 }
 
 /// What tells a worker about warm restarts.
-pub fn variables(terms: &Terms) -> impl Iterator<Item = (&'static str, String)> {
+pub fn variables(config: &JobConfig) -> impl Iterator<Item = (&'static str, String)> {
     let launches = u64::from(number(MAX_RESTARTS).unwrap_or(0)) + 1;
-    let most = launches * (u64::from(terms.restarts) + 1) - 1;
-    let variables = [(RESTART_COUNT, terms.attempt.to_string()), (MAX_RESTARTS, most.to_string())];
-    (terms.restarts > 0).then_some(variables).into_iter().flatten()
+    let most = launches * (u64::from(config.restarts) + 1) - 1;
+    let variables = [(RESTART_COUNT, config.attempt.to_string()), (MAX_RESTARTS, most.to_string())];
+    (config.restarts > 0).then_some(variables).into_iter().flatten()
 }
 
 /// Where torchrun looks for the reason why this rank failed.

@@ -16,8 +16,8 @@ use mio::{Events, Interest, Poll, Token};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::{Pid, geteuid, getpgid, getpgrp};
 use rankwatch_core::Time;
-use rankwatch_core::cause::Exit;
 use rankwatch_core::node::Stage;
+use rankwatch_core::types::cause::Exit;
 
 use crate::clock::Clock;
 use crate::signals::{self, Recipient, Signals};

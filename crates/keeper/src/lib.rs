@@ -1,9 +1,9 @@
 //! The keeper: the process that the launcher sees. It starts the worker, outlives it, and does
 //! the I/O for a [`rankwatch_core::node::Node`].
 
-mod activity;
 mod children;
 mod clock;
+mod fork_server;
 mod job;
 mod keeper;
 mod launch_line;
@@ -19,8 +19,8 @@ mod reporter;
 mod saver;
 mod signals;
 mod stacks;
-mod standby;
 mod status_socket;
+mod usage;
 mod witness;
 mod worker;
 
@@ -31,7 +31,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Command;
 
-use rankwatch_core::terms::Terms;
+use rankwatch_core::types::config::JobConfig;
 
 pub use reporter::{check_folder, say};
 pub use status_socket::{Greeting, StatusSocket};
@@ -39,13 +39,13 @@ pub use status_socket::{Greeting, StatusSocket};
 pub enum Charge {
     /// The worker's command line, and what to add to its environment.
     Start(Command),
-    /// A worker that is already running, and a Python that can serve as its standby.
+    /// A worker that is already running, and a Python that can serve as its fork server.
     Adopt { pid: i32, socket: UnixStream, python: Command },
 }
 
 pub struct Settings {
     /// What the launcher's variables say is filled in.
-    pub terms: Terms,
+    pub config: JobConfig,
     /// A text that the ranks of this job share, and no other job has.
     pub launch: Option<String>,
     /// An absolute path.

@@ -1,11 +1,11 @@
-//! Tells a frozen standby or saver from a slow one.
+//! Tells a frozen fork server or saver from a slow one.
 
 use std::fs;
 use std::time::Duration;
 
 use nix::unistd::Pid;
 use rankwatch_core::Time;
-use rankwatch_core::duration::{Limit, spent};
+use rankwatch_core::types::duration::{Limit, spent};
 
 const SAMPLE_EVERY: Duration = Duration::from_millis(250);
 /// A process that is stopped is not busy with anything, so it is given up sooner.
@@ -67,7 +67,7 @@ impl Liveness {
             (self.latest, self.sampled_at) = (sample, now);
         }
         let silent = now.saturating_sub(*self.alive_at.get_or_insert(now));
-        // An idle standby wakes only once a second.
+        // An idle fork server wakes only once a second.
         silent >= STOPPED && (self.latest.is_stopped() || spent(unresponsive, silent))
     }
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use rankwatch_core::commit::Slot;
+use rankwatch_core::types::commit::Slot;
 
 pub fn file(name: &str) -> io::Result<File> {
     let file = File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC)?);
@@ -15,7 +15,7 @@ pub fn file(name: &str) -> io::Result<File> {
 }
 
 pub struct Memory {
-    /// Workers note their slow imports here, for the standby to follow.
+    /// Workers note their slow imports here, for the fork server to follow.
     pub imports: File,
     /// One holds the last good commit, one is being written, and a saver may be reading a third.
     pub slots: Vec<File>,

@@ -11,8 +11,8 @@ use std::process::{Command, Stdio};
 
 use nix::sys::signal::SigSet;
 use nix::unistd::{ForkResult, Pid, fork};
-use rankwatch_core::cause::Exit;
-use rankwatch_core::text::first_line;
+use rankwatch_core::types::cause::Exit;
+use rankwatch_core::types::text::first_line;
 
 use crate::memory;
 

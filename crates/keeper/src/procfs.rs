@@ -7,8 +7,8 @@ use std::process::ExitStatus;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use rankwatch_core::cause::Exit;
-use rankwatch_core::text::secrets::mask;
+use rankwatch_core::types::cause::Exit;
+use rankwatch_core::types::text::secrets::mask;
 
 /// The fields of `stat` from the third on. The second is a name, which may hold anything.
 fn stat(pid: Pid) -> Option<Vec<String>> {
@@ -52,7 +52,7 @@ pub fn has_ended(pid: Pid) -> bool {
     stat(pid).is_none_or(|fields| fields.first().is_some_and(|state| state == "Z"))
 }
 
-/// As the standby does, and whatever it has just forked.
+/// As the fork server does, and whatever it has just forked.
 pub fn blocks_sigterm(pid: Pid) -> bool {
     const BLOCKED: usize = 32 - 3;
     let blocked = stat(pid).and_then(|fields| fields.get(BLOCKED)?.parse::<u64>().ok());

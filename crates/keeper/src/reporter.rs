@@ -15,10 +15,10 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rankwatch_core::incident::Incident;
-use rankwatch_core::ranks::Rank;
-use rankwatch_core::text::printable;
-use rankwatch_core::text::secrets::mask;
+use rankwatch_core::types::incident::Incident;
+use rankwatch_core::types::ranks::Rank;
+use rankwatch_core::types::text::printable;
+use rankwatch_core::types::text::secrets::mask;
 
 use crate::pager::Pager;
 use background::Background;

@@ -7,10 +7,10 @@ use std::os::fd::AsRawFd;
 use mio::net::UnixStream;
 use nix::unistd::Pid;
 use rankwatch_core::Time;
-use rankwatch_core::cause::Exit;
-use rankwatch_core::duration::Limit;
-use rankwatch_core::mesh_message::SaveError;
-use rankwatch_core::text::clip;
+use rankwatch_core::protocol::peer_message::SaveError;
+use rankwatch_core::types::cause::Exit;
+use rankwatch_core::types::duration::Limit;
+use rankwatch_core::types::text::clip;
 
 use crate::liveness::Liveness;
 use crate::{children, outbox, signals};
@@ -22,7 +22,7 @@ const CANCEL: &[u8] = b"c";
 
 pub struct Saver {
     pub number: u32,
-    /// `None` until the standby has forked it, and once it is reaped.
+    /// `None` until the fork server has forked it, and once it is reaped.
     pub pid: Option<Pid>,
     socket: UnixStream,
     slot: File,

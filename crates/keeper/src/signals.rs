@@ -9,7 +9,7 @@ use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 use rankwatch_core::Time;
-use rankwatch_core::cause::{Exit, is_stop_signal};
+use rankwatch_core::types::cause::{Exit, is_stop_signal};
 
 use crate::witness::Witness;
 use crate::worker::Worker;

@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::geteuid;
-use rankwatch_core::ranks::Rank;
-use rankwatch_core::stack::Stack;
-use rankwatch_core::status::Status;
-use rankwatch_core::text::secrets::mask_fields;
+use rankwatch_core::protocol::status::Status;
+use rankwatch_core::types::ranks::Rank;
+use rankwatch_core::types::stack::Stack;
+use rankwatch_core::types::text::secrets::mask_fields;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 

@@ -12,13 +12,13 @@ use mio::net::UnixStream;
 use mio::{Interest, Registry, Token};
 use nix::unistd::Pid;
 use rankwatch_core::Time;
-use rankwatch_core::cause::Exit;
-use rankwatch_core::journal::Journal;
+use rankwatch_core::detect::journal::Journal;
 use rankwatch_core::node::Event;
-use rankwatch_core::ranks::Rank;
-use rankwatch_core::text::secrets;
-use rankwatch_core::wire::{self, Decoder};
-use rankwatch_core::worker_message::{FromWorker, ToWorker};
+use rankwatch_core::protocol::wire::{self, Decoder};
+use rankwatch_core::protocol::worker_message::{FromWorker, ToWorker};
+use rankwatch_core::types::cause::Exit;
+use rankwatch_core::types::ranks::Rank;
+use rankwatch_core::types::text::secrets;
 use rankwatch_ring::{Change, Reader, Ring};
 
 use crate::memory::{self, Memory};
@@ -32,7 +32,7 @@ const LATE: Duration = Duration::from_millis(300);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Life {
-    /// The standby has yet to fork it.
+    /// The fork server has yet to fork it.
     Unborn,
     Alive,
     /// Its life lock is free.
@@ -206,7 +206,7 @@ impl Worker {
         journal.gpu_wait = self.ring.gpu_wait();
         self.reader.poll(&self.ring, |change| match change {
             Change::Seen(call, status) => journal.record(now, call, status),
-            Change::Overwritten(ticket) => journal.forget(ticket),
+            Change::Overwritten(call_id) => journal.forget(call_id),
         });
     }
 

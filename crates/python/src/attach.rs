@@ -1,16 +1,16 @@
-//! Puts the taps into torch.
+//! Puts the hooks into torch.
 
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use rankwatch_tap::nccl;
+use rankwatch_worker::nccl;
 
 use crate::translate;
 
 /// Returns whether Gloo and NCCL can be watched, and the NCCL functions that are not known.
 #[pyfunction]
 fn attach(folder: PathBuf, known_version: bool) -> (bool, bool, Vec<String>) {
-    let attached = rankwatch_tap::attach(&folder, known_version);
+    let attached = rankwatch_worker::attach(&folder, known_version);
     translate::attach();
     (attached.gloo, attached.nccl, attached.unknown_nccl)
 }

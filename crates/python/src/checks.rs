@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use rankwatch_core::formations::{Formation, GroupName};
-use rankwatch_core::ranks::Rank;
-use rankwatch_core::worker_message::FromWorker;
-use rankwatch_tap::{checks, keeper};
+use rankwatch_core::protocol::worker_message::FromWorker;
+use rankwatch_core::types::formations::{Formation, GroupName};
+use rankwatch_core::types::ranks::Rank;
+use rankwatch_worker::{checks, keeper};
 
 use crate::faults::{PyRaised, PyStack, raised, stack};
 
@@ -30,9 +30,9 @@ fn await_check(py: Python<'_>, seconds: f64) -> bool {
 
 #[pyfunction]
 fn damage(py: Python<'_>) -> Option<Damage> {
-    let damage = py.detach(rankwatch_tap::damage::assess)?;
+    let damage = py.detach(rankwatch_worker::damage::assess)?;
     let storages = damage.storages.into_iter().map(|storage| (storage.start, storage.end));
-    Some((damage.ticket, storages.collect(), damage.on_gpu))
+    Some((damage.call_id, storages.collect(), damage.on_gpu))
 }
 
 #[pyfunction]

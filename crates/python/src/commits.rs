@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use rankwatch_core::cause::Cause;
-use rankwatch_core::commit::{Resolution, Slot};
-use rankwatch_core::worker_message::FromWorker;
-use rankwatch_tap::commits::{self, Standing};
-use rankwatch_tap::{fault, keeper, threads};
+use rankwatch_core::protocol::worker_message::FromWorker;
+use rankwatch_core::types::cause::Cause;
+use rankwatch_core::types::commit::{Resolution, Slot};
+use rankwatch_worker::commits::{self, Standing};
+use rankwatch_worker::{fault, keeper, threads};
 
 #[pyfunction]
 fn tell_state_made() {
-    rankwatch_tap::order::note_state();
+    rankwatch_worker::order::note_state();
     keeper::tell(&FromWorker::StateMade);
 }
 

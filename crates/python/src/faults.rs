@@ -8,13 +8,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
-use rankwatch_core::cause::{Cause, Raised};
-use rankwatch_core::ranks::Rank;
-use rankwatch_core::stack::{Frame, Stack};
-use rankwatch_core::text::clip;
-use rankwatch_tap::{Errand, Interpreter, cuda, fault, keeper};
+use rankwatch_core::types::cause::{Cause, Raised};
+use rankwatch_core::types::ranks::Rank;
+use rankwatch_core::types::stack::{Frame, Stack};
+use rankwatch_core::types::text::clip;
+use rankwatch_worker::{GilTask, Interpreter, cuda, fault, keeper};
 
-use crate::courier::Courier;
+use crate::gil_thread::GilThread;
 
 /// The most characters of an exception's text that travel to every rank.
 const LONGEST_TEXT: usize = 8000;
@@ -37,7 +37,7 @@ pub fn raised((class, text, frames): PyRaised) -> Raised {
 /// The latest fault's number, kind, culprits, message and report.
 #[pyfunction]
 fn notice() -> Option<(u32, String, Vec<Rank>, String, PathBuf)> {
-    let folder = Path::new(OsStr::from_bytes(&keeper::get()?.commission.report_dir));
+    let folder = Path::new(OsStr::from_bytes(&keeper::get()?.worker_config.report_dir));
     let it = fault::notice()?;
     Some((it.number, it.kind, it.culprits.iter().collect(), it.headline, folder.join(it.report)))
 }
@@ -92,13 +92,13 @@ pub fn take_back(_: Python<'_>, thread: u64) {
         // SAFETY: the GIL is held, and null stands for no exception.
         unsafe { ffi::PyThreadState_SetAsyncExc(thread as _, std::ptr::null_mut()) };
         // That raises a flag in the interpreter, which each round of delivery lowers.
-        Courier.post(Errand::Deliver);
+        GilThread.post(GilTask::Deliver);
     }
 }
 
 #[pyfunction]
-fn take_unsighted() -> bool {
-    fault::take_unsighted()
+fn take_unsampled() -> bool {
+    fault::take_unsampled()
 }
 
 /// With `look`, the contexts are checked now, and else as they were last seen.
@@ -127,4 +127,4 @@ fn reform() {
     fault::reform();
 }
 
-export!(functions: [notice, fault_is_open, awaits_restart, fault_is_abandoned, is_tainted, owed, serve, owe_again, raise_in, take_unsighted, context_is_dead, fail, declare, await_echo, reform], classes: []);
+export!(functions: [notice, fault_is_open, awaits_restart, fault_is_abandoned, is_tainted, owed, serve, owe_again, raise_in, take_unsampled, context_is_dead, fail, declare, await_echo, reform], classes: []);

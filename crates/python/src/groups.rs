@@ -3,21 +3,26 @@
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use rankwatch_core::call::{Op, Route, Signature};
-use rankwatch_core::ranks::Rank;
-use rankwatch_core::worker_message::FromWorker;
-use rankwatch_tap::{calls, groups, keeper, unwatched};
+use rankwatch_core::protocol::worker_message::FromWorker;
+use rankwatch_core::types::call::{Op, Route, Signature};
+use rankwatch_core::types::ranks::Rank;
+use rankwatch_worker::{calls, groups, keeper, unwatched};
 
 use crate::faults::{PyRaised, raised};
 
 #[pyfunction]
-fn join(py: Python<'_>, rank: Rank, world_size: u32, store_host: Option<String>) -> keeper::Card {
+fn join(
+    py: Python<'_>,
+    rank: Rank,
+    world_size: u32,
+    store_host: Option<String>,
+) -> keeper::Endpoint {
     py.detach(|| keeper::join(rank, world_size, store_host)).unwrap_or_default()
 }
 
 #[pyfunction]
-fn pass_cards(cards: Vec<Vec<u8>>) {
-    keeper::tell(&FromWorker::Cards(cards));
+fn pass_endpoints(endpoints: Vec<Vec<u8>>) {
+    keeper::tell(&FromWorker::Endpoints(endpoints));
 }
 
 #[pyfunction]
@@ -91,4 +96,4 @@ impl Group {
     }
 }
 
-export!(functions: [join, pass_cards, era, has_open_gpu_calls], classes: [Group]);
+export!(functions: [join, pass_endpoints, era, has_open_gpu_calls], classes: [Group]);

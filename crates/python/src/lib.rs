@@ -1,4 +1,4 @@
-//! `rankwatch._native`: the one layer that knows both Python and the taps.
+//! `rankwatch._native`: the one layer that knows both Python and the hooks.
 
 /// Lists what a file adds to the module.
 macro_rules! export {
@@ -15,9 +15,9 @@ mod attach;
 mod checks;
 mod command;
 mod commits;
-mod conveyor;
-mod courier;
+mod copy_thread;
 mod faults;
+mod gil_thread;
 mod groups;
 mod saves;
 mod secrets;
@@ -26,7 +26,7 @@ mod translate;
 mod worker;
 
 use pyo3::prelude::*;
-use rankwatch_core::{cause, worker_message};
+use rankwatch_core::{protocol::worker_message, types::cause};
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -34,7 +34,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     checks::export(module)?;
     command::export(module)?;
     commits::export(module)?;
-    conveyor::export(module)?;
+    copy_thread::export(module)?;
     faults::export(module)?;
     groups::export(module)?;
     saves::export(module)?;
@@ -42,7 +42,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     sites::export(module)?;
     worker::export(module)?;
     module.add("SOCKET", worker_message::SOCKET)?;
-    module.add("STANDBY", worker_message::STANDBY)?;
+    module.add("FORK_SERVER", worker_message::FORK_SERVER)?;
     module.add("PREEMPTED", cause::PREEMPTED)?;
     module.add("DUMP_SIGNAL", worker_message::DUMP_SIGNAL)?;
     module.add("INTERRUPT_SIGNAL", worker_message::INTERRUPT_SIGNAL)

@@ -3,9 +3,9 @@
 use std::ffi::OsString;
 
 use pyo3::prelude::*;
-use rankwatch_core::text::secrets;
-use rankwatch_core::worker_message::FromWorker;
-use rankwatch_tap::keeper;
+use rankwatch_core::protocol::worker_message::FromWorker;
+use rankwatch_core::types::text::secrets;
+use rankwatch_worker::keeper;
 
 #[pyfunction]
 fn mask(text: &str) -> String {

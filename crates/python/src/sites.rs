@@ -9,13 +9,13 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
-use rankwatch_core::call::SiteId;
-use rankwatch_core::stack::{Frame, is_library};
-use rankwatch_core::worker_message::FromWorker;
-use rankwatch_tap::{calls, keeper, threads};
+use rankwatch_core::protocol::worker_message::FromWorker;
+use rankwatch_core::types::call::SiteId;
+use rankwatch_core::types::stack::{Frame, is_library};
+use rankwatch_worker::{calls, keeper, threads};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHasher};
 
-use crate::courier;
+use crate::gil_thread;
 
 /// How far up the stack the user's own code is looked for.
 const DEEPEST: usize = 32;
@@ -107,8 +107,8 @@ fn note_handled(py: Python<'_>) -> PyResult<()> {
         handled
     };
     if HANDLED.swap(handled, Relaxed) != handled
-        && let Some(errands) = courier::errands(py)
-        && let Err(error) = errands.call_method0("tell_in_flight")
+        && let Some(gil_tasks) = gil_thread::gil_tasks(py)
+        && let Err(error) = gil_tasks.call_method0("tell_in_flight")
     {
         // A signal handler may have raised it, and the call must not go on as if it had not.
         return Err(error);
@@ -125,7 +125,7 @@ struct FrameFunctions {
 }
 
 static FRAME_FUNCTIONS: LazyLock<Option<FrameFunctions>> = LazyLock::new(|| {
-    let [caller, offset] = [c"PyFrame_GetBack", c"PyFrame_GetLasti"].map(rankwatch_tap::symbol);
+    let [caller, offset] = [c"PyFrame_GetBack", c"PyFrame_GetLasti"].map(rankwatch_worker::symbol);
     // SAFETY: these are their signatures in every Python that has them.
     Some(unsafe { std::mem::transmute::<[usize; 2], FrameFunctions>([caller?, offset?]) })
 });

@@ -8,17 +8,17 @@ use std::ffi::{CStr, c_char};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
-use rankwatch_tap::errors::{self, Outcome};
-use rankwatch_tap::{fault, hook, keeper, threads};
+use rankwatch_worker::errors::{self, Outcome};
+use rankwatch_worker::{fault, hook, keeper, threads};
 
-use crate::{courier, faults};
+use crate::{faults, gil_thread};
 
 thread_local! {
     static TRANSLATING: Cell<bool> = const { Cell::new(false) };
 }
 
 pub fn attach() {
-    rankwatch_tap::rebind_in_cpp_modules(&[
+    rankwatch_worker::rebind_in_cpp_modules(&[
         hook!("PyErr_SetString", |real, class: *mut PyObject, text: *const c_char| -> () {
             if !replace(class, |_| {
                 // SAFETY: the caller passes a C string.
@@ -76,12 +76,12 @@ fn replacement(py: Python<'_>, text: &str) -> Option<PyErr> {
     faults::take_back(py, threads::issuer());
     if outcome == Outcome::OwnError {
         // The report shows the line at which the error surfaced.
-        let _ = courier::errands(py)?.call_method0("look");
+        let _ = gil_thread::gil_tasks(py)?.call_method0("look");
         return None;
     }
     // Ctrl-C came first, if it is pending.
-    let fault = py
-        .check_signals()
-        .and_then(|()| courier::errands(py).map(|it| it.call_method0("new_fault")).transpose());
+    let fault = py.check_signals().and_then(|()| {
+        gil_thread::gil_tasks(py).map(|it| it.call_method0("new_fault")).transpose()
+    });
     fault.map_or_else(Some, |fault| fault.map(PyErr::from_value))
 }

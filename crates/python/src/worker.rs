@@ -10,17 +10,17 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use rankwatch_core::duration;
-use rankwatch_core::stack::Sighting;
-use rankwatch_core::worker_message::FromWorker;
-use rankwatch_tap::{cuda, fault, keeper, threads, watchdog};
+use rankwatch_core::protocol::worker_message::FromWorker;
+use rankwatch_core::types::duration;
+use rankwatch_core::types::stack::StackSample;
+use rankwatch_worker::{cuda, fault, keeper, threads, watchdog};
 
-use crate::courier::{self, Courier};
 use crate::faults::{PyStack, stack};
+use crate::gil_thread::{self, GilThread};
 
-/// What Python needs of [`rankwatch_core::worker_message::Commission`].
+/// What Python needs of [`rankwatch_core::protocol::worker_message::WorkerConfig`].
 #[pyclass(frozen, get_all, module = "rankwatch._native")]
-pub struct Commission {
+pub struct WorkerConfig {
     followed: bool,
     epoch: Option<String>,
     state_dir: Option<PathBuf>,
@@ -36,13 +36,13 @@ fn connect(
     socket: RawFd,
     ring: RawFd,
     signalled: bool,
-    errands: Py<PyAny>,
-) -> PyResult<Commission> {
+    gil_tasks: Py<PyAny>,
+) -> PyResult<WorkerConfig> {
     // SAFETY: the keeper has passed these to this process for this one purpose.
     let (socket, ring) = unsafe { (UnixStream::from_raw_fd(socket), File::from_raw_fd(ring)) };
-    courier::start(errands)?;
-    let it = watchdog::start(socket, &ring, signalled, &Courier)?.commission.clone();
-    Ok(Commission {
+    gil_thread::start(gil_tasks)?;
+    let it = watchdog::start(socket, &ring, signalled, &GilThread)?.worker_config.clone();
+    Ok(WorkerConfig {
         followed: it.followed,
         epoch: it.epoch,
         state_dir: it.state_dir.map(|bytes| OsString::from_vec(bytes).into()),
@@ -99,7 +99,7 @@ fn set_debugging(debugging: bool) {
 }
 
 #[pyfunction]
-fn send_sighting(
+fn send_stack_sample(
     py: Python<'_>,
     frames: PyStack,
     handling: Option<String>,
@@ -110,7 +110,7 @@ fn send_sighting(
 ) {
     // After a fault the stack is what is wanted, and at once.
     let gpu_is_busy = !fault::is_open() && py.detach(cuda::is_busy);
-    let sighting = Sighting {
+    let stack_sample = StackSample {
         stack: stack(frames),
         handling,
         alone,
@@ -120,12 +120,12 @@ fn send_sighting(
         prefetches,
         children: Vec::new(),
     };
-    keeper::tell(&FromWorker::Sighted(sighting));
+    keeper::tell(&FromWorker::Sampled(stack_sample));
 }
 
 #[pyfunction]
 fn waits_in_a_store(thread: u64) -> bool {
-    rankwatch_tap::waits_in_a_store(thread)
+    rankwatch_worker::waits_in_a_store(thread)
 }
 
 #[pyfunction]
@@ -160,15 +160,15 @@ fn tell_misfit(why: String) {
 #[pyfunction]
 fn wind_down(py: Python<'_>) {
     py.detach(|| {
-        courier::close();
-        rankwatch_tap::wind_down();
+        gil_thread::close();
+        rankwatch_worker::wind_down();
     });
 }
 
 /// Lets Gloo's threads drop the tensors of the last calls, for which they need the GIL.
 #[pyfunction]
 fn await_gloo(py: Python<'_>) {
-    py.detach(rankwatch_tap::await_gloo);
+    py.detach(rankwatch_worker::await_gloo);
 }
 
-export!(functions: [connect, is_watched, policy, is_blind, issuer, has_issued, enter_phase, leave_phase, set_debugging, send_sighting, waits_in_a_store, tell_unfixable, want_callbacks, tell_callbacks_done, tell_exiting, tell_misfit, wind_down, await_gloo], classes: [Commission]);
+export!(functions: [connect, is_watched, policy, is_blind, issuer, has_issued, enter_phase, leave_phase, set_debugging, send_stack_sample, waits_in_a_store, tell_unfixable, want_callbacks, tell_callbacks_done, tell_exiting, tell_misfit, wind_down, await_gloo], classes: [WorkerConfig]);

@@ -1,6 +1,6 @@
 //! The picture of ranks against their last calls, lined up on the point of divergence.
 
-use rankwatch_core::incident::{Incident, ShownCall};
+use rankwatch_core::types::incident::{Incident, ShownCall};
 use serde::Serialize;
 
 use crate::strip::{Strip, strip};

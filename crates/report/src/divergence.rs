@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use rankwatch_core::ranks::RankSet;
+use rankwatch_core::types::ranks::RankSet;
 
 use crate::track::Track;
 
@@ -70,7 +70,7 @@ fn standstill(tracks: &[Track], reference: &Track, culprit: Option<&Track>) -> O
 
 #[cfg(test)]
 mod tests {
-    use rankwatch_core::incident::Incident;
+    use rankwatch_core::types::incident::Incident;
 
     use super::*;
     use crate::testing::{call, many_groups, minimal};

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use rankwatch_core::incident::Unreadable;
+use rankwatch_core::types::incident::Unreadable;
 
 use crate::load::LARGEST;
 use crate::words::{path as shown, safe};

@@ -1,6 +1,6 @@
 //! Arranges a stack so that the user's own frame leads and library frames fold away.
 
-use rankwatch_core::stack::{Frame, Stack, is_library, leading};
+use rankwatch_core::types::stack::{Frame, Stack, is_library, leading};
 
 use crate::words::{count, some_of};
 

@@ -6,7 +6,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use rankwatch_core::incident::Incident;
+use rankwatch_core::types::incident::Incident;
 
 use crate::error::Error;
 use crate::words::count;

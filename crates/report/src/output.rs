@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::{env, fs};
 
-use rankwatch_core::incident::Unreadable;
+use rankwatch_core::types::incident::Unreadable;
 
 use crate::error::Error;
 use crate::load;

@@ -3,8 +3,8 @@
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, UndefinedBehavior};
-use rankwatch_core::incident::Incident;
-use rankwatch_core::stack::{Frame, leading};
+use rankwatch_core::types::incident::Incident;
+use rankwatch_core::types::stack::{Frame, leading};
 use serde::Serialize;
 
 use crate::chart::{Chart, chart};

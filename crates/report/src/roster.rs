@@ -3,9 +3,9 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use rankwatch_core::incident::{Cohort, Incident};
-use rankwatch_core::ranks::RankSet;
-use rankwatch_core::stack::leading;
+use rankwatch_core::types::incident::{Cohort, Incident};
+use rankwatch_core::types::ranks::RankSet;
+use rankwatch_core::types::stack::leading;
 
 use crate::pattern::{blend, shape};
 use crate::words::count;

@@ -1,7 +1,7 @@
 //! Lays an incident out in one screen of a terminal.
 
-use rankwatch_core::incident::Incident;
-use rankwatch_core::stack::Frame;
+use rankwatch_core::types::incident::Incident;
+use rankwatch_core::types::stack::Frame;
 
 use crate::frames::{self, Step};
 use crate::roster::{self, Entry};

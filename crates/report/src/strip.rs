@@ -1,6 +1,6 @@
 //! Draws where in the job a set of ranks lies, in the same few bytes at any size.
 
-use rankwatch_core::ranks::RankSet;
+use rankwatch_core::types::ranks::RankSet;
 use serde::Serialize;
 
 /// Few enough that a single rank stays visible.

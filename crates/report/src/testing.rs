@@ -1,8 +1,8 @@
 //! Incidents for the tests.
 
-use rankwatch_core::incident::{Cohort, Incident, ShownCall};
-use rankwatch_core::ranks::RankSet;
-use rankwatch_core::stack::Frame;
+use rankwatch_core::types::incident::{Cohort, Incident, ShownCall};
+use rankwatch_core::types::ranks::RankSet;
+use rankwatch_core::types::stack::Frame;
 
 pub const SAMPLE: &str = include_str!("../../../tests/samples/incident-format-1.json");
 

@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use rankwatch_core::incident::{Cohort, Incident, ShownCall};
-use rankwatch_core::ranks::RankSet;
+use rankwatch_core::types::incident::{Cohort, Incident, ShownCall};
+use rankwatch_core::types::ranks::RankSet;
 
 use crate::pattern::{blend, shape};
 

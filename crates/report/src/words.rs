@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use rankwatch_core::cause::Origin;
-use rankwatch_core::incident::Incident;
-use rankwatch_core::ranks::RankSet;
-use rankwatch_core::text::{clip, printable};
+use rankwatch_core::types::cause::Origin;
+use rankwatch_core::types::incident::Incident;
+use rankwatch_core::types::ranks::RankSet;
+use rankwatch_core::types::text::{clip, printable};
 
 /// Job text on one line, of bounded length, with nothing in it that steers a display.
 pub fn safe(text: &str, most: usize) -> String {

@@ -12,7 +12,7 @@ mod waits;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use rankwatch_core::call::{Call, GpuWait, Progress};
+use rankwatch_core::types::call::{Call, GpuWait, Progress};
 
 pub use memory::Ring;
 pub use reader::{Change, Reader};
@@ -25,7 +25,7 @@ const PROBES: u64 = 64;
 
 #[repr(C)]
 pub struct Shared {
-    /// The latest ticket whose slot is written.
+    /// The latest call id whose slot is written.
     head: AtomicU64,
     heartbeat: AtomicU64,
     gpu_waits: waits::Waits,
@@ -35,22 +35,22 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn slot(&self, ticket: u64) -> &Slot {
-        &self.slots[ticket as usize % SLOTS]
+    pub fn slot(&self, call_id: u64) -> &Slot {
+        &self.slots[call_id as usize % SLOTS]
     }
 
     pub fn slots(&self) -> &[Slot] {
         &self.slots
     }
 
-    /// Records a call as `Calling`, and returns its ticket. Callers take turns.
+    /// Records a call as `Calling`, and returns its call id. Callers take turns.
     pub fn publish(&self, call: Call) -> u64 {
         let next = self.head.load(Relaxed) + 1;
-        let free = (next..next + PROBES).find(|&ticket| !self.slot(ticket).is_open());
-        let ticket = free.unwrap_or(next);
-        self.slot(ticket).write(&Call { ticket, ..call }, Progress::Calling);
-        self.head.store(ticket, Release);
-        ticket
+        let free = (next..next + PROBES).find(|&call_id| !self.slot(call_id).is_open());
+        let call_id = free.unwrap_or(next);
+        self.slot(call_id).write(&Call { call_id, ..call }, Progress::Calling);
+        self.head.store(call_id, Release);
+        call_id
     }
 
     pub fn head(&self) -> u64 {

@@ -1,13 +1,13 @@
 //! The keeper's side of the ring.
 
-use rankwatch_core::call::{Call, Status};
+use rankwatch_core::types::call::{Call, Status};
 
 use crate::{SLOTS, Shared};
 
 #[derive(Debug, PartialEq)]
 pub enum Change {
     Seen(Call, Status),
-    /// The call with this ticket was open, and its slot has been reused.
+    /// The call with this call id was open, and its slot has been reused.
     Overwritten(u64),
 }
 
@@ -18,29 +18,30 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// Yields every call that was open last time or is new, in the order of tickets.
+    /// Yields every call that was open last time or is new, in the order of call ids.
     pub fn poll(&mut self, shared: &Shared, mut visit: impl FnMut(Change)) {
         let head = shared.head();
         let oldest = head.saturating_sub(SLOTS as u64).max(self.cursor);
-        let mut tickets = std::mem::take(&mut self.open);
-        let known = tickets.len();
+        let mut call_ids = std::mem::take(&mut self.open);
+        let known = call_ids.len();
         if oldest > self.cursor {
             // The ring has lapped this reader, but calls that are still open were stepped over.
-            let survivors = shared.slots().iter().map(|slot| slot.ticket());
-            tickets.extend(survivors.filter(|ticket| (self.cursor + 1..=oldest).contains(ticket)));
-            tickets[known..].sort_unstable();
+            let survivors = shared.slots().iter().map(|slot| slot.call_id());
+            call_ids
+                .extend(survivors.filter(|call_id| (self.cursor + 1..=oldest).contains(call_id)));
+            call_ids[known..].sort_unstable();
         }
-        for (index, ticket) in
-            tickets.into_iter().chain(oldest.saturating_add(1)..=head).enumerate()
+        for (index, call_id) in
+            call_ids.into_iter().chain(oldest.saturating_add(1)..=head).enumerate()
         {
-            match shared.slot(ticket).read(ticket) {
+            match shared.slot(call_id).read(call_id) {
                 Some((call, status)) => {
                     if status.progress.is_open() && !status.cancelled {
-                        self.open.push(ticket);
+                        self.open.push(call_id);
                     }
                     visit(Change::Seen(call, status));
                 }
-                None if index < known => visit(Change::Overwritten(ticket)),
+                None if index < known => visit(Change::Overwritten(call_id)),
                 None => {}
             }
         }
@@ -52,21 +53,21 @@ impl Reader {
 mod tests {
     use std::time::Duration;
 
-    use rankwatch_core::call::{Lane, Op, Progress, Route, Signature, Spot};
+    use rankwatch_core::types::call::{CallPosition, Channel, Op, Progress, Route, Signature};
 
     use super::*;
     use crate::Ring;
 
     fn call() -> Call {
-        let lane = Lane { group: 9, route: Route::Pair { from: 1, to: 2, tag: -3 } };
+        let channel = Channel { group: 9, route: Route::Pair { from: 1, to: 2, tag: -3 } };
         let signature = Signature { count: Some(7), dtype: Some(6), ..Signature::bare(Op::Recv) };
         let limit = Some(Duration::from_secs(600));
         Call {
-            ticket: 0,
-            spot: Spot { lane, seq: 4 },
+            call_id: 0,
+            position: CallPosition { channel, seq: 4 },
             signature,
             digest: 5,
-            splits: rankwatch_core::call::Splits([7, 8, 9]),
+            splits: rankwatch_core::types::call::Splits([7, 8, 9]),
             site: 6,
             limit,
         }
@@ -82,11 +83,11 @@ mod tests {
     fn a_call_is_followed_until_it_ends() {
         let (ring, file) = Ring::create().unwrap();
         let (worker, mut reader) = (Ring::open(&file).unwrap(), Reader::default());
-        let ticket = worker.publish(call());
-        let seen = |progress: Progress| [Change::Seen(Call { ticket, ..call() }, progress.into())];
+        let call_id = worker.publish(call());
+        let seen = |progress: Progress| [Change::Seen(Call { call_id, ..call() }, progress.into())];
         assert_eq!(changes(&mut reader, &ring), seen(Progress::Calling));
-        worker.slot(ticket).advance(ticket, Progress::Done);
-        worker.slot(ticket).advance(ticket, Progress::Queued);
+        worker.slot(call_id).advance(call_id, Progress::Done);
+        worker.slot(call_id).advance(call_id, Progress::Queued);
         assert_eq!(changes(&mut reader, &ring), seen(Progress::Done));
         assert_eq!(changes(&mut reader, &ring), []);
     }
@@ -96,20 +97,20 @@ mod tests {
         let (ring, _) = Ring::create().unwrap();
         let open = ring.publish(call());
         for _ in 0..3 * SLOTS {
-            let ticket = ring.publish(call());
-            ring.slot(ticket).advance(ticket, Progress::Done);
+            let call_id = ring.publish(call());
+            ring.slot(call_id).advance(call_id, Progress::Done);
         }
         let first = changes(&mut Reader::default(), &ring).remove(0);
-        assert_eq!(first, Change::Seen(Call { ticket: open, ..call() }, Progress::Calling.into()));
+        assert_eq!(first, Change::Seen(Call { call_id: open, ..call() }, Progress::Calling.into()));
     }
 
     #[test]
     fn a_cancelled_call_never_counts_as_done() {
         let (ring, _) = Ring::create().unwrap();
-        let ticket = ring.publish(call());
-        assert!(ring.slot(ticket).cancel());
-        ring.slot(ticket).advance(ticket, Progress::Done);
-        let (_, status) = ring.slot(ticket).read(ticket).unwrap();
+        let call_id = ring.publish(call());
+        assert!(ring.slot(call_id).cancel());
+        ring.slot(call_id).advance(call_id, Progress::Done);
+        let (_, status) = ring.slot(call_id).read(call_id).unwrap();
         assert_eq!((status.progress, status.cancelled), (Progress::Calling, true));
     }
 }

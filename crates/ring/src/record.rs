@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rankwatch_core::call::{Call, Lane, Op, Route, Signature, Splits, Spot};
+use rankwatch_core::types::call::{Call, CallPosition, Channel, Op, Route, Signature, Splits};
 
 pub const WORDS: usize = 10;
 
@@ -18,7 +18,7 @@ fn split(word: u64) -> (u32, u32) {
 pub fn pack(call: &Call) -> [u64; WORDS] {
     let Signature { op, dtype, count, root, reduction, commits } = call.signature;
     let Splits([hash, by_sender, by_receiver]) = call.splits;
-    let (route, from, to, tag) = match call.spot.lane.route {
+    let (route, from, to, tag) = match call.position.channel.route {
         Route::All => (0, 0, 0, 0),
         Route::Pair { from, to, tag } => (1, from, to, tag),
         Route::AnySource { to, tag } => (2, 0, to, tag),
@@ -26,8 +26,8 @@ pub fn pack(call: &Call) -> [u64; WORDS] {
     let small = [op as u8, route, dtype.unwrap_or(u8::MAX), reduction.unwrap_or(u8::MAX)];
     let limit = call.limit.and_then(|limit| u64::try_from(limit.as_millis()).ok());
     [
-        call.spot.lane.group,
-        call.spot.seq,
+        call.position.channel.group,
+        call.position.seq,
         call.digest,
         count.unwrap_or(u64::MAX),
         limit.unwrap_or(u64::MAX),
@@ -39,7 +39,7 @@ pub fn pack(call: &Call) -> [u64; WORDS] {
     ]
 }
 
-pub fn unpack(ticket: u64, words: [u64; WORDS]) -> Option<Call> {
+pub fn unpack(call_id: u64, words: [u64; WORDS]) -> Option<Call> {
     let [
         group,
         seq,
@@ -72,8 +72,8 @@ pub fn unpack(ticket: u64, words: [u64; WORDS]) -> Option<Call> {
     };
     let limit = (limit != u64::MAX).then(|| Duration::from_millis(limit));
     Some(Call {
-        ticket,
-        spot: Spot { lane: Lane { group, route }, seq },
+        call_id,
+        position: CallPosition { channel: Channel { group, route }, seq },
         signature,
         digest,
         splits: Splits([hash, by_sender, by_receiver]),

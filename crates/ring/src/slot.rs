@@ -1,15 +1,15 @@
-//! One call in the ring. Each change names the call's ticket, so a late one cannot hit the call
+//! One call in the ring. Each change names the call's call id, so a late one cannot hit the call
 //! that has taken the slot since.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
-use rankwatch_core::call::{Call, Progress, Status};
+use rankwatch_core::types::call::{Call, Progress, Status};
 
 use crate::record::{self, WORDS};
 
 const PROGRESS: u64 = 0b111;
-const TICKET_SHIFT: u32 = 8;
+const CALL_ID_SHIFT: u32 = 8;
 
 #[derive(Clone, Copy)]
 pub enum Flag {
@@ -21,10 +21,10 @@ pub enum Flag {
 
 #[repr(C)]
 pub struct Slot {
-    /// The ticket, the flags and the progress. Zero while the body is being written.
+    /// The call id, the flags and the progress. Zero while the body is being written.
     state: AtomicU64,
     stream: AtomicU64,
-    /// The GPU writes the low half of the ticket here when it starts the call.
+    /// The GPU writes the low half of the call id here when it starts the call.
     started: AtomicU32,
     /// And here when it has finished.
     finished: AtomicU32,
@@ -40,17 +40,17 @@ impl Slot {
         self.state.store(0, Relaxed);
         fence(Release);
         for mark in [&self.started, &self.finished] {
-            mark.store(!(call.ticket as u32), Relaxed);
+            mark.store(!(call.call_id as u32), Relaxed);
         }
         for (cell, word) in self.body.iter().zip(record::pack(call)) {
             cell.store(word, Relaxed);
         }
-        self.state.store(call.ticket << TICKET_SHIFT | progress as u64, SeqCst);
+        self.state.store(call.call_id << CALL_ID_SHIFT | progress as u64, SeqCst);
     }
 
     fn progress(&self, state: u64) -> Progress {
         let stated = Progress::ALL.get((state & PROGRESS) as usize).copied();
-        let mark = (state >> TICKET_SHIFT) as u32;
+        let mark = (state >> CALL_ID_SHIFT) as u32;
         match stated.filter(|_| state != 0).unwrap_or(Progress::Void) {
             // A cancelled kernel ends too, but that is not the call finishing.
             stated if has(state, Flag::Cancelled) || !stated.is_open() => stated,
@@ -61,8 +61,8 @@ impl Slot {
         }
     }
 
-    pub fn ticket(&self) -> u64 {
-        self.state.load(Acquire) >> TICKET_SHIFT
+    pub fn call_id(&self) -> u64 {
+        self.state.load(Acquire) >> CALL_ID_SHIFT
     }
 
     /// Whether the call in this slot may still end well.
@@ -72,8 +72,8 @@ impl Slot {
     }
 
     /// `None` if the slot holds another call.
-    pub fn read(&self, ticket: u64) -> Option<(Call, Status)> {
-        if self.ticket() != ticket {
+    pub fn read(&self, call_id: u64) -> Option<(Call, Status)> {
+        if self.call_id() != call_id {
             return None;
         }
         let words = std::array::from_fn(|index| self.body[index].load(Relaxed));
@@ -86,36 +86,36 @@ impl Slot {
             stream: has(state, Flag::OnStream).then(|| self.stream.load(Relaxed)),
         };
         fence(Acquire);
-        let call = record::unpack(ticket, words).filter(|_| self.ticket() == ticket)?;
+        let call = record::unpack(call_id, words).filter(|_| self.call_id() == call_id)?;
         Some((call, status))
     }
 
     /// Changes the state of a call that is open and not cancelled.
-    fn change(&self, ticket: u64, change: impl Fn(u64) -> u64) -> bool {
+    fn change(&self, call_id: u64, change: impl Fn(u64) -> u64) -> bool {
         let changed = self.state.fetch_update(SeqCst, SeqCst, |state| {
             let open = self.progress(state).is_open() && !has(state, Flag::Cancelled);
-            (open && state >> TICKET_SHIFT == ticket).then(|| change(state))
+            (open && state >> CALL_ID_SHIFT == call_id).then(|| change(state))
         });
         changed.is_ok()
     }
 
     /// Moves the call on, unless another thread has moved it further.
-    pub fn advance(&self, ticket: u64, progress: Progress) {
-        self.change(ticket, |state| state & !PROGRESS | (state & PROGRESS).max(progress as u64));
+    pub fn advance(&self, call_id: u64, progress: Progress) {
+        self.change(call_id, |state| state & !PROGRESS | (state & PROGRESS).max(progress as u64));
     }
 
-    pub fn set(&self, ticket: u64, flag: Flag, on: bool) {
-        self.change(ticket, |state| if on { state | flag as u64 } else { state & !(flag as u64) });
+    pub fn set(&self, call_id: u64, flag: Flag, on: bool) {
+        self.change(call_id, |state| if on { state | flag as u64 } else { state & !(flag as u64) });
     }
 
-    pub fn set_stream(&self, ticket: u64, stream: u64) {
+    pub fn set_stream(&self, call_id: u64, stream: u64) {
         self.stream.store(stream, Relaxed);
-        self.set(ticket, Flag::OnStream, true);
+        self.set(call_id, Flag::OnStream, true);
     }
 
     /// Freezes the call as it is now, and says whether it was open.
     pub fn cancel(&self) -> bool {
-        self.change(self.ticket(), |state| {
+        self.change(self.call_id(), |state| {
             state & !PROGRESS | self.progress(state) as u64 | Flag::Cancelled as u64
         })
     }

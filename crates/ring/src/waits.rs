@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use rankwatch_core::call::GpuWait;
+use rankwatch_core::types::call::GpuWait;
 
 /// How many threads can be on record as waiting at once.
 const ENTRIES: usize = 64;

@@ -3,13 +3,15 @@
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
-use rankwatch_core::call::{Call, Group, Lane, Op, Progress, Route, Signature, Spot};
-use rankwatch_core::cause::Exit;
-use rankwatch_core::links::Peer;
+use rankwatch_core::detect::links::Peer;
 use rankwatch_core::node::{Action, Event, Node};
-use rankwatch_core::ranks::RankSet;
-use rankwatch_core::terms::Terms;
-use rankwatch_core::worker_message::FromWorker;
+use rankwatch_core::protocol::worker_message::FromWorker;
+use rankwatch_core::types::call::{
+    Call, CallPosition, Channel, Group, Op, Progress, Route, Signature,
+};
+use rankwatch_core::types::cause::Exit;
+use rankwatch_core::types::config::JobConfig;
+use rankwatch_core::types::ranks::RankSet;
 use rankwatch_ring::{Change, Reader, Ring, Slot};
 
 const CALLS: u64 = 12;
@@ -18,7 +20,7 @@ const CALLS: u64 = 12;
 fn survives(seed: u64) -> bool {
     let mut random = fastrand::Rng::with_seed(seed);
     let ((ring, file), mut reader) = (Ring::create().unwrap(), Reader::default());
-    let mut node = Node::new(Peer::default(), 1, Terms::default());
+    let mut node = Node::new(Peer::default(), 1, JobConfig::default());
     node.handle(Event::Joined { rank: 0, world_size: 1 });
     let group = Group { id: 1, name: String::new(), members: RankSet::all(1), on_gpu: true };
     node.handle(Event::Worker(FromWorker::Group(group)));
@@ -30,19 +32,20 @@ fn survives(seed: u64) -> bool {
     let (mut reported, mut finished) = (false, false);
     for turn in 1..CALLS + 40 {
         if turn <= CALLS {
-            let spot = Spot { lane: Lane { group: 1, route: Route::All }, seq: turn };
+            let position =
+                CallPosition { channel: Channel { group: 1, route: Route::All }, seq: turn };
             let signature = Signature::bare(Op::AllReduce);
             let call = Call {
-                ticket: 0,
-                spot,
+                call_id: 0,
+                position,
                 signature,
                 digest: 3,
                 splits: Default::default(),
                 site: 0,
                 limit: None,
             };
-            let ticket = ring.publish(call);
-            ring.slot(ticket).advance(ticket, random.choice(Progress::ALL).unwrap());
+            let call_id = ring.publish(call);
+            ring.slot(call_id).advance(call_id, random.choice(Progress::ALL).unwrap());
         }
         let words = [0, 1, u64::MAX, u64::MAX - 1, random.u64(..), random.u64(..4096)];
         for _ in 0..4 {
@@ -55,7 +58,7 @@ fn survives(seed: u64) -> bool {
         node.journal.gpu_wait = ring.gpu_wait();
         reader.poll(&ring, |change| match change {
             Change::Seen(call, status) => node.journal.record(now, call, status),
-            Change::Overwritten(ticket) => node.journal.forget(ticket),
+            Change::Overwritten(call_id) => node.journal.forget(call_id),
         });
         if turn == CALLS + 4 {
             node.handle(Event::Reaped { exit: Exit::Signal(11), out_of_memory: false });

@@ -21,7 +21,7 @@ def _boot() -> None:
     here = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != here]
     # Under `exec -- COMMAND` there is no keeper yet, and the variable stays for the children.
-    has_keeper = "_RANKWATCH_SOCKET" in os.environ or "_RANKWATCH_STANDBY" in os.environ
+    has_keeper = "_RANKWATCH_SOCKET" in os.environ or "_RANKWATCH_FORK_SERVER" in os.environ
     if has_keeper:
         _, colon, users = os.environ.pop("PYTHONPATH").partition(":")
         if colon:
@@ -36,7 +36,7 @@ def _boot() -> None:
             import_module("rankwatch._sidecar").expect()
     except Exception as error:
         print(f"rankwatch: warning: this process is not watched: {error!r}", file=sys.stderr)
-        if "_RANKWATCH_STANDBY" in os.environ:
+        if "_RANKWATCH_FORK_SERVER" in os.environ:
             os._exit(1)
 
     this = sys.modules.pop("sitecustomize")

@@ -41,12 +41,12 @@ def run(folder: Path) -> Iterator[Finding]:
         advice = "Check that a job runs under plain torchrun, with this GLOO_SOCKET_IFNAME."
         yield Finding("failed", "Gloo", f"two ranks cannot form a group: {last_words}", advice)
     elif not facts["gloo"]:
-        yield Finding("failed", "Gloo", "the taps do not attach", _GET_TORCH)
+        yield Finding("failed", "Gloo", "the hooks do not attach", _GET_TORCH)
     elif not facts["watched"]:
         advice = "Mend what the warning above names. RANKWATCH_PORTS needs a free port a rank."
         yield Finding("failed", "trial", "a job of two ranks runs unwatched", advice)
     else:
-        yield Finding("ok", "Gloo", "the taps attach")
+        yield Finding("ok", "Gloo", "the hooks attach")
         yield _judge_nccl(facts, last_words)
         yield from _judge_fault(facts, incidents, last_words)
 
@@ -56,18 +56,18 @@ def _judge_nccl(facts: dict[str, Any], last_words: str) -> Finding:
         advice = "To train on GPUs, install a build of PyTorch for CUDA."
         return Finding("warning", "NCCL", "this torch has none", advice)
     if not facts["nccl"]:
-        text = "the taps do not attach, as where NCCL is linked in statically"
+        text = "the hooks do not attach, as where NCCL is linked in statically"
         return Finding("failed" if facts["gpus"] else "warning", "NCCL", text, _GET_TORCH)
     if not facts["gpus"]:
         advice = "If the job is to use GPUs, run this again on one of its hosts."
-        return Finding("warning", "NCCL", "the taps attach, but there is no GPU to try", advice)
+        return Finding("warning", "NCCL", "the hooks attach, but there is no GPU to try", advice)
     if "gpu" not in facts:
         advice = "Check the driver with nvidia-smi, and that the GPU has free memory."
         return Finding("failed", "NCCL", f"a collective on the GPU failed: {last_words}", advice)
     if facts["blind"]:
         text = f"{facts['gpu']} cannot mark the progress of calls, so hangs are left to torch"
         return Finding("warning", "NCCL", text, "Try a newer driver.")
-    return Finding("ok", "NCCL", f"the taps attach, and followed a collective on {facts['gpu']}")
+    return Finding("ok", "NCCL", f"the hooks attach, and followed a collective on {facts['gpu']}")
 
 
 def _judge_fault(facts: dict[str, Any], incidents: list[Any], last_words: str) -> Iterator[Finding]:

@@ -26,8 +26,8 @@ class Committer:
     def __init__(self, values: dict[str, Any]) -> None:
         """Resumes into `values`."""
         assert _worker.connection is not None
-        self._commission, _, slots = _worker.connection
-        folder, given = self._commission.state_dir, Given(values)
+        self._worker_config, _, slots = _worker.connection
+        folder, given = self._worker_config.state_dir, Given(values)
         if folder is not None:
             for module in _SAVERS_IMPORTS:
                 _worker.notebook().note(module)
@@ -35,15 +35,15 @@ class Committer:
         _native.tell_state_made()
         if folder is not None:
             lock.await_turn()
-        self._origin = origin = Origin(values, self._commission, slots)
-        spares = self._commission.spares_gpu_memory
+        self._origin = origin = Origin(values, self._worker_config, slots)
+        spares = self._worker_config.spares_gpu_memory
         self._writer = snapshot.Writer(
             slots, origin.name, given, resumed=values, spares_gpu_memory=spares
         )
         self._origin_id = int.from_bytes(
             hashlib.sha256(origin.name.encode()).digest()[:8], "little"
         )
-        self._probes = folder if origin.rank == 0 and self._commission.epoch is None else None
+        self._probes = folder if origin.rank == 0 and self._worker_config.epoch is None else None
         self._is_hooked = False
 
     def commit(self, values: dict[str, Any]) -> None:
@@ -93,7 +93,7 @@ class Committer:
                     it.register_step_pre_hook(_before_step)
 
     def _probe(self, folder: Path) -> None:
-        self._probes, allowed = None, self._commission.seconds_to_save
+        self._probes, allowed = None, self._worker_config.seconds_to_save
         with contextlib.suppress(OSError):
             if allowed and (needed := disk.seconds_to_save(folder, self._writer.size)) > allowed:
                 warn_once(

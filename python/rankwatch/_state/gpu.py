@@ -1,6 +1,6 @@
 """Copies GPU tensors into a slot while the next step runs.
 
-The script's stream copies them to a staging buffer, which fixes their values. The conveyor, a
+The script's stream copies them to a staging buffer, which fixes their values. The copy thread, a
 thread in Rust, takes them from there to the slot, and seals it if the GPU has found them finite.
 The script waits for none of that.
 """
@@ -55,9 +55,9 @@ class Copier:
     def __init__(self, device: Any, spares_memory: bool) -> None:
         self.device = device
         with self._context():
-            self._conveyor = _native.Conveyor()
-        self.wait, self.take_counts = self._conveyor.wait, self._conveyor.take_counts
-        self.can_check = self._conveyor.can_check()
+            self._copy_thread = _native.CopyThread()
+        self.wait, self.take_counts = self._copy_thread.wait, self._copy_thread.take_counts
+        self.can_check = self._copy_thread.can_check()
         if not self.can_check:
             warn_once(
                 "the CUDA driver cannot compile rankwatch's check for NaNs, so each commit waits "
@@ -97,7 +97,7 @@ class Copier:
         target = self._slots[descriptor].memory.data_ptr() + GPU_START
         staged = (self._buffer, target, layout.gpu_end - GPU_START) if self._buffer else None
         stream = torch.cuda.current_stream().cuda_stream
-        self._conveyor.send(stream, staged, descriptor, seal, checked)
+        self._copy_thread.send(stream, staged, descriptor, seal, checked)
 
     def release(self) -> None:
         """Frees the staging buffer."""

@@ -15,7 +15,7 @@ from .review import CheckpointIsNewerError, Review, Setup
 
 class Origin:
     def __init__(
-        self, values: dict[str, Any], commission: _native.Commission, slots: list[int]
+        self, values: dict[str, Any], worker_config: _native.WorkerConfig, slots: list[int]
     ) -> None:
         """Resumes into `values`."""
         self.rank, self._world_size = _place()
@@ -24,10 +24,10 @@ class Origin:
         self._notes: dict[str, Any] = {"commits": 0}
         #: While it is in doubt whether this job trains, its commits keep the save's setup.
         self._doubt: tuple[stale.Guard, bytes] | None = None
-        if commission.resume is not None:
-            self.name = from_memory.load(slots[commission.resume], values, self._take_notes)
-        elif commission.state_dir is not None:
-            self._start_from(commission.state_dir, values, commission.resume_anyway)
+        if worker_config.resume is not None:
+            self.name = from_memory.load(slots[worker_config.resume], values, self._take_notes)
+        elif worker_config.state_dir is not None:
+            self._start_from(worker_config.state_dir, values, worker_config.resume_anyway)
 
     def notes(self) -> dict[str, Any]:
         """What the next commit keeps besides the values."""

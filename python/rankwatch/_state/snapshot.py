@@ -60,7 +60,7 @@ class Writer:
     def write(self, captured: Captured, slot: int, seal: int) -> None:
         """Leaves the slot unsealed if trained tensors have turned non-finite.
 
-        It then raises `NonFinite`. If they are on the GPU, the conveyor reports the fault instead.
+        It then raises `NonFinite`. If they are on the GPU, the copy thread reports the fault instead.
         """
         layout, tensors, pickles, values = captured
         descriptor = self._descriptors[slot]

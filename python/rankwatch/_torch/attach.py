@@ -1,4 +1,4 @@
-"""Puts the taps into torch, once, when the script first forms a group."""
+"""Puts the hooks into torch, once, when the script first forms a group."""
 
 import functools
 import os
@@ -42,7 +42,7 @@ def nccl_classes() -> tuple[type, ...]:
 
 @functools.cache
 def watchable_classes() -> tuple[type, ...]:
-    """The backend classes whose calls the taps see."""
+    """The backend classes whose calls the hooks see."""
     version = tuple(int(part) for part in torch.__version__.split(".")[:2])
     if version < OLDEST or platform.machine() != "x86_64":
         warn_once(

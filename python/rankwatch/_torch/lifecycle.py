@@ -50,7 +50,7 @@ def _shown_name(description: str | None, name: str) -> str:
 
 def _epoch() -> str | None:
     """After a warm restart: a name for this attempt that all ranks share."""
-    return _worker.connection.commission.epoch if _worker.connection else None
+    return _worker.connection.worker_config.epoch if _worker.connection else None
 
 
 def _join(backend: object, store: Any, rank: int, size: int) -> bool:

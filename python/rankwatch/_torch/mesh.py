@@ -23,7 +23,7 @@ def join(store: Any, rank: int, world_size: int) -> bool:
         place = (rank, world_size)
         os.environ[JOINED] = "1"
         try:
-            _joined = _exchange_cards(store, rank, world_size)
+            _joined = _exchange_endpoints(store, rank, world_size)
             flight_recorder.dump_on_fault_if_asked(rank)
         except (RuntimeError, OSError) as error:
             warn_once(
@@ -35,15 +35,15 @@ def join(store: Any, rank: int, world_size: int) -> bool:
     return _joined and place == (rank, world_size)
 
 
-def _exchange_cards(store: Any, rank: int, world_size: int) -> bool:
+def _exchange_endpoints(store: Any, rank: int, world_size: int) -> bool:
     innermost = store
     while hasattr(innermost, "underlying_store"):
         innermost = innermost.underlying_store
     host = getattr(innermost, "host", None) or os.environ.get("MASTER_ADDR")
-    card, neighbours = _native.join(rank, world_size, host)
-    if card is None:
+    endpoint, neighbours = _native.join(rank, world_size, host)
+    if endpoint is None:
         return world_size == 1
-    store.set(f"rankwatch/card/{rank}", card)
-    keys = [f"rankwatch/card/{neighbour}" for neighbour in neighbours]
-    _native.pass_cards([store.get(key) for key in keys if store.check([key])])
+    store.set(f"rankwatch/endpoint/{rank}", endpoint)
+    keys = [f"rankwatch/endpoint/{neighbour}" for neighbour in neighbours]
+    _native.pass_endpoints([store.get(key) for key in keys if store.check([key])])
     return True

@@ -24,12 +24,12 @@ _begun = False
 def saves() -> bool:
     """Whether there is a --state-dir."""
     connection = _worker.connection if _sidecar.start_if_due() else None
-    return connection is not None and connection.commission.state_dir is not None
+    return connection is not None and connection.worker_config.state_dir is not None
 
 
 def is_wanted() -> bool:
     """Without restarts or saves, commits would only cost time and memory."""
-    return saves() or (_native.is_watched() and _commission().followed)
+    return saves() or (_native.is_watched() and _worker_config().followed)
 
 
 def can_begin(model: Any, obstacle: str | None = None) -> bool:
@@ -56,13 +56,13 @@ def describe(
     read: Callable[[Any], tuple[Settings, Settings]], trainer: Any, step: int, is_seeded: bool
 ) -> Training:
     """Only a job that may meet a save, or leave the first one, needs its settings."""
-    settings, limits = read(trainer) if saves() and _commission().resume is None else ({}, {})
+    settings, limits = read(trainer) if saves() and _worker_config().resume is None else ({}, {})
     return Training(settings, limits, step, is_seeded)
 
 
-def _commission() -> _native.Commission:
+def _worker_config() -> _native.WorkerConfig:
     assert _worker.connection is not None
-    return _worker.connection.commission
+    return _worker.connection.worker_config
 
 
 class Run:
@@ -111,7 +111,7 @@ class Run:
     @property
     def is_warm(self) -> bool:
         """A new job goes on after an early stop, since a limit on its time may have caused that."""
-        return _commission().resume is not None
+        return _worker_config().resume is not None
 
     @property
     def is_resized(self) -> bool:

@@ -2,7 +2,7 @@
 
 use std::env;
 
-use rankwatch_core::terms::Policy;
+use rankwatch_core::types::config::Policy;
 
 const POLICY_VARIABLES: [&str; 2] =
     ["TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING"];

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use nix::unistd::User;
-use rankwatch_core::duration::{self, Limit};
+use rankwatch_core::types::duration::{self, Limit};
 
 /// A value as it was typed, to hand on to the ranks, and as it was understood.
 #[derive(Clone)]

@@ -1,10 +1,10 @@
-//! What a node adds to a survey so that the ranks' calls can be compared.
+//! What a node adds to a query so that the ranks' calls can be compared.
 
-use crate::call::{Op, Spot};
-use crate::formations::Formation;
-use crate::picture::Picture;
-use crate::ranks::{Cohorts, RankSet};
-use crate::worker_message::ToWorker;
+use crate::protocol::view::JobView;
+use crate::protocol::worker_message::ToWorker;
+use crate::types::call::{CallPosition, Op};
+use crate::types::formations::Formation;
+use crate::types::ranks::{Cohorts, RankSet};
 
 use super::Node;
 
@@ -16,9 +16,9 @@ const LAST_CALLS: usize = 256;
 impl Node {
     pub(super) fn hear_check(&mut self, request: u64) {
         let journal = &self.journal;
-        let made = journal.recent().next().map_or(0, |call| call.ticket);
-        let open = journal.unfinished().map(|open| open.call.ticket - 1).min();
-        let answer = ToWorker::Checked { request, ticket: open.unwrap_or(made).min(made) };
+        let made = journal.recent().next().map_or(0, |call| call.call_id);
+        let open = journal.unfinished().map(|open| open.call.call_id - 1).min();
+        let answer = ToWorker::Checked { request, call_id: open.unwrap_or(made).min(made) };
         self.doubts.check(self.now, journal.finished_since(self.doubts.checked_at), answer);
         self.ask();
     }
@@ -38,28 +38,28 @@ impl Node {
         self.worker.formations.add(self.me.rank, formation);
     }
 
-    pub(super) fn draw_checks(&self, asked: Option<Spot>, picture: &mut Picture) {
+    pub(super) fn draw_checks(&self, asked: Option<CallPosition>, view: &mut JobView) {
         let (me, journal) = (RankSet::one(self.me.rank), &self.journal);
-        self.doubts.draw(&me, picture);
-        picture.formations = self.worker.formations.draw(self.me.rank);
+        self.doubts.draw(&me, view);
+        view.formations = self.worker.formations.draw(self.me.rank);
         if let Some((since, raised)) = &self.worker.in_flight {
-            let latest = journal.recent().next().map_or(0, |call| call.ticket);
+            let latest = journal.recent().next().map_or(0, |call| call.call_id);
             if (since + 1..=since + CLEAN_UP_CALLS).contains(&latest) {
-                picture.in_flight.add(raised.clone(), &me);
+                view.in_flight.add(raised.clone(), &me);
             }
         }
         if self.fault.is_some() || self.worker.exit.is_some() {
             let mut recent = journal.recent().take(LAST_CALLS);
             let last = recent.find(|call| call.signature.op == Op::AllToAll);
-            picture.doubts.extend(last.map(|call| call.spot));
+            view.doubts.extend(last.map(|call| call.position));
         }
         let Some(asked) = asked else { return };
         let Some(history) = journal.history_up_to(self.now, asked) else { return };
         let places = history.first..history.first + history.signatures.len() as u64;
-        picture.histories.add(history, &me);
+        view.histories.add(history, &me);
         for call in journal.recent().filter(|call| call.signature.op == Op::AllToAll) {
-            if call.spot.lane == asked.lane && places.contains(&call.spot.seq) {
-                picture.splits.insert(call.spot.seq, (1, call.splits));
+            if call.position.channel == asked.channel && places.contains(&call.position.seq) {
+                view.splits.insert(call.position.seq, (1, call.splits));
             }
         }
     }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use crate::cause::Exit;
-use crate::duration::spent;
-use crate::mesh_message::Message;
-use crate::terms::Policy;
+use crate::protocol::peer_message::Message;
+use crate::types::cause::Exit;
+use crate::types::config::Policy;
+use crate::types::duration::spent;
 
 use super::{Action, Node, Outcome, SIGTERM, Stage};
 
@@ -36,14 +36,14 @@ impl Node {
         if worker.reaped_at.is_some() || worker.killed {
             return;
         }
-        let policy = self.terms.policy;
+        let policy = self.config.policy;
         let (evidence_taken, callbacks_done) = match &self.fault {
             Some(fault) => (fault.complete && policy.intervenes(), fault.callbacks_done),
             None => (false, false),
         };
         let ending = self.ending_since.filter(|_| policy.intervenes());
-        let grace_over = ending.is_some_and(|since| spent(self.terms.grace, self.since(since)));
-        let last_chance = self.terms.grace.map_or(LAST_CHANCE, |grace| grace.min(LAST_CHANCE));
+        let grace_over = ending.is_some_and(|since| spent(self.config.grace, self.since(since)));
+        let last_chance = self.config.grace.map_or(LAST_CHANCE, |grace| grace.min(LAST_CHANCE));
         let kill = (evidence_taken && worker.frozen)
             || (evidence_taken && policy == Policy::Kill && (callbacks_done || grace_over))
             || self.preemption_is_overdue()
@@ -68,7 +68,7 @@ impl Node {
         // A keeper that is told to stop once its worker has gone is not wanted any more.
         let dismissed = self.worker.told_to_stop_at.is_some_and(|at| at > reaped_at)
             || self.worker.orphaned_at.is_some();
-        let observes = !self.terms.policy.intervenes();
+        let observes = !self.config.policy.intervenes();
         // The last save needs every keeper.
         let launcher_decides = observes && self.fault.is_some() && exit != Exit::SUCCESS;
         let needed = self.has_unsaved_commit() && !launcher_decides;
@@ -78,7 +78,7 @@ impl Node {
         }
         // The savers of keepers that the launcher has killed go on, and need this rank's part.
         let is_saving = self.is_on_notice() && self.saves.slot().is_some();
-        if is_saving && !spent(self.terms.grace, self.since(reaped_at)) {
+        if is_saving && !spent(self.config.grace, self.since(reaped_at)) {
             return;
         }
         self.warn_of_missing_links();
@@ -86,8 +86,10 @@ impl Node {
             self.warn_of_nothing_to_save();
         }
         self.flood(None, &Message::Goodbye);
-        let failure =
-            self.fault.as_ref().filter(|_| self.terms.policy.intervenes() || exit != Exit::SUCCESS);
+        let failure = self
+            .fault
+            .as_ref()
+            .filter(|_| self.config.policy.intervenes() || exit != Exit::SUCCESS);
         let incident = failure.and_then(|it| Some((it.alarm.file_name(), it.incident.clone()?)));
         let ours = self.worker.killed
             || (self.worker.terminated_at.is_some() && exit == Exit::Signal(SIGTERM));
@@ -98,7 +100,7 @@ impl Node {
             && exit == Exit::SUCCESS
             && incident.is_none()
             && self.me.rank == 0
-            && !self.terms.sidecar
+            && !self.config.sidecar
         {
             let text = "the job has failed, because its last commit is not saved";
             self.actions.push(Action::Say(text.to_owned()));

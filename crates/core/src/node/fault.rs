@@ -3,20 +3,20 @@
 use std::time::Duration;
 
 use crate::Time;
-use crate::call::{Call, GroupId};
-use crate::cause::{Cause, Claim};
-use crate::duration::spent;
-use crate::incident::Incident;
-use crate::judge::Case;
-use crate::mesh_message::{Alarm, Fate, FaultRuling, Message};
-use crate::picture::{Picture, Trait};
-use crate::ranks::{Rank, RankSet};
-use crate::stack::Sighting;
-use crate::terms::Policy;
-use crate::verdict;
-use crate::worker_message::{FaultNumber, FromWorker, Notice, ToWorker};
+use crate::detect::judge::Case;
+use crate::detect::verdict;
+use crate::protocol::peer_message::{Alarm, Fate, FaultDecision, Message};
+use crate::protocol::view::{JobView, Trait};
+use crate::protocol::worker_message::{FaultNumber, FromWorker, Notice, ToWorker};
+use crate::types::call::{Call, GroupId};
+use crate::types::cause::{Cause, Claim};
+use crate::types::config::Policy;
+use crate::types::duration::spent;
+use crate::types::incident::Incident;
+use crate::types::ranks::{Rank, RankSet};
+use crate::types::stack::StackSample;
 
-use super::scene::Moment;
+use super::activity::Moment;
 use super::{Action, Node};
 
 /// How long a call that the culprit has finished gets to finish here.
@@ -31,7 +31,7 @@ pub(super) struct Fault {
     /// This rank as it was when it heard.
     moment: Moment,
     calls_made: u64,
-    sighting: Option<Sighting>,
+    stack_sample: Option<StackSample>,
     /// The groups that the fault has made useless.
     groups: Vec<GroupId>,
     /// How this worker failed together with the culprit, or as the culprit.
@@ -53,7 +53,7 @@ pub(super) struct Fault {
     pub fate: Fate,
     pub complete: bool,
     pub announced: bool,
-    /// `None` before the first ruling, and where the job was told to stop.
+    /// `None` before the first decision, and where the job was told to stop.
     pub incident: Option<Box<Incident>>,
     /// The ranks that `incident` has evidence from.
     covered: RankSet,
@@ -63,7 +63,7 @@ pub(super) struct Fault {
 
 impl Node {
     pub(super) fn raise(&mut self, number: FaultNumber, claim: Claim, side: Option<Rank>) {
-        let (job, attempt) = (self.terms.job.clone(), self.terms.attempt);
+        let (job, attempt) = (self.config.job.clone(), self.config.attempt);
         let own = claim.culprits == RankSet::one(self.me.rank);
         let finished = if own { self.journal.last_finished() } else { Vec::new() };
         let time = self.unix_time;
@@ -78,7 +78,7 @@ impl Node {
         self.close_fault();
         self.fault_number = alarm.number;
         self.flood(from, &Message::Alarm(alarm.clone()));
-        if matches!(self.terms.policy, Policy::Teardown | Policy::Kill) || self.has_restarts_left()
+        if matches!(self.config.policy, Policy::Teardown | Policy::Kill) || self.has_restarts_left()
         {
             self.ending_since.get_or_insert(self.now);
         }
@@ -87,7 +87,7 @@ impl Node {
             heard_at: self.now,
             moment: self.moment(),
             calls_made: self.journal.calls_made(),
-            sighting: None,
+            stack_sample: None,
             groups: self.journal.group_ids(),
             own: None,
             aftermath: None,
@@ -118,8 +118,9 @@ impl Node {
         let Some(fault) = self.fault.as_ref().filter(|fault| !fault.told) else { return };
         let Alarm { number, claim, finished, .. } = &fault.alarm;
         let finishing = self.journal.unfinished().any(|open| {
-            let spot = open.call.spot;
-            let covered = finished.iter().any(|it| it.lane == spot.lane && it.seq >= spot.seq);
+            let position = open.call.position;
+            let covered =
+                finished.iter().any(|it| it.channel == position.channel && it.seq >= position.seq);
             covered && !open.status.cancelled
         });
         if finishing && self.since(fault.heard_at) < FINISHING {
@@ -149,8 +150,8 @@ impl Node {
 
     fn close_fault(&mut self) {
         let Some(fault) = self.fault.take() else { return };
-        let unruled = || (!fault.complete).then(|| Box::new(self.own_incident(&fault)));
-        let incident = fault.incident.clone().or_else(unruled);
+        let undecided = || (!fault.complete).then(|| Box::new(self.own_incident(&fault)));
+        let incident = fault.incident.clone().or_else(undecided);
         if let Some(incident) = incident.filter(|_| !fault.announced && self.speaks()) {
             let name = fault.alarm.file_name();
             self.actions.push(Action::Report {
@@ -168,18 +169,18 @@ impl Node {
         self.worker.backend_error = None;
     }
 
-    /// What this keeper alone knows of a fault that the next one overtakes before any ruling.
+    /// What this keeper alone knows of a fault that the next one overtakes before any decision.
     fn own_incident(&self, fault: &Fault) -> Incident {
-        let mut picture = Picture::default();
-        self.draw_fault(fault, &mut Vec::new(), &mut picture);
+        let mut view = JobView::default();
+        self.draw_fault(fault, &mut Vec::new(), &mut view);
         let case = Case {
             now: self.now,
-            terms: &self.terms,
+            config: &self.config,
             world_size: self.world_size,
             expects_others: false,
             stall_limits: Default::default(),
             question: Default::default(),
-            picture: &picture,
+            view: &view,
             fault: None,
         };
         verdict::incident(&case, &fault.alarm)
@@ -215,53 +216,54 @@ impl Node {
         let Some(fault) = self.fault.as_mut().filter(|fault| !fault.reformed) else { return };
         let (since, count) = fault.refusals.get_or_insert((self.now, 0));
         *count += 1;
-        let spins = *count >= SPINS && spent(self.terms.grace, self.now.saturating_sub(*since));
+        let spins = *count >= SPINS && spent(self.config.grace, self.now.saturating_sub(*since));
         if spins && !std::mem::replace(&mut fault.spinning, true) {
             self.ask();
         }
     }
 
-    pub(super) fn sighted(&mut self, sighting: Sighting) {
-        if sighting.gpu_is_busy {
+    pub(super) fn sampled(&mut self, stack_sample: StackSample) {
+        if stack_sample.gpu_is_busy {
             self.worker.idle.note_work();
         }
-        self.worker.sighting = Some(sighting.clone());
-        self.worker.sighted_at = Some(self.now);
-        if let Some(fault) = self.fault.as_mut().filter(|it| it.told && it.sighting.is_none()) {
-            fault.sighting = Some(sighting);
+        self.worker.stack_sample = Some(stack_sample.clone());
+        self.worker.sampled_at = Some(self.now);
+        if let Some(fault) = self.fault.as_mut().filter(|it| it.told && it.stack_sample.is_none()) {
+            fault.stack_sample = Some(stack_sample);
             self.ask();
         }
     }
 
     /// Whether a call's group has been cancelled, so that its failure is no news.
     pub(super) fn is_cancelled(&self, call: &Call) -> bool {
-        let lane = call.spot.lane;
+        let channel = call.position.channel;
         let in_fault =
-            self.fault.as_ref().is_some_and(|it| it.armed && it.groups.contains(&lane.group));
-        in_fault || self.journal.group(lane).is_none()
+            self.fault.as_ref().is_some_and(|it| it.armed && it.groups.contains(&channel.group));
+        in_fault || self.journal.group(channel).is_none()
     }
 
     pub(super) fn is_armed(&self, fault: &Fault) -> bool {
         fault.armed || self.worker.exit.is_some() || self.worker.frozen
     }
 
-    pub(super) fn draw_fault(&self, fault: &Fault, traits: &mut Vec<Trait>, picture: &mut Picture) {
+    pub(super) fn draw_fault(&self, fault: &Fault, traits: &mut Vec<Trait>, view: &mut JobView) {
         let me = RankSet::one(self.me.rank);
-        let (scene, extras) = self.scene(&fault.moment, fault.sighting.as_ref(), Some(fault));
-        picture.scenes.insert(scene, extras);
+        let (activity, extras) =
+            self.activity(&fault.moment, fault.stack_sample.as_ref(), Some(fault));
+        view.activities.insert(activity, extras);
         if fault.own.is_some() || fault.alarm.claim.culprits.contains(self.me.rank) {
-            picture.hosts.add(self.me.host.clone(), &me);
+            view.hosts.add(self.me.host.clone(), &me);
         }
         if fault.own.is_some() {
-            picture.calls_made.add(fault.calls_made, &me);
+            view.calls_made.add(fault.calls_made, &me);
         }
-        picture.claims.extend(fault.own.clone().map(|cause| Claim { culprits: me, cause }));
+        view.claims.extend(fault.own.clone().map(|cause| Claim { culprits: me, cause }));
         let awaits_nvml = matches!(fault.own, Some(Cause::CudaError(_)))
             && self.worker.gpu_findings.is_none()
             && self.worker.exit.is_none();
         let holds = [
             (Trait::Armed, self.is_armed(fault)),
-            (Trait::Witnessed, fault.sighting.is_some() && !awaits_nvml),
+            (Trait::Witnessed, fault.stack_sample.is_some() && !awaits_nvml),
             (Trait::Reformed, fault.reformed),
             (Trait::Spinning, fault.spinning && !fault.reformed),
             (Trait::HeldGpuMemory, fault.held_gpu_memory),
@@ -270,31 +272,31 @@ impl Node {
         traits.extend(holds.into_iter().filter_map(|(it, holds)| holds.then_some(it)));
     }
 
-    pub(super) fn follow_fault_ruling(&mut self, ruling: FaultRuling, is_own: bool) {
-        self.sound(None, ruling.alarm.clone());
-        let (number, speaks) = (ruling.alarm.number, self.speaks());
+    pub(super) fn follow_fault_decision(&mut self, decision: FaultDecision, is_own: bool) {
+        self.sound(None, decision.alarm.clone());
+        let (number, speaks) = (decision.alarm.number, self.speaks());
         let Some(fault) = self.fault.as_mut().filter(|fault| fault.alarm.number == number) else {
             return;
         };
-        let other_side = fault.announced && fault.alarm.side != ruling.alarm.side;
+        let other_side = fault.announced && fault.alarm.side != decision.alarm.side;
         // Where a partition heals, each side keeps the verdict that it has printed.
         if !other_side {
             // The worker has been told the file's name, so that stays.
-            fault.alarm.claim = ruling.alarm.claim;
-            fault.alarm.time = ruling.alarm.time;
+            fault.alarm.claim = decision.alarm.claim;
+            fault.alarm.time = decision.alarm.time;
         }
-        fault.complete |= ruling.complete;
-        if let Some(clean) = ruling.clean
+        fault.complete |= decision.complete;
+        if let Some(clean) = decision.clean
             && !std::mem::replace(&mut fault.settled, true)
         {
             self.actions.push(Action::Tell(ToWorker::Settled { number, clean }));
         }
-        if let Some(newer) = ruling.incident.filter(|_| !other_side) {
+        if let Some(newer) = decision.incident.filter(|_| !other_side) {
             // Evidence is not given up just because its keeper has left since.
             let incident = match fault.incident.take() {
-                Some(older) if !fault.covered.is_subset(&ruling.covered) => older,
+                Some(older) if !fault.covered.is_subset(&decision.covered) => older,
                 _ => {
-                    fault.covered = ruling.covered;
+                    fault.covered = decision.covered;
                     Box::new(newer)
                 }
             };
@@ -311,11 +313,11 @@ impl Node {
                 });
             }
         }
-        if ruling.grace_is_over {
+        if decision.grace_is_over {
             self.ending_since = Some(fault.heard_at);
         }
-        let was = std::mem::replace(&mut fault.fate, ruling.fate);
-        match ruling.fate {
+        let was = std::mem::replace(&mut fault.fate, decision.fate);
+        match decision.fate {
             Fate::Ending if was != Fate::Ending => {
                 self.ending_since.get_or_insert(self.now);
                 self.actions.extend(fault.told.then_some(Action::Tell(ToWorker::Abandon)));

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use crate::Time;
-use crate::links::{self, HEARTBEAT, Obstacle, Peer};
-use crate::mesh_message::{Message, Ruling};
-use crate::picture::Lost;
-use crate::ranks::{Rank, RankSet};
-use crate::tally::Tally;
-use crate::worker_message::ToWorker;
+use crate::detect::links::{self, HEARTBEAT, Obstacle, Peer};
+use crate::detect::tally::Tally;
+use crate::protocol::peer_message::{Decision, Message};
+use crate::protocol::view::Lost;
+use crate::protocol::worker_message::ToWorker;
+use crate::types::ranks::{Rank, RankSet};
 
-use super::surveys::REPEAT;
+use super::queries::REPEAT;
 use super::{Action, Node};
 
 const TALLY_EVERY: Duration = Duration::from_millis(100);
@@ -31,8 +31,8 @@ impl Node {
     pub(super) fn link(&mut self, peer: Peer) {
         let rank = peer.rank;
         self.links.open(self.now, peer);
-        if self.terms_agreed {
-            self.send(rank, Message::Terms(self.terms.clone()));
+        if self.config_agreed {
+            self.send(rank, Message::JobConfig(self.config.clone()));
         }
         self.note_newcomer(rank);
         self.doubt_round_of(rank);
@@ -47,7 +47,7 @@ impl Node {
 
     pub(super) fn unlink(&mut self, rank: Rank, how: Lost) {
         self.links.end(rank, how);
-        self.surveys.values_mut().for_each(|survey| survey.answered_by(rank));
+        self.queries.values_mut().for_each(|query| query.answered_by(rank));
         if !self.over {
             self.ask();
         }
@@ -58,37 +58,37 @@ impl Node {
         match message {
             _ if self.is_from_an_earlier_round(from, &message) => {}
             Message::Heartbeat => {}
-            Message::Terms(_) if self.terms_agreed => {}
-            Message::Terms(terms) => {
-                self.tell(ToWorker::Policy(terms.policy));
-                self.flood(Some(from), &Message::Terms(terms.clone()));
-                (self.terms, self.terms_agreed) = (terms, true);
+            Message::JobConfig(_) if self.config_agreed => {}
+            Message::JobConfig(config) => {
+                self.tell(ToWorker::Policy(config.policy));
+                self.flood(Some(from), &Message::JobConfig(config.clone()));
+                (self.config, self.config_agreed) = (config, true);
             }
             Message::Alarm(alarm) => self.sound(Some(from), alarm),
             Message::Ask { after } => self.hear_ask(from, after),
-            Message::Query { wave, question, budget } => {
-                self.join_survey(Some(from), wave, question, budget);
+            Message::Query { query_id, question, budget } => {
+                self.join_query(Some(from), query_id, question, budget);
             }
-            Message::Reply { wave, picture } => {
-                if let Some(survey) = self.surveys.get_mut(&wave) {
-                    survey.answered_by(from);
-                    survey.picture.merge(*picture);
+            Message::Reply { query_id, view } => {
+                if let Some(query) = self.queries.get_mut(&query_id) {
+                    query.answered_by(from);
+                    query.view.merge(*view);
                 }
             }
-            Message::Ruling(ruling) => self.follow(Some(from), ruling),
+            Message::Decision(decision) => self.follow(Some(from), decision),
             Message::Tally { to, tally } => self.route(to, tally),
             Message::Goodbye => self.unlink(from, Lost::Goodbye),
-            Message::Ballot(ballot) => self.hear_ballot(from, ballot),
+            Message::Vote(vote) => self.hear_vote(from, vote),
             Message::Count(count) => self.accept(count),
             Message::Restart { round, good, spares_gpu_memory } => {
                 self.hear_restart(from, round, good, spares_gpu_memory)
             }
             Message::Save(order) => self.begin_save(Some(from), order),
             Message::Saved { number, error } => self.end_save(Some(from), number, error),
-            Message::LastSaveWanted { mark, failing } => {
-                self.want_last_save(Some(from), mark, failing);
+            Message::LastSaveWanted { commit_id, failing } => {
+                self.want_last_save(Some(from), commit_id, failing);
             }
-            Message::LastSaveFailed(mark) => self.give_up_last_save(Some(from), mark),
+            Message::LastSaveFailed(commit_id) => self.give_up_last_save(Some(from), commit_id),
             Message::Preempt => self.preempt(Some(from)),
         }
     }
@@ -180,35 +180,38 @@ impl Node {
         !self.links.has_spokesman(self.now, &self.me)
     }
 
-    pub(super) fn follow(&mut self, from: Option<Rank>, ruling: Box<Ruling>) {
-        let latest = self.rulings.entry(ruling.wave.leader).or_default();
-        if ruling.wave.number <= *latest {
+    pub(super) fn follow(&mut self, from: Option<Rank>, decision: Box<Decision>) {
+        let latest = self.decisions.entry(decision.query_id.leader).or_default();
+        if decision.query_id.number <= *latest {
             return;
         }
-        *latest = ruling.wave.number;
-        self.flood(from, &Message::Ruling(ruling.clone()));
-        self.links.vouch(self.now + REPEAT, &ruling.vouched);
-        if ruling.excused.contains(self.me.rank) {
+        *latest = decision.query_id.number;
+        self.flood(from, &Message::Decision(decision.clone()));
+        self.links.vouch(self.now + REPEAT, &decision.vouched);
+        if decision.excused.contains(self.me.rank) {
             self.journal.excused_at = self.now;
         }
-        self.follow_checks(&ruling.checked);
-        ruling.given_up.into_iter().for_each(|(group, claim)| self.give_up(group, claim));
-        if let Some(warning) = ruling.warning
+        self.follow_checks(&decision.checked);
+        decision.given_up.into_iter().for_each(|(group, claim)| self.give_up(group, claim));
+        if let Some(warning) = decision.warning
             && self.warned.insert(warning.key)
             && self.speaks()
         {
             self.actions.push(Action::Warn(warning.text));
         }
-        ruling.commits.into_iter().for_each(|decree| self.follow_decree(decree));
-        if let Some(fault) = ruling.fault {
-            self.follow_fault_ruling(fault, from.is_none());
+        decision
+            .commits
+            .into_iter()
+            .for_each(|commit_decision| self.follow_commit_decision(commit_decision));
+        if let Some(fault) = decision.fault {
+            self.follow_fault_decision(fault, from.is_none());
         }
-        if let Some(remark) = ruling.remark
+        if let Some(remark) = decision.remark
             && self.warned.insert(remark.clone())
             && self.speaks()
         {
             self.actions.push(Action::Say(remark));
         }
-        self.over |= ruling.over && self.worker.reaped_at.is_some();
+        self.over |= decision.over && self.worker.reaped_at.is_some();
     }
 }

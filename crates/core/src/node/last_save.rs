@@ -6,12 +6,12 @@
 use std::time::Duration;
 
 use crate::Time;
-use crate::cause::Exit;
-use crate::commit::Mark;
-use crate::mesh_message::Message;
-use crate::picture::Trait;
-use crate::ranks::Rank;
-use crate::worker_message::ToWorker;
+use crate::protocol::peer_message::Message;
+use crate::protocol::view::Trait;
+use crate::protocol::worker_message::ToWorker;
+use crate::types::cause::Exit;
+use crate::types::commit::CommitId;
+use crate::types::ranks::Rank;
 
 use super::Node;
 
@@ -23,10 +23,10 @@ pub(super) struct LastSave {
     /// On rank 0: no further commit can come.
     pub is_due: bool,
     /// The commit that has had its turn.
-    tried: Option<Mark>,
-    failed: Option<Mark>,
+    tried: Option<CommitId>,
+    failed: Option<CommitId>,
     /// The latest commit that an exiting worker waits for.
-    wanted: Option<Mark>,
+    wanted: Option<CommitId>,
     /// That worker exits with an error.
     failing: bool,
     /// Since when this keeper's worker waits to exit.
@@ -44,9 +44,11 @@ impl Node {
     }
 
     pub(super) fn order_last_save(&mut self) {
-        let Some(good) = self.good_mark().filter(|_| self.has_unsaved_commit()) else { return };
+        let Some(good) = self.good_commit_id().filter(|_| self.has_unsaved_commit()) else {
+            return;
+        };
         match self.saves.under_way() {
-            Some(mark) if mark == good => self.last_save.tried = Some(good),
+            Some(commit_id) if commit_id == good => self.last_save.tried = Some(good),
             // To begin again could leave the job with neither save.
             Some(_) if self.is_on_short_notice() => {}
             _ if self.last_save.tried != Some(good) || self.saves.wants_retry() => {
@@ -64,50 +66,55 @@ impl Node {
 
     /// Whether the state folder would lack the script's last commit if the job ended now.
     pub(super) fn loses_progress(&self) -> bool {
-        self.has_unsaved_commit() || (self.terms.saves && self.commits.paused)
+        self.has_unsaved_commit() || (self.config.saves && self.commits.paused)
     }
 
-    pub(super) fn want_last_save(&mut self, from: Option<Rank>, mark: Mark, failing: bool) {
-        if self.last_save.wanted < Some(mark) {
-            (self.last_save.wanted, self.last_save.failing) = (Some(mark), failing);
-            self.flood(from, &Message::LastSaveWanted { mark, failing });
+    pub(super) fn want_last_save(
+        &mut self,
+        from: Option<Rank>,
+        commit_id: CommitId,
+        failing: bool,
+    ) {
+        if self.last_save.wanted < Some(commit_id) {
+            (self.last_save.wanted, self.last_save.failing) = (Some(commit_id), failing);
+            self.flood(from, &Message::LastSaveWanted { commit_id, failing });
             if self.me.rank == 0 {
                 self.save_for_good();
             }
         }
     }
 
-    pub(super) fn give_up_last_save(&mut self, from: Option<Rank>, mark: Mark) {
-        if self.last_save.failed < Some(mark) {
-            self.last_save.failed = Some(mark);
-            self.flood(from, &Message::LastSaveFailed(mark));
+    pub(super) fn give_up_last_save(&mut self, from: Option<Rank>, commit_id: CommitId) {
+        if self.last_save.failed < Some(commit_id) {
+            self.last_save.failed = Some(commit_id);
+            self.flood(from, &Message::LastSaveFailed(commit_id));
         }
     }
 
     pub(super) fn hold_exit(&mut self) {
-        if self.terms.sidecar {
+        if self.config.sidecar {
             self.last_save.exit_held_since.get_or_insert(self.now);
         }
     }
 
     fn has_undecided_commit(&self) -> bool {
-        self.commits.is_copying() || !self.draw_commits().ballots.is_empty()
+        self.commits.is_copying() || !self.draw_commits().votes.is_empty()
     }
 
     pub(super) fn release_exit_if_due(&mut self) {
         // A save needs every keeper, and only its neighbours miss one.
         if let Some(wanted) = self.last_save.wanted
-            && self.links.missed(self.now, self.terms.unreachable) > 0
+            && self.links.missed(self.now, self.config.unreachable) > 0
         {
             self.give_up_last_save(None, wanted);
         }
         let Some(since) = self.last_save.exit_held_since else { return };
-        let may_count = self.terms.saves && self.fault.is_none() && !self.commits.paused;
+        let may_count = self.config.saves && self.fault.is_none() && !self.commits.paused;
         if may_count && self.has_undecided_commit() && self.since(since) < COUNT_PATIENCE {
             return;
         }
         let failing = self.worker_traits().contains(&Trait::Failing);
-        if let Some(good) = self.good_mark().filter(|_| self.has_unsaved_commit()) {
+        if let Some(good) = self.good_commit_id().filter(|_| self.has_unsaved_commit()) {
             self.want_last_save(None, good, failing);
             if self.last_save.failed < Some(good) {
                 return;

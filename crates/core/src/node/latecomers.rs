@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use crate::Time;
-use crate::call::Op;
-use crate::picture::{Picture, Scene};
-use crate::ranks::Rank;
-use crate::stack::Stack;
+use crate::protocol::view::{Activity, JobView};
+use crate::types::call::Op;
+use crate::types::ranks::Rank;
+use crate::types::stack::Stack;
 
 use super::{Action, Node};
 
@@ -31,7 +31,7 @@ impl Node {
             self.worker.latecomers = Latecomers::default();
             return;
         };
-        let limits = self.terms.warn_after.into_iter().chain(call.limit).map(|limit| limit / 3);
+        let limits = self.config.warn_after.into_iter().chain(call.limit).map(|limit| limit / 3);
         let pause = limits.fold(LONGEST_PAUSE, Duration::min).max(SHORTEST_PAUSE);
         let sought_at = *self.worker.latecomers.sought_at.get_or_insert(self.now);
         if self.since(sought_at) >= pause && self.speaks() {
@@ -40,11 +40,11 @@ impl Node {
         }
     }
 
-    pub(super) fn draw_latecomers(&self, picture: &mut Picture) {
+    pub(super) fn draw_latecomers(&self, view: &mut JobView) {
         for (rank, stack) in &self.worker.latecomers.found {
-            let scene =
-                Scene { doing: "before init_process_group".to_owned(), stack: stack.clone() };
-            picture.latecomers.entry(scene).or_default().insert(*rank);
+            let activity =
+                Activity { doing: "before init_process_group".to_owned(), stack: stack.clone() };
+            view.latecomers.entry(activity).or_default().insert(*rank);
         }
     }
 }

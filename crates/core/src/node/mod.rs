@@ -3,6 +3,7 @@
 //! Call [`Node::advance`] with the time, then [`Node::handle`] for each event, then
 //! [`Node::poll`], and carry out the actions that it returns.
 
+mod activity;
 mod checks;
 mod commits;
 mod ending;
@@ -11,11 +12,10 @@ mod gossip;
 mod last_save;
 mod latecomers;
 mod preemption;
+mod queries;
 mod restart;
 mod saves;
-mod scene;
 mod stalls;
-mod surveys;
 mod timeouts;
 mod worker;
 
@@ -25,22 +25,22 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::Time;
-use crate::cause::{Exit, is_stop_signal};
-use crate::commit::Slot;
-use crate::doubts::Doubts;
-use crate::incident::Incident;
-use crate::journal::Journal;
-use crate::judge::Judge;
-use crate::links::{Links, Obstacle, Peer};
-use crate::mesh_message::{Message, Question, SaveError, Wave};
-use crate::picture::Lost;
-use crate::ranks::Rank;
-use crate::stack::{Sighting, Stack};
-use crate::status::{Habit, Status};
-use crate::survey::Survey;
-use crate::tally::Tallies;
-use crate::terms::Terms;
-use crate::worker_message::{FaultNumber, FromWorker, ToWorker};
+use crate::detect::doubts::Doubts;
+use crate::detect::journal::Journal;
+use crate::detect::judge::Judge;
+use crate::detect::links::{Links, Obstacle, Peer};
+use crate::detect::query::Query;
+use crate::detect::tally::Tallies;
+use crate::protocol::peer_message::{Message, QueryId, Question, SaveError};
+use crate::protocol::status::{Status, WaitRatio};
+use crate::protocol::view::Lost;
+use crate::protocol::worker_message::{FaultNumber, FromWorker, ToWorker};
+use crate::types::cause::{Exit, is_stop_signal};
+use crate::types::commit::Slot;
+use crate::types::config::JobConfig;
+use crate::types::incident::Incident;
+use crate::types::ranks::Rank;
+use crate::types::stack::{Stack, StackSample};
 
 use fault::Fault;
 use worker::Worker;
@@ -49,7 +49,7 @@ const SIGTERM: i32 = 15;
 
 /// How often [`Node::poll`] is due while nothing happens.
 const TICK: Duration = Duration::from_millis(50);
-/// And while a survey is under way.
+/// And while a query is under way.
 const BUSY_TICK: Duration = Duration::from_millis(10);
 /// And while the worker is still to be told of a fault, or is copying a commit.
 const URGENT_TICK: Duration = Duration::from_millis(1);
@@ -72,14 +72,14 @@ pub enum Event {
         silent: Duration,
         traced: bool,
     },
-    /// The answer to [`Action::MeasureActivity`]: whether anything has worked since the last.
-    Activity {
+    /// The answer to [`Action::MeasureUsage`]: whether anything has worked since the last.
+    Usage {
         busy: bool,
     },
     /// The answer to [`Action::FindLatecomers`].
     Latecomers(Vec<(Rank, Stack)>),
     /// The answer to [`Action::Look`].
-    Sighted(Sighting),
+    Sampled(StackSample),
     /// The worker is dying. Its exit is known here, or later.
     Dying {
         exit: Option<Exit>,
@@ -105,10 +105,10 @@ pub enum Event {
 pub enum Action {
     Send(Vec<Rank>, Message),
     Tell(ToWorker),
-    /// Find out where the worker is, and answer with [`Event::Sighted`].
+    /// Find out where the worker is, and answer with [`Event::Sampled`].
     Look,
-    /// See how much the worker and its descendants do, and answer with [`Event::Activity`].
-    MeasureActivity,
+    /// See how much the worker and its descendants do, and answer with [`Event::Usage`].
+    MeasureUsage,
     /// Ask the job's keepers on this host that have not joined where their workers are.
     FindLatecomers,
     /// SIGTERM to the worker.
@@ -163,9 +163,9 @@ pub enum Stage {
 pub struct Node {
     me: Peer,
     world_size: u32,
-    terms: Terms,
-    /// The terms are rank 0's.
-    terms_agreed: bool,
+    config: JobConfig,
+    /// The config are rank 0's.
+    config_agreed: bool,
     joined: bool,
     now: Time,
     unix_time: f64,
@@ -178,14 +178,14 @@ pub struct Node {
     links: Links,
     pace: gossip::Pace,
 
-    surveys: BTreeMap<Wave, Survey>,
-    /// The latest survey of each leader that passed through here.
-    waves: BTreeMap<Rank, u64>,
-    asking: surveys::Asking,
-    /// The survey that this node will lead next.
+    queries: BTreeMap<QueryId, Query>,
+    /// The latest query of each leader that passed through here.
+    query_ids: BTreeMap<Rank, u64>,
+    asking: queries::Asking,
+    /// The query that this node will lead next.
     planned: Option<(Time, Question)>,
     judge: Judge,
-    rulings: BTreeMap<Rank, u64>,
+    decisions: BTreeMap<Rank, u64>,
     warned: BTreeSet<String>,
 
     fault: Option<Fault>,
@@ -200,17 +200,17 @@ pub struct Node {
     saves: saves::Saves,
     last_save: last_save::LastSave,
     restarts: restart::Restarts,
-    habit: Habit,
+    wait_ratio: WaitRatio,
 }
 
 impl Node {
     /// `me.rank` and `world_size` are guesses until [`Event::Joined`].
-    pub fn new(me: Peer, world_size: u32, terms: Terms) -> Self {
+    pub fn new(me: Peer, world_size: u32, config: JobConfig) -> Self {
         Self {
             me,
             world_size,
-            terms,
-            terms_agreed: false,
+            config,
+            config_agreed: false,
             joined: false,
             now: Time::ZERO,
             unix_time: 0.0,
@@ -221,12 +221,12 @@ impl Node {
             doubts: Doubts::default(),
             links: Links::default(),
             pace: gossip::Pace::default(),
-            surveys: BTreeMap::new(),
-            waves: BTreeMap::new(),
-            asking: surveys::Asking::default(),
+            queries: BTreeMap::new(),
+            query_ids: BTreeMap::new(),
+            asking: queries::Asking::default(),
             planned: None,
             judge: Judge::default(),
-            rulings: BTreeMap::new(),
+            decisions: BTreeMap::new(),
             warned: BTreeSet::new(),
             fault: None,
             fault_number: 0,
@@ -237,18 +237,18 @@ impl Node {
             saves: Default::default(),
             last_save: Default::default(),
             restarts: Default::default(),
-            habit: Habit::default(),
+            wait_ratio: WaitRatio::default(),
         }
     }
 
     /// Keeps only what outlasts a restart.
     fn forget_worker(&mut self) {
-        let fresh = Self::new(self.me.clone(), self.world_size, self.terms.clone());
+        let fresh = Self::new(self.me.clone(), self.world_size, self.config.clone());
         let old = std::mem::replace(self, fresh);
-        (self.terms_agreed, self.joined) = (old.terms_agreed, old.joined);
+        (self.config_agreed, self.joined) = (old.config_agreed, old.joined);
         (self.now, self.unix_time, self.actions) = (old.now, old.unix_time, old.actions);
         (self.links, self.pace, self.warned) = (old.links, old.pace, old.warned);
-        (self.waves, self.rulings) = (old.waves, old.rulings);
+        (self.query_ids, self.decisions) = (old.query_ids, old.decisions);
         (self.commits, self.saves, self.restarts) = (old.commits, old.saves, old.restarts);
         self.worker.told_to_stop_at = old.worker.told_to_stop_at;
         self.worker.orphaned_at = old.worker.orphaned_at;
@@ -258,8 +258,8 @@ impl Node {
         }
     }
 
-    pub fn terms(&self) -> &Terms {
-        &self.terms
+    pub fn config(&self) -> &JobConfig {
+        &self.config
     }
 
     pub fn world_size(&self) -> u32 {
@@ -282,7 +282,7 @@ impl Node {
         match event {
             Event::Joined { rank, world_size } => {
                 (self.me.rank, self.world_size, self.joined) = (rank, world_size, true);
-                self.terms_agreed |= rank == 0;
+                self.config_agreed |= rank == 0;
             }
             Event::Linked(peer) => self.link(peer),
             Event::Unlinked(rank) => self.unlink(rank, Lost::Closed),
@@ -295,9 +295,9 @@ impl Node {
                 self.hear_worker(message);
             }
             Event::Pulse { silent, traced } => self.feel_pulse(silent, traced),
-            Event::Activity { busy } => self.note_activity(busy),
+            Event::Usage { busy } => self.note_usage(busy),
             Event::Latecomers(found) => self.worker.latecomers.found = found,
-            Event::Sighted(sighting) => self.sighted(sighting),
+            Event::Sampled(stack_sample) => self.sampled(stack_sample),
             Event::Dying { exit, out_of_memory } => {
                 self.worker_dies(exit.map(|exit| self.own_exit(exit)), out_of_memory);
             }
@@ -316,7 +316,7 @@ impl Node {
             Event::LauncherDied => self.lose_launcher(),
             Event::Sealed => self.seal(),
             Event::SaverEnded(error) => self.saver_ends(error),
-            Event::StatusWanted => self.survey_for_status(),
+            Event::StatusWanted => self.query_for_status(),
         }
     }
 
@@ -330,11 +330,11 @@ impl Node {
             self.keep_pace();
             self.raise_held_claim();
             self.ask_if_worried();
-            self.run_surveys();
+            self.run_queries();
             self.save_if_due();
             self.release_exit_if_due();
-            self.sample_habit();
-            self.measure_activity_if_due();
+            self.sample_wait_ratio();
+            self.measure_usage_if_due();
             self.find_latecomers_if_due();
             self.end_worker_if_due();
             self.finish_if_due();
@@ -344,7 +344,7 @@ impl Node {
 
     /// How long the keeper may sleep if no event comes.
     pub fn patience(&self) -> Duration {
-        let busy = !self.surveys.is_empty() || self.planned.is_some() || self.worker.held.is_some();
+        let busy = !self.queries.is_empty() || self.planned.is_some() || self.worker.held.is_some();
         match &self.fault {
             Some(fault) if !fault.told => URGENT_TICK,
             _ if self.commits.is_copying() && self.worker.exit.is_none() => URGENT_TICK,

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use crate::duration::{Limit, spent};
-use crate::mesh_message::Message;
-use crate::ranks::Rank;
-use crate::worker_message::ToWorker;
+use crate::protocol::peer_message::Message;
+use crate::protocol::worker_message::ToWorker;
+use crate::types::duration::{Limit, spent};
+use crate::types::ranks::Rank;
 
 use super::Node;
 
@@ -21,7 +21,7 @@ impl Node {
 
     /// Whether it may come at any moment.
     pub(super) fn is_on_short_notice(&self) -> bool {
-        self.is_on_notice() && !self.terms.has_long_notice()
+        self.is_on_notice() && !self.config.has_long_notice()
     }
 
     pub(super) fn take_notice(&mut self) {
@@ -49,8 +49,8 @@ impl Node {
 
     /// Whether a preempted worker has had its time to reach a commit, or to exit from there.
     pub(super) fn preemption_is_overdue(&self) -> bool {
-        let grace = self.terms.grace;
-        let limit: Limit = if self.saves.stopped { grace } else { self.terms.time_to_save() };
+        let grace = self.config.grace;
+        let limit: Limit = if self.saves.stopped { grace } else { self.config.time_to_save() };
         self.saves.preempted_at.is_some_and(|at| spent(limit, self.since(at)))
     }
 }

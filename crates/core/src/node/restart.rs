@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use crate::Time;
-use crate::cause::{Cause, Claim};
-use crate::commit::Count;
-use crate::mesh_message::{Message, Ruling};
-use crate::picture::{Picture, Trait};
-use crate::ranks::{Rank, RankSet};
-use crate::stack::Stack;
-use crate::worker_message::{Commission, ToWorker};
+use crate::protocol::peer_message::{Decision, Message};
+use crate::protocol::view::{JobView, Trait};
+use crate::protocol::worker_message::{ToWorker, WorkerConfig};
+use crate::types::cause::{Cause, Claim};
+use crate::types::commit::Count;
+use crate::types::ranks::{Rank, RankSet};
+use crate::types::stack::Stack;
 
 use super::{Action, Node};
 
@@ -44,67 +44,67 @@ impl Restarts {
 
 impl Node {
     pub(super) fn has_restarts_left(&self) -> bool {
-        self.restarts.used() < self.terms.restarts && self.terms.policy.intervenes()
+        self.restarts.used() < self.config.restarts && self.config.policy.intervenes()
     }
 
-    pub(super) fn covers_all(&self, picture: &Picture) -> bool {
-        picture.covered.len() == u64::from(self.world_size)
+    pub(super) fn covers_all(&self, view: &JobView) -> bool {
+        view.covered.len() == u64::from(self.world_size)
     }
 
     /// The attempt with which the launcher started this keeper.
     pub fn first_attempt(&self) -> u32 {
-        self.terms.attempt - self.restarts.round
+        self.config.attempt - self.restarts.round
     }
 
     /// The first message for a new worker.
     pub fn welcome(&mut self, state_dir: Option<Vec<u8>>) -> ToWorker {
-        let (round, terms) = (self.restarts.round, &self.terms);
-        let commission = Commission {
+        let (round, config) = (self.restarts.round, &self.config);
+        let worker_config = WorkerConfig {
             report_dir: self.me.report_dir.clone(),
-            policy: terms.policy,
-            sidecar: terms.sidecar,
-            followed: terms.restarts > 0 && !terms.sidecar,
+            policy: config.policy,
+            sidecar: config.sidecar,
+            followed: config.restarts > 0 && !config.sidecar,
             round,
-            epoch: (round > 0).then(|| format!("{}.{}", terms.job, terms.attempt)),
+            epoch: (round > 0).then(|| format!("{}.{}", config.job, config.attempt)),
             state_dir,
-            time_to_save: terms.time_to_save(),
+            time_to_save: config.time_to_save(),
             resume: self.commits.good.map(|(_, slot)| slot),
-            resume_anyway: terms.resume_anyway,
+            resume_anyway: config.resume_anyway,
             spares_gpu_memory: self.restarts.spares_gpu_memory,
             next: self.claim_free_slot(),
         };
-        ToWorker::Welcome(commission)
+        ToWorker::Welcome(worker_config)
     }
 
-    /// Called with a ruling that says that the job is over, which this may take back. Says whether
+    /// Called with a decision that says that the job is over, which this may take back. Says whether
     /// the job restarts.
-    pub(super) fn rule_on_sequel(&mut self, picture: &Picture, ruling: &mut Ruling) -> bool {
-        let stopping = !picture.with(Trait::Stopping).is_empty();
-        if !stopping && self.covers_all(picture) && self.was_short_of_gpu_memory(picture, ruling) {
-            (self.restarts.spares_gpu_memory, ruling.over) = (true, false);
+    pub(super) fn rule_on_sequel(&mut self, view: &JobView, decision: &mut Decision) -> bool {
+        let stopping = !view.with(Trait::Stopping).is_empty();
+        if !stopping && self.covers_all(view) && self.was_short_of_gpu_memory(view, decision) {
+            (self.restarts.spares_gpu_memory, decision.over) = (true, false);
             let remark = "The GPU ran out of memory while rankwatch held some for commits, so the \
                           job restarts without that. This uses no restart.";
-            ruling.remark = Some(remark.to_owned());
+            decision.remark = Some(remark.to_owned());
             return true;
         }
-        let failure = ruling.fault.as_mut().filter(|_| !stopping && self.terms.restarts > 0);
+        let failure = decision.fault.as_mut().filter(|_| !stopping && self.config.restarts > 0);
         let failure = failure.and_then(|it| Some((&it.alarm.claim, it.incident.as_mut()?)));
         let wants_restart = failure.is_some() && self.has_restarts_left();
-        if !self.covers_all(picture) {
+        if !self.covers_all(view) {
             if wants_restart || self.has_unsaved_commit() {
-                ruling.over = !self.awaits_stragglers(picture);
-                let missing = RankSet::all(self.world_size) - &picture.covered;
+                decision.over = !self.awaits_stragglers(view);
+                let missing = RankSet::all(self.world_size) - &view.covered;
                 let saved = self.what_stands();
                 let remark = format!("no keeper answers for {missing}, so the job ends{saved}");
-                ruling.remark = (ruling.over && self.joined).then_some(remark);
+                decision.remark = (decision.over && self.joined).then_some(remark);
             }
             return false;
         }
         self.restarts.incomplete_since = None;
         if let Some((claim, incident)) = failure {
-            let repeats = self.repeats_of(claim, picture);
+            let repeats = self.repeats_of(claim, view);
             let remark = match &repeats {
-                _ if wants_restart && !picture.with(Trait::Unfixable).is_empty() => {
+                _ if wants_restart && !view.with(Trait::Unfixable).is_empty() => {
                     "The job is not restarted: this error would come back.".to_owned()
                 }
                 Some(((Cause::NonFinite { .. }, ..), MOST_REPEATS..)) if wants_restart => format!(
@@ -116,41 +116,41 @@ impl Node {
                      number of collectives ({calls}) {MOST_REPEATS} times in a row."
                 ),
                 _ if wants_restart => {
-                    (self.restarts.repeated, ruling.over) = (repeats, false);
+                    (self.restarts.repeated, decision.over) = (repeats, false);
                     if let Cause::Stall { place, .. } = &claim.cause {
                         self.restarts.stalls.push(place.clone());
                     }
                     return true;
                 }
-                _ => format!("No restart is left of the {} allowed.", self.terms.restarts),
+                _ => format!("No restart is left of the {} allowed.", self.config.restarts),
             };
             incident.details.push(remark.clone());
-            ruling.remark = Some(remark);
+            decision.remark = Some(remark);
         }
-        ruling.over = !self.save_for_good();
+        decision.over = !self.save_for_good();
         false
     }
 
-    fn awaits_stragglers(&mut self, picture: &Picture) -> bool {
+    fn awaits_stragglers(&mut self, view: &JobView) -> bool {
         let since = *self.restarts.incomplete_since.get_or_insert(self.now);
-        let unknown = RankSet::all(self.world_size) - &picture.covered - &picture.lost.ranks();
-        let patience = self.terms.unreachable.unwrap_or(STRAGGLERS);
+        let unknown = RankSet::all(self.world_size) - &view.covered - &view.lost.ranks();
+        let patience = self.config.unreachable.unwrap_or(STRAGGLERS);
         self.joined && !unknown.is_empty() && self.since(since) < patience
     }
 
-    fn was_short_of_gpu_memory(&self, picture: &Picture, ruling: &Ruling) -> bool {
-        let claims = ruling.fault.iter().map(|fault| &fault.alarm.claim);
-        let may_restart = self.terms.policy.intervenes() && !self.terms.sidecar;
+    fn was_short_of_gpu_memory(&self, view: &JobView, decision: &Decision) -> bool {
+        let claims = decision.fault.iter().map(|fault| &fault.alarm.claim);
+        let may_restart = self.config.policy.intervenes() && !self.config.sidecar;
         may_restart
             && !self.restarts.spares_gpu_memory
-            && !picture.with(Trait::HeldGpuMemory).is_empty()
-            && claims.chain(&picture.claims).any(|claim| claim.cause.is_gpu_out_of_memory())
+            && !view.with(Trait::HeldGpuMemory).is_empty()
+            && claims.chain(&view.claims).any(|claim| claim.cause.is_gpu_out_of_memory())
     }
 
     /// The failure, if the script itself brings it about, and how often in a row it has happened.
-    fn repeats_of(&self, claim: &Claim, picture: &Picture) -> Option<(Failure, u32)> {
+    fn repeats_of(&self, claim: &Claim, view: &JobView) -> Option<(Failure, u32)> {
         let calls = match (&claim.cause, claim.culprits.first()) {
-            (Cause::Exception(_), Some(culprit)) => picture.collectives_of(culprit),
+            (Cause::Exception(_), Some(culprit)) => view.collectives_of(culprit),
             (Cause::NonFinite { .. }, _) => 0,
             _ => return None,
         };
@@ -203,7 +203,7 @@ impl Node {
 
     pub(super) fn restart(&mut self) {
         self.drop_pending_commit();
-        self.terms.attempt += 1;
+        self.config.attempt += 1;
         self.restarts.round += 1;
         self.restarts.behind = self.links.connected().collect();
         self.news_of_restart().into_iter().for_each(|news| self.flood(None, &news));
@@ -217,7 +217,7 @@ impl Node {
         if is_free || !self.speaks() {
             return;
         }
-        let (round, allowed) = (self.restarts.used(), self.terms.restarts);
+        let (round, allowed) = (self.restarts.used(), self.config.restarts);
         let from = if self.commits.good.is_some() { ", from the last commit" } else { "" };
         self.actions.push(Action::Say(format!("restart {round} of {allowed}{from}")));
         if !self.commits.in_use && self.warned.insert("no State".to_owned()) {

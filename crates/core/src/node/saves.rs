@@ -6,10 +6,10 @@
 use std::time::Duration;
 
 use crate::Time;
-use crate::commit::{Mark, Resolution, Slot};
-use crate::duration::{show, spent};
-use crate::mesh_message::{Message, SaveError, SaveOrder};
-use crate::ranks::Rank;
+use crate::protocol::peer_message::{Message, SaveError, SaveOrder};
+use crate::types::commit::{CommitId, Resolution, Slot};
+use crate::types::duration::{show, spent};
+use crate::types::ranks::Rank;
 
 use super::{Action, Node};
 
@@ -38,7 +38,7 @@ impl Save {
 #[derive(Default)]
 pub(super) struct Saves {
     latest: Option<Save>,
-    saved: Option<Mark>,
+    saved: Option<CommitId>,
     /// When SIGTERM came, to this keeper or to any worker.
     pub notice_at: Option<Time>,
     /// The last commit is to be saved without a wait for the next.
@@ -56,8 +56,8 @@ impl Saves {
     }
 
     /// The commit that is being saved.
-    pub fn under_way(&self) -> Option<Mark> {
-        self.running().map(|save| save.order.count.mark)
+    pub fn under_way(&self) -> Option<CommitId> {
+        self.running().map(|save| save.order.count.commit_id)
     }
 
     pub fn wants_retry(&self) -> bool {
@@ -70,13 +70,13 @@ impl Saves {
 }
 
 impl Node {
-    pub(super) fn good_mark(&self) -> Option<Mark> {
-        self.commits.good.map(|(count, _)| count.mark)
+    pub(super) fn good_commit_id(&self) -> Option<CommitId> {
+        self.commits.good.map(|(count, _)| count.commit_id)
     }
 
     /// Whether there is a good commit that belongs on disk and is not there.
     pub(super) fn has_unsaved_commit(&self) -> bool {
-        self.terms.saves && self.good_mark() > self.saves.saved
+        self.config.saves && self.good_commit_id() > self.saves.saved
     }
 
     /// The end of a sentence about a save that is missed. Only this job's own saves are known here.
@@ -108,7 +108,7 @@ impl Node {
             return;
         }
         let since = self.since(self.saves.latest.as_ref().map_or(Time::ZERO, |it| it.begun_at));
-        let is_time = self.saves.preempted_at.is_none() && spent(self.terms.save_every, since);
+        let is_time = self.saves.preempted_at.is_none() && spent(self.config.save_every, since);
         let is_due = is_time || self.saves.is_urgent || self.saves.wants_retry();
         if is_due && self.has_unsaved_commit() {
             self.order_save();
@@ -118,7 +118,7 @@ impl Node {
     }
 
     pub(super) fn warn_of_nothing_to_save(&mut self) {
-        let is_idle = self.me.rank == 0 && self.terms.saves && !self.commits.in_use;
+        let is_idle = self.me.rank == 0 && self.config.saves && !self.commits.in_use;
         if is_idle && self.warned.insert("nothing to save".to_owned()) {
             let text = "the script has made no rankwatch.State, so nothing is saved to --state-dir";
             self.actions.push(Action::Warn(text.to_owned()));
@@ -132,7 +132,8 @@ impl Node {
         self.saves.latest = Some(Save { order, begun_at: self.now, slot: None, ended: None });
         self.flood(from, &Message::Save(order));
         self.accept(order.count);
-        let slot = self.commits.good.filter(|it| it.0.mark == order.count.mark).map(|it| it.1);
+        let slot =
+            self.commits.good.filter(|it| it.0.commit_id == order.count.commit_id).map(|it| it.1);
         self.saves.latest.iter_mut().for_each(|save| save.slot = slot);
         match slot {
             Some(slot) => {
@@ -167,7 +168,8 @@ impl Node {
             return;
         }
         (save.ended, save.slot) = (Some(error.clone()), None);
-        let (mark, took) = (save.order.count.mark, self.now.saturating_sub(save.begun_at));
+        let (commit_id, took) =
+            (save.order.count.commit_id, self.now.saturating_sub(save.begun_at));
         let is_last = save.order.count.resolution == Resolution::Last && !save.is_to_be_retried();
         self.actions.push(Action::StopSaving);
         if is_last && std::mem::take(&mut self.saves.holds_worker) {
@@ -177,7 +179,7 @@ impl Node {
         if self.worker.reaped_at.is_some() {
             self.ask();
         }
-        let warning = match (error, self.terms.time_to_save()) {
+        let warning = match (error, self.config.time_to_save()) {
             (Some(error), _) if self.saves.wants_retry() => {
                 format!("the save begins again: {}", error.text)
             }
@@ -185,7 +187,7 @@ impl Node {
                 format!("the state was not saved{}: {}", self.what_stands(), error.text)
             }
             (None, allowed) => {
-                self.saves.saved = Some(mark);
+                self.saves.saved = Some(commit_id);
                 let calm = !self.worker.exiting && self.saves.preempted_at.is_none();
                 let Some(allowed) = allowed.filter(|it| calm && took > *it) else { return };
                 if !self.warned.insert("slow saves".to_owned()) {

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use crate::duration::{Limit, spent};
-use crate::idle::{Idleness, StallLimits};
-use crate::picture::Trait;
-use crate::stack::Sighting;
+use crate::protocol::view::Trait;
+use crate::types::duration::{Limit, spent};
+use crate::types::idle::{Idleness, StallLimits};
+use crate::types::stack::StackSample;
 
 use super::{Action, Node};
 
@@ -15,20 +15,20 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1800);
 const IDLE_IN_A_PHASE: Duration = Duration::from_secs(30);
 
 impl Node {
-    pub(super) fn measure_activity_if_due(&mut self) {
-        let call = self.journal.recent().next().map_or(0, |call| call.ticket);
+    pub(super) fn measure_usage_if_due(&mut self) {
+        let call = self.journal.recent().next().map_or(0, |call| call.call_id);
         let phase = self.worker.phases.last().map(|phase| phase.entered_at);
         let is_watched = self.fault.is_none() && self.worker.exit.is_none();
         if is_watched && self.worker.idle.is_due(self.now, (call, self.commits.counted, phase)) {
-            self.actions.push(Action::MeasureActivity);
+            self.actions.push(Action::MeasureUsage);
         }
     }
 
-    pub(super) fn note_activity(&mut self, busy: bool) {
+    pub(super) fn note_usage(&mut self, busy: bool) {
         let busy = busy || self.journal.gpu_wait.is_some() || self.worker.stopped;
         self.worker.idle.note(self.now, busy);
         let Some(Idleness { shortest, overrun }) = self.idleness() else { return };
-        let is_late = spent(self.terms.warn_after, shortest) || spent(self.idle_limit(), shortest);
+        let is_late = spent(self.config.warn_after, shortest) || spent(self.idle_limit(), shortest);
         if (is_late || overrun > 0) && !self.is_exempt() {
             self.ask();
         }
@@ -59,13 +59,13 @@ impl Node {
         let groups_own = || {
             let mut calls = self.journal.recent();
             let is_default =
-                |lane| self.journal.group(lane).is_some_and(|group| group.name.is_empty());
+                |channel| self.journal.group(channel).is_some_and(|group| group.name.is_empty());
             calls
-                .find(|call| is_default(call.spot.lane))
+                .find(|call| is_default(call.position.channel))
                 .map_or(Some(DEFAULT_TIMEOUT), |call| call.limit)
         };
         let can_resume = self.commits.good.is_some() && self.has_restarts_left();
-        self.terms.timeout.unwrap_or_else(|| can_resume.then(groups_own).flatten())
+        self.config.timeout.unwrap_or_else(|| can_resume.then(groups_own).flatten())
     }
 
     pub(super) fn stall_limits(&self) -> StallLimits {
@@ -74,11 +74,12 @@ impl Node {
 
     pub(super) fn draw_idleness(
         &self,
-        fresh: Option<&Sighting>,
+        fresh: Option<&StackSample>,
         traits: &mut Vec<Trait>,
     ) -> Option<Idleness> {
-        let idleness =
-            self.idleness().filter(|_| fresh.is_none_or(|sighting| !sighting.gpu_is_busy))?;
+        let idleness = self
+            .idleness()
+            .filter(|_| fresh.is_none_or(|stack_sample| !stack_sample.gpu_is_busy))?;
         traits.push(Trait::Idle);
         traits.extend(self.is_exempt().then_some(Trait::Exempt));
         Some(idleness)

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use crate::call::{Call, GroupId, Lane, Route};
-use crate::cause::{Cause, Claim};
-use crate::picture::{Stance, Wait};
-use crate::ranks::Rank;
-use crate::worker_message::ToWorker;
+use crate::protocol::view::{Stance, Wait};
+use crate::protocol::worker_message::ToWorker;
+use crate::types::call::{Call, Channel, GroupId, Route};
+use crate::types::cause::{Cause, Claim};
+use crate::types::ranks::Rank;
 
 use super::Node;
 
@@ -27,8 +27,9 @@ impl OwnTimeouts {
     }
 
     pub fn draw(&self, me: Rank) -> Option<(Wait, Duration, Rank)> {
-        let (Call { spot, signature, .. }, waited) = self.unannounced?;
-        let wait = Wait { spot, signature, stance: Stance::Running, blocked: true, stalled: true };
+        let (Call { position, signature, .. }, waited) = self.unannounced?;
+        let wait =
+            Wait { position, signature, stance: Stance::Running, blocked: true, stalled: true };
         Some((wait, waited, me))
     }
 
@@ -42,9 +43,9 @@ impl OwnTimeouts {
 impl Node {
     pub(super) fn give_up(&mut self, group: GroupId, claim: Claim) {
         let timeouts = &mut self.worker.own_timeouts;
-        timeouts.unannounced.take_if(|(call, _)| call.spot.lane.group == group);
-        let lane = Lane { group, route: Route::All };
-        if self.journal.group(lane).is_some() {
+        timeouts.unannounced.take_if(|(call, _)| call.position.channel.group == group);
+        let channel = Channel { group, route: Route::All };
+        if self.journal.group(channel).is_some() {
             timeouts.latest = Some(claim);
             self.journal.give_up(group);
             self.worker.backend_error.take_if(|_| self.journal.failed().is_none());

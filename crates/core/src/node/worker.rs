@@ -1,18 +1,18 @@
-//! What a node knows of its own worker, and the failures that it can see without a survey.
+//! What a node knows of its own worker, and the failures that it can see without a query.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::Time;
-use crate::call::{Lane, Op, Progress, Route, SiteId};
-use crate::cause::{Cause, Claim, Exit, Raised};
-use crate::duration::{Limit, spent};
-use crate::formations::Formations;
-use crate::idle::IdleWatch;
-use crate::picture::Trait;
-use crate::ranks::RankSet;
-use crate::stack::{Sighting, Stack};
-use crate::worker_message::{FaultNumber, FromWorker};
+use crate::protocol::view::Trait;
+use crate::protocol::worker_message::{FaultNumber, FromWorker};
+use crate::types::call::{Channel, Op, Progress, Route, SiteId};
+use crate::types::cause::{Cause, Claim, Exit, Raised};
+use crate::types::duration::{Limit, spent};
+use crate::types::formations::Formations;
+use crate::types::idle::IdleWatch;
+use crate::types::ranks::RankSet;
+use crate::types::stack::{Stack, StackSample};
 
 use super::Node;
 use super::latecomers::Latecomers;
@@ -24,7 +24,7 @@ const STOPPED: Duration = Duration::from_millis(500);
 const STOPPING: Duration = Duration::from_secs(60);
 /// How long the end of a stopped worker is kept back, for the signal to reach the other ranks.
 const SIGNAL_SPREAD: Duration = Duration::from_millis(100);
-/// How long an abort is kept back, for a survey to find a mismatch behind it.
+/// How long an abort is kept back, for a query to find a mismatch behind it.
 const ABORT_INQUIRY: Duration = Duration::from_millis(30);
 /// The same, where that takes the split sizes of ranks that may not have arrived yet.
 const SPLITS_INQUIRY: Duration = Duration::from_millis(700);
@@ -42,7 +42,7 @@ pub(super) struct Phase {
 pub(super) struct Worker {
     pub sites: BTreeMap<SiteId, Stack>,
     pub formations: Formations,
-    /// The exception that was in flight in all calls after this ticket.
+    /// The exception that was in flight in all calls after this call id.
     pub in_flight: Option<(u64, Raised)>,
     /// Innermost last.
     pub phases: Vec<Phase>,
@@ -65,8 +65,8 @@ pub(super) struct Worker {
     pub orphaned_at: Option<Time>,
     pub terminated_at: Option<Time>,
     pub killed: bool,
-    pub sighting: Option<Sighting>,
-    pub sighted_at: Option<Time>,
+    pub stack_sample: Option<StackSample>,
+    pub sampled_at: Option<Time>,
     pub backend_error: Option<String>,
     pub assertion: Option<String>,
     pub gpu_findings: Option<Vec<String>>,
@@ -84,25 +84,25 @@ impl Node {
         match message {
             // The keeper deals with these, as they need I/O.
             FromWorker::Join { .. }
-            | FromWorker::Cards(_)
+            | FromWorker::Endpoints(_)
             | FromWorker::Misfit(_)
             | FromWorker::Secret(_)
-            | FromWorker::Sighted(_) => {}
+            | FromWorker::Sampled(_) => {}
             FromWorker::Group(group) => {
                 // A script can catch its own `SystemExit` and go on.
                 (worker.exiting, worker.failing, worker.retired) = (false, false, false);
                 self.journal.add_group(group);
             }
             FromWorker::Destroyed(group, raised) => {
-                let destroyed = self.journal.group(Lane { group, route: Route::All });
+                let destroyed = self.journal.group(Channel { group, route: Route::All });
                 worker.retired |= destroyed.is_some_and(|it| it.name.is_empty());
                 self.journal.destroy_group(group, raised);
             }
             FromWorker::NewGroup(formation) => self.hear_new_group(formation),
-            FromWorker::InFlight(ticket, raised) => {
+            FromWorker::InFlight(call_id, raised) => {
                 // What a handler does after the fault is no cause of it.
                 if self.fault.as_ref().is_none_or(|fault| !fault.told || fault.reformed) {
-                    worker.in_flight = raised.map(|raised| (ticket, raised));
+                    worker.in_flight = raised.map(|raised| (call_id, raised));
                 }
             }
             FromWorker::Check(request) => self.hear_check(request),
@@ -156,7 +156,7 @@ impl Node {
         let worker = &mut self.worker;
         worker.traced = traced;
         worker.stopped = traced || silent >= STOPPED;
-        let frozen = worker.stopped && !traced && spent(self.terms.unresponsive, silent);
+        let frozen = worker.stopped && !traced && spent(self.config.unresponsive, silent);
         if frozen && !std::mem::replace(&mut worker.frozen, true) && worker.exit.is_none() {
             self.worker_fails(self.worker_fault_number(), Cause::Unresponsive(silent));
         }
@@ -169,7 +169,7 @@ impl Node {
         let ours = self.worker.killed || self.worker.terminated_at.is_some();
         let preempted = self.saves.preempted_at.is_some() && (ours || exit == Exit::PREEMPTED);
         // Ray ends the processes that have done their work by force.
-        let dismissed = self.terms.sidecar && self.worker.retired;
+        let dismissed = self.config.sidecar && self.worker.retired;
         if exit != Exit::SUCCESS && (!ours || self.fault.is_none()) && !preempted && !dismissed {
             self.worker_fails(self.worker_fault_number(), Cause::Died { exit, out_of_memory });
         }
@@ -191,7 +191,7 @@ impl Node {
             self.spoil_unsealed_commit();
         }
         // A sidecar gets none of the job's signals, and only sees what they do.
-        if self.terms.sidecar && self.fault.is_none() && cause.is_a_stop() {
+        if self.config.sidecar && self.fault.is_none() && cause.is_a_stop() {
             self.worker.told_to_stop_at = Some(self.now);
         }
         let mut open = self.journal.unfinished();
@@ -227,7 +227,7 @@ impl Node {
             Cause::CudaError(_) => cancelled,
             Cause::Died { exit: Exit::Status(_), .. } | Cause::Declared(_) => fault.delivered,
             // Nothing holds a sidecar's launcher back from ending the survivors.
-            Cause::Died { .. } if self.terms.sidecar => {
+            Cause::Died { .. } if self.config.sidecar => {
                 let blamed = fault.alarm.claim.culprits.contains(self.me.rank);
                 !blamed && (fault.delivered || cause.is_a_stop())
             }
@@ -242,12 +242,14 @@ impl Node {
         self.ask();
     }
 
-    pub(super) fn sample_habit(&mut self) {
-        if let Some(call) = self.journal.recent().next().filter(|_| self.habit.is_due(self.now)) {
+    pub(super) fn sample_wait_ratio(&mut self) {
+        if let Some(call) =
+            self.journal.recent().next().filter(|_| self.wait_ratio.is_due(self.now))
+        {
             let mut open = self.journal.unfinished();
             let waiting =
                 open.any(|it| it.status.blocked || it.status.progress == Progress::Running);
-            self.habit.sample(self.now, call.ticket, waiting);
+            self.wait_ratio.sample(self.now, call.call_id, waiting);
         }
     }
 

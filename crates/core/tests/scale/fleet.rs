@@ -8,17 +8,19 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use rankwatch_core::Time;
-use rankwatch_core::call::{Call, Group, Lane, Op, Progress, Route, Signature, Spot, Status};
-use rankwatch_core::cause::Exit;
-use rankwatch_core::incident::Incident;
-use rankwatch_core::links::{Peer, neighbours};
-use rankwatch_core::mesh_message::Message;
+use rankwatch_core::detect::links::{Peer, neighbours};
 use rankwatch_core::node::{Action, Event, Node};
-use rankwatch_core::ranks::{Rank, RankSet};
-use rankwatch_core::stack::{Frame, Sighting};
-use rankwatch_core::terms::Terms;
-use rankwatch_core::wire::{self, Decoder};
-use rankwatch_core::worker_message::{FromWorker, ToWorker};
+use rankwatch_core::protocol::peer_message::Message;
+use rankwatch_core::protocol::wire::{self, Decoder};
+use rankwatch_core::protocol::worker_message::{FromWorker, ToWorker};
+use rankwatch_core::types::call::{
+    Call, CallPosition, Channel, Group, Op, Progress, Route, Signature, Status,
+};
+use rankwatch_core::types::cause::Exit;
+use rankwatch_core::types::config::JobConfig;
+use rankwatch_core::types::incident::Incident;
+use rankwatch_core::types::ranks::{Rank, RankSet};
+use rankwatch_core::types::stack::{Frame, StackSample};
 use rustix::time::{ClockId, clock_gettime};
 
 pub const RANKS_PER_HOST: u32 = 8;
@@ -32,7 +34,7 @@ const TIME_TO_LOOK: Duration = Duration::from_millis(20);
 #[derive(Clone, Default)]
 pub struct Plan {
     pub world_size: u32,
-    pub terms: Terms,
+    pub config: JobConfig,
     /// Each host has a group of its own, besides the default one.
     pub host_groups: bool,
     /// Hosts join at random moments within this time, and wait in their first call until then.
@@ -68,7 +70,7 @@ pub struct Keeper {
     /// The last step that its worker has finished, and the call that it waits in.
     step: u64,
     open: Option<Call>,
-    ticket: u64,
+    call_id: u64,
     pub links: u32,
     pub received: Traffic,
     /// How many links the first alarm had crossed.
@@ -103,9 +105,9 @@ fn processor_time() -> Duration {
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
-fn sighting() -> Sighting {
+fn stack_sample() -> StackSample {
     let frame = |line| Frame::new("/workspace/project/train.py", line, "train_step");
-    Sighting { stack: (0..10).map(frame).collect(), ..Sighting::default() }
+    StackSample { stack: (0..10).map(frame).collect(), ..StackSample::default() }
 }
 
 impl Fleet {
@@ -224,7 +226,7 @@ impl Fleet {
 
     fn join(&mut self, rank: Rank) {
         let world_size = self.plan.world_size;
-        let mut node = Box::new(Node::new(peer(rank), world_size, self.plan.terms.clone()));
+        let mut node = Box::new(Node::new(peer(rank), world_size, self.plan.config.clone()));
         node.advance(self.now, 0.0);
         node.handle(Event::Joined { rank, world_size });
         self.groups(rank).for_each(|group| node.handle(Event::Worker(FromWorker::Group(group))));
@@ -244,12 +246,12 @@ impl Fleet {
         let own_group = self.plan.host_groups.then(|| 2 + u64::from(rank / RANKS_PER_HOST));
         let keeper = &mut self.keepers[rank as usize];
         let mut call = |group, seq| {
-            keeper.ticket += 1;
-            let spot = Spot { lane: Lane { group, route: Route::All }, seq };
+            keeper.call_id += 1;
+            let position = CallPosition { channel: Channel { group, route: Route::All }, seq };
             let (signature, digest) = (Signature::bare(Op::AllReduce), 2 * seq + 1);
             Call {
-                ticket: keeper.ticket,
-                spot,
+                call_id: keeper.call_id,
+                position,
                 signature,
                 digest,
                 splits: Default::default(),
@@ -349,7 +351,7 @@ impl Fleet {
                 }
                 (TIME_TO_CANCEL, Event::Worker(FromWorker::Armed))
             }
-            Action::Look => (TIME_TO_LOOK, Event::Sighted(sighting())),
+            Action::Look => (TIME_TO_LOOK, Event::Sampled(stack_sample())),
             Action::Report { incident, announce: true, .. } => {
                 keeper.announced_at = Some(now);
                 self.incident.get_or_insert(*incident);

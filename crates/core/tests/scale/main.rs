@@ -28,12 +28,12 @@ fn squaring_the_size_of_a_healthy_job_little_more_than_doubles_a_keepers_costs()
 }
 
 #[test]
-fn hosts_that_join_in_any_order_do_not_all_run_surveys() {
+fn hosts_that_join_in_any_order_do_not_all_run_queries() {
     let mut fleet = Fleet::new(Plan { joining: 10 * SECOND, ..plan(4096) });
     fleet.run_for(SECOND);
     let links = fleet.survivors().map(|keeper| keeper.links).max().unwrap();
     let load = fleet.take_peak_traffic().messages / u64::from(links);
-    // Four heartbeats, and a request and a query for each survey: five, and twenty saved up.
+    // Four heartbeats, and a request and a query for each query: five, and twenty saved up.
     assert!(load <= 4 + 2 * (5 + 20), "{load} messages a link in one second");
 }
 
@@ -43,7 +43,7 @@ fn check(plan: Plan, mishap: Mishap) {
     println!("{mishap:?}: {response:?}");
     let limit = if mishap == Mishap::Loss { UNREACHABLE + SECOND } else { 2 * SECOND };
     assert!(response.hops <= bits && response.told < response.named && response.named <= limit);
-    // At most one merged reply from each neighbour, in each of a few surveys.
+    // At most one merged reply from each neighbour, in each of a few queries.
     assert!(response.traffic.replies <= u64::from(2 * bits * 8));
 }
 

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use rankwatch_core::incident::Incident;
-use rankwatch_core::ranks::RankSet;
-use rankwatch_core::terms::Terms;
+use rankwatch_core::types::config::JobConfig;
+use rankwatch_core::types::incident::Incident;
+use rankwatch_core::types::ranks::RankSet;
 
 use crate::fleet::{Fleet, Plan, Traffic};
 
@@ -52,8 +52,8 @@ pub struct Response {
 /// Checks that every survivor is told, and that the verdict is right and has everyone's evidence.
 pub fn faulty(plan: Plan, mishap: Mishap) -> Response {
     let everyone = RankSet::all(plan.world_size);
-    let terms = Terms { unreachable: Some(UNREACHABLE), ..Terms::default() };
-    let mut fleet = Fleet::new(Plan { terms, ..plan });
+    let config = JobConfig { unreachable: Some(UNREACHABLE), ..JobConfig::default() };
+    let mut fleet = Fleet::new(Plan { config, ..plan });
     fleet.run_for(WARM_UP);
     fleet.take_peak_traffic();
     let start = fleet.now;

@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 
 use rankwatch_core::Time;
-use rankwatch_core::call::{Call, Group, Lane, Op, Progress, Route, Signature, Spot, Status};
-use rankwatch_core::ranks::Rank;
+use rankwatch_core::types::call::{
+    Call, CallPosition, Channel, Group, Op, Progress, Route, Signature, Status,
+};
+use rankwatch_core::types::ranks::Rank;
 
 use crate::program::{FLOAT16, Request};
 use crate::worker::Worker;
@@ -18,8 +20,8 @@ pub struct Record {
     pub call: Call,
     pub status: Status,
     pub request: Request,
-    /// Where it meets its partners, even if the taps cannot tell.
-    pub place: Spot,
+    /// Where it meets its partners, even if the hooks cannot tell.
+    pub place: CallPosition,
     /// The index of the first record of its batch.
     pub batch: usize,
     /// When the kernels ahead of it on its stream are done.
@@ -31,7 +33,7 @@ pub struct Record {
 #[derive(Default)]
 pub struct Backend {
     /// The rank and record index of each call made at a place.
-    meetings: BTreeMap<Spot, Vec<(Rank, usize)>>,
+    meetings: BTreeMap<CallPosition, Vec<(Rank, usize)>>,
     /// When two ranks first made different calls at one place.
     pub diverged_at: Option<Time>,
 }
@@ -51,7 +53,7 @@ fn fit(a: Signature, b: Signature, on_gpu: bool) -> bool {
 }
 
 fn partners(me: Rank, record: &Record, group: &Group) -> Vec<Rank> {
-    match record.place.lane.route {
+    match record.place.channel.route {
         Route::Pair { from, to, .. } => vec![if from == me { to } else { from }],
         _ => group.members.iter().filter(|rank| *rank != me).collect(),
     }
@@ -84,7 +86,7 @@ impl Backend {
         meeting.push((rank, index));
     }
 
-    fn at<'a>(&self, workers: &'a [Worker], place: Spot, rank: Rank) -> Option<&'a Record> {
+    fn at<'a>(&self, workers: &'a [Worker], place: CallPosition, rank: Rank) -> Option<&'a Record> {
         let (_, index) = self.meetings.get(&place)?.iter().find(|(it, _)| *it == rank)?;
         Some(&workers[rank as usize].records[*index])
     }
@@ -93,7 +95,7 @@ impl Backend {
     pub fn advance(&mut self, now: Time, workers: &mut [Worker], me: Rank, index: usize) -> bool {
         let worker = &workers[me as usize];
         let record = &worker.records[index];
-        let group = &worker.groups[&record.place.lane.group];
+        let group = &worker.groups[&record.place.channel.group];
         let progress = match record.status.progress {
             Progress::Calling => self.accept(workers, me, record, group),
             Progress::Queued => is_next(now, worker, index).then_some(Progress::Running),
@@ -117,7 +119,7 @@ impl Backend {
     fn accept(&self, all: &[Worker], me: Rank, record: &Record, group: &Group) -> Option<Progress> {
         let arrived = |rank: &Rank| self.at(all, record.place, *rank).is_some();
         let connected = || partners(me, record, group).iter().all(arrived);
-        let (collective, first) = (record.place.lane.route == Route::All, record.place.seq == 1);
+        let (collective, first) = (record.place.channel.route == Route::All, record.place.seq == 1);
         if record.call.signature.op.forms_a_group() {
             connected().then_some(Progress::Done)
         } else if group.on_gpu {
@@ -141,7 +143,7 @@ impl Backend {
             }
         };
         let served = |rank: &Rank| self.at(workers, record.place, *rank).is_some_and(serves);
-        !matches!(record.place.lane.route, Route::AnySource { .. })
+        !matches!(record.place.channel.route, Route::AnySource { .. })
             && needed(me, record, group).iter().all(served)
     }
 
@@ -151,7 +153,7 @@ impl Backend {
             workers[*rank as usize].has_closed(group.id)
                 && made.is_none_or(|it| it.status.progress != Progress::Done)
         };
-        match record.place.lane.route {
+        match record.place.channel.route {
             Route::AnySource { .. } => partners(me, record, group).iter().all(gone),
             _ => needed(me, record, group).iter().any(gone),
         }
@@ -159,11 +161,12 @@ impl Backend {
 
     /// Pairs a receive from any source with a send that has no receive yet.
     fn pick_source(&mut self, now: Time, workers: &mut [Worker], me: Rank, index: usize) -> bool {
-        let Lane { group, route } = workers[me as usize].records[index].place.lane;
+        let Channel { group, route } = workers[me as usize].records[index].place.channel;
         let Route::AnySource { to, tag } = route else { return false };
         let unmet = self.meetings.iter().find(|(place, calls)| {
             let from = calls[0].0;
-            calls.len() == 1 && place.lane == Lane { group, route: Route::Pair { from, to, tag } }
+            calls.len() == 1
+                && place.channel == Channel { group, route: Route::Pair { from, to, tag } }
         });
         let Some((&place, _)) = unmet else { return false };
         workers[me as usize].records[index].place = place;
@@ -181,6 +184,8 @@ fn is_next(now: Time, worker: &Worker, index: usize) -> bool {
         Some(stream) => {
             record.not_before <= now && earlier.all(|it| it.status.stream != Some(stream))
         }
-        None => earlier.filter(|it| it.place.lane == record.place.lane).count() < GLOO_THREADS,
+        None => {
+            earlier.filter(|it| it.place.channel == record.place.channel).count() < GLOO_THREADS
+        }
     }
 }

@@ -5,14 +5,14 @@ use std::ops::Range;
 use std::time::Duration;
 
 use rankwatch_core::Time;
-use rankwatch_core::cause::{Claim, Exit};
-use rankwatch_core::commit::Mark;
-use rankwatch_core::incident::Incident;
-use rankwatch_core::links::{Peer, neighbours};
-use rankwatch_core::mesh_message::Message;
+use rankwatch_core::detect::links::{Peer, neighbours};
 use rankwatch_core::node::{Action, Event, Node, Outcome};
-use rankwatch_core::ranks::{Rank, RankSet};
-use rankwatch_core::worker_message::{Notice, ToWorker};
+use rankwatch_core::protocol::peer_message::Message;
+use rankwatch_core::protocol::worker_message::{Notice, ToWorker};
+use rankwatch_core::types::cause::{Claim, Exit};
+use rankwatch_core::types::commit::CommitId;
+use rankwatch_core::types::incident::Incident;
+use rankwatch_core::types::ranks::{Rank, RankSet};
 
 use crate::program::{Program, ms};
 use crate::world::World;
@@ -36,7 +36,7 @@ pub struct Keeper {
     /// Its next worker has yet to start.
     restarting: bool,
     /// The commit in the slot that each later worker was given.
-    pub resumed: Vec<Option<Mark>>,
+    pub resumed: Vec<Option<CommitId>>,
     pub notices: Vec<(Time, Notice)>,
     /// For each fault, whether it was settled as clean.
     pub settled: Vec<bool>,
@@ -57,7 +57,7 @@ pub struct Cluster<'a> {
     /// Keeps every message, once it is `Some`.
     pub recording: Option<Vec<Message>>,
     pub warnings: Vec<String>,
-    /// What the first alarm on the mesh said, and what the last ruling made of it.
+    /// What the first alarm on the mesh said, and what the last decision made of it.
     pub first_claim: Option<Claim>,
     pub last_claim: Option<Claim>,
     /// No message passes between the two sides of each.
@@ -83,7 +83,7 @@ impl<'a> Cluster<'a> {
         let keeper = |rank| {
             let links = neighbours(rank, world_size).into_iter().map(peer).map(Event::Linked);
             Keeper {
-                node: Node::new(peer(rank), world_size, program.terms.clone()),
+                node: Node::new(peer(rank), world_size, program.config.clone()),
                 inbox: [Event::Joined { rank, world_size }].into_iter().chain(links).collect(),
                 due: Time::ZERO,
                 seen: 0,
@@ -161,10 +161,10 @@ impl<'a> Cluster<'a> {
         let old = std::mem::replace(&mut self.world, World::new(program));
         let workers = self.world.workers.iter_mut().zip(&old.workers);
         for (keeper, (worker, last)) in self.keepers.iter_mut().zip(workers) {
-            let ToWorker::Welcome(commission) = keeper.node.welcome(None) else { panic!() };
-            worker.ledger = last.ledger.hand_on(&commission);
+            let ToWorker::Welcome(worker_config) = keeper.node.welcome(None) else { panic!() };
+            worker.ledger = last.ledger.hand_on(&worker_config);
             let whole = |slot| worker.ledger.slots[usize::from(slot)].expect("the slot is torn");
-            keeper.resumed.push(commission.resume.map(whole));
+            keeper.resumed.push(worker_config.resume.map(whole));
             (keeper.restarting, keeper.seen, keeper.open) = (false, 0, Vec::new());
         }
         self.world_due = Some(self.now);
@@ -297,8 +297,8 @@ impl<'a> Cluster<'a> {
                     Message::Alarm(alarm) if self.first_claim.is_none() => {
                         self.first_claim = Some(alarm.claim.clone());
                     }
-                    Message::Ruling(ruling) if ruling.fault.is_some() => {
-                        self.last_claim = ruling.fault.as_ref().map(|it| it.alarm.claim.clone());
+                    Message::Decision(decision) if decision.fault.is_some() => {
+                        self.last_claim = decision.fault.as_ref().map(|it| it.alarm.claim.clone());
                     }
                     _ => {}
                 }
@@ -309,7 +309,11 @@ impl<'a> Cluster<'a> {
             }
             Action::Tell(ToWorker::Fault(notice)) => {
                 if worker.exit.is_none() {
-                    worker.fault(self.now, notice.number, self.world.program.terms.policy.raises());
+                    worker.fault(
+                        self.now,
+                        notice.number,
+                        self.world.program.config.policy.raises(),
+                    );
                     self.world_due = Some(self.now);
                 }
                 keeper.notices.push((self.now, notice));
@@ -321,12 +325,12 @@ impl<'a> Cluster<'a> {
                 }
             }
             Action::Look => {
-                let (sighting, pause) = (worker.sighting(), ms(self.rng.u64(1..30)));
-                self.post(self.now + pause, rank, Some(Event::Sighted(sighting)));
+                let (stack_sample, pause) = (worker.stack_sample(), ms(self.rng.u64(1..30)));
+                self.post(self.now + pause, rank, Some(Event::Sampled(stack_sample)));
             }
-            Action::MeasureActivity => {
+            Action::MeasureUsage => {
                 let busy = !worker.sleeps_for_ever();
-                self.post(self.now, rank, Some(Event::Activity { busy }));
+                self.post(self.now, rank, Some(Event::Usage { busy }));
             }
             Action::Terminate => {
                 keeper.terminated_at = Some(self.now);

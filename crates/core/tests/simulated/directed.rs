@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use rankwatch_core::call::{GroupId, Op, Route};
-use rankwatch_core::cause::{Cause, Exit, Raised};
-use rankwatch_core::ranks::{Rank, RankSet};
-use rankwatch_core::terms::Policy;
-use rankwatch_core::worker_message::FromWorker;
+use rankwatch_core::protocol::worker_message::FromWorker;
+use rankwatch_core::types::call::{GroupId, Op, Route};
+use rankwatch_core::types::cause::{Cause, Exit, Raised};
+use rankwatch_core::types::config::Policy;
+use rankwatch_core::types::ranks::{Rank, RankSet};
 
 use crate::backend::SMALL;
 use crate::cluster::{Cluster, SIGTERM};
@@ -50,7 +50,7 @@ pub fn training(world_size: u32, steps: u32) -> Program {
 /// Rank 0 takes these steps first. Rank 1 waits for it, 2 for 1 and 3 for 2, each in a group.
 fn chain_behind(first: Vec<Step>, on_gpu: bool) -> Program {
     let mut program = job(4, on_gpu);
-    program.terms.timeout = Some(Some(seconds(2)));
+    program.config.timeout = Some(Some(seconds(2)));
     let pairs = [[0, 1], [1, 2], [2, 3]];
     for pair in pairs {
         let group = program.add_group(RankSet::from_iter(pair), on_gpu);
@@ -145,7 +145,7 @@ fn an_endless_kernel_is_told_from_a_stuck_thread() {
 #[test]
 fn an_endless_kernel_is_shown_though_a_later_call_waits_on_another_stream() {
     let mut program = job(2, NCCL);
-    program.terms.timeout = Some(Some(seconds(2)));
+    program.config.timeout = Some(Some(seconds(2)));
     let other = program.add_group(RankSet::all(2), NCCL);
     add_to_all(&mut program, &[Step::Form(other)]);
     add_to_all(&mut program, &all_reduce(0));
@@ -161,7 +161,7 @@ fn an_endless_kernel_is_shown_though_a_later_call_waits_on_another_stream() {
 #[test]
 fn a_long_wait_is_a_warning_that_names_the_end_of_the_chain() {
     let mut program = chain_behind(vec![Step::Python(seconds(40))], GLOO);
-    program.terms.timeout = None;
+    program.config.timeout = None;
     let cluster = run(&program);
     assert_untouched(&cluster);
     assert!(!cluster.warnings.is_empty());
@@ -171,7 +171,7 @@ fn a_long_wait_is_a_warning_that_names_the_end_of_the_chain() {
 #[test]
 fn a_rank_that_never_joins_a_new_group_is_named() {
     let mut program = job(3, GLOO);
-    program.terms.timeout = Some(Some(seconds(2)));
+    program.config.timeout = Some(Some(seconds(2)));
     let group = program.add_group(RankSet::all(3), GLOO);
     program.script(1).main.push(Step::Python(FOREVER));
     add_to_all(&mut program, &[Step::Form(group)]);
@@ -182,9 +182,9 @@ fn a_rank_that_never_joins_a_new_group_is_named() {
 fn a_rank_that_joins_late_is_heard_though_it_alone_waits() {
     for (delay, limit) in [(1, 2), (25, 2), (25, 10)].map(|(a, b)| (seconds(a), seconds(b))) {
         let mut program = job(4, GLOO);
-        program.terms.timeout = Some(Some(limit));
+        program.config.timeout = Some(Some(limit));
         let pair = program.add_group(RankSet::from_iter([2, 3]), GLOO);
-        // The others are surveyed again and again while they wait for it.
+        // The others are queried again and again while they wait for it.
         program.script(3).main.insert(0, Step::Python(delay));
         program.script(3).main.push(Step::Form(pair));
         add_to_all(&mut program, &[Step::Python(FOREVER)]);
@@ -296,7 +296,7 @@ fn the_grace_is_followed_by_sigterm_and_then_sigkill() {
 #[test]
 fn the_kill_policy_gives_no_grace() {
     let mut program = chain_behind(vec![Step::Python(FOREVER)], NCCL);
-    program.terms.policy = Policy::Kill;
+    program.config.policy = Policy::Kill;
     let cluster = run(&program);
     let heard_at = assert_verdict(&cluster, "timeout", &[0]);
     assert!(cluster.keepers[1].killed_at.is_some_and(|at| at < heard_at + ms(500)));

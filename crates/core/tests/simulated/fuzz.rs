@@ -5,10 +5,10 @@
 use std::collections::HashSet;
 use std::mem::discriminant;
 
-use rankwatch_core::incident::Incident;
-use rankwatch_core::mesh_message::Message;
-use rankwatch_core::wire::{self, Decoder};
-use rankwatch_core::worker_message::{FromWorker, ToWorker};
+use rankwatch_core::protocol::peer_message::Message;
+use rankwatch_core::protocol::wire::{self, Decoder};
+use rankwatch_core::protocol::worker_message::{FromWorker, ToWorker};
+use rankwatch_core::types::incident::Incident;
 
 use crate::cluster::Cluster;
 use crate::generate::Generator;

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use rankwatch_core::call::{GroupId, Op, Route};
-use rankwatch_core::ranks::{Rank, RankSet};
+use rankwatch_core::types::call::{GroupId, Op, Route};
+use rankwatch_core::types::ranks::{Rank, RankSet};
 
 use crate::backend::SMALL;
 use crate::program::{Program, Request, Script, Step, ms};
@@ -46,7 +46,7 @@ impl Generator {
             shutdown: ms(if rng.u8(..10) == 0 { rng.u64(..900) } else { rng.u64(..30) }),
             ..Program::default()
         };
-        program.terms.grace = Some(ms(300));
+        program.config.grace = Some(ms(300));
         let mut this = Self { rng, program, groups: Vec::new(), loose: None, last_tag: FIRST_TAG };
         this.form_groups();
         if this.one_in(5) {
@@ -65,7 +65,7 @@ impl Generator {
         self.last_tag > FIRST_TAG
     }
 
-    /// Mostly short, and now and then long enough for a survey.
+    /// Mostly short, and now and then long enough for a query.
     fn pause(&mut self) -> Duration {
         ms(if self.one_in(20) { self.rng.u64(150..700) } else { self.rng.u64(..15) })
     }

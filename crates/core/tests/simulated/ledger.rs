@@ -1,30 +1,30 @@
 //! A simulated worker's commits, and the slots that it copies them to.
 
-use rankwatch_core::commit::{Mark, Resolution, Slot};
 use rankwatch_core::node::Event;
-use rankwatch_core::worker_message::{Commission, Commit, FromWorker, ToWorker};
+use rankwatch_core::protocol::worker_message::{Commit, FromWorker, ToWorker, WorkerConfig};
+use rankwatch_core::types::commit::{CommitId, Resolution, Slot};
 
 #[derive(Default)]
 pub struct Ledger {
     /// `None` while it is empty or being written.
-    pub slots: [Option<Mark>; 2],
+    pub slots: [Option<CommitId>; 2],
     /// The last commit that this worker was told to be good.
-    pub counted: Option<Mark>,
+    pub counted: Option<CommitId>,
     /// How many calls came before each commit.
     pub calls_before: Vec<usize>,
     round: u32,
     next: Slot,
-    undecided: Option<Mark>,
+    undecided: Option<CommitId>,
     paused: bool,
     waiting: bool,
 }
 
 impl Ledger {
-    pub fn hand_on(&self, commission: &Commission) -> Self {
+    pub fn hand_on(&self, worker_config: &WorkerConfig) -> Self {
         Self {
             slots: self.slots,
-            round: commission.round,
-            next: commission.next,
+            round: worker_config.round,
+            next: worker_config.next,
             ..Self::default()
         }
     }
@@ -39,12 +39,13 @@ impl Ledger {
         }
         self.stop_waiting(outbox);
         self.calls_before.push(calls);
-        let mark = Mark { round: self.round, era: 0, count: self.calls_before.len() as u64 };
+        let commit_id =
+            CommitId { round: self.round, era: 0, count: self.calls_before.len() as u64 };
         let written = self.undecided.is_none();
         if written {
-            (self.undecided, self.slots[usize::from(self.next)]) = (Some(mark), None);
+            (self.undecided, self.slots[usize::from(self.next)]) = (Some(commit_id), None);
         }
-        let commit = Commit { mark, ticket: calls as u64, origin: 0, last: false, written };
+        let commit = Commit { commit_id, call_id: calls as u64, origin: 0, last: false, written };
         outbox.push(Event::Worker(FromWorker::Commit(commit)));
         true
     }
@@ -57,14 +58,14 @@ impl Ledger {
 
     /// As on a GPU, the copy follows the calls before it, even if those were cancelled.
     pub fn finish_copy(&mut self, open: &[usize]) {
-        let Some(mark) = self.undecided else { return };
-        if open.iter().all(|index| *index >= self.calls_before[mark.count as usize - 1]) {
-            self.slots[usize::from(self.next)] = Some(mark);
+        let Some(commit_id) = self.undecided else { return };
+        if open.iter().all(|index| *index >= self.calls_before[commit_id.count as usize - 1]) {
+            self.slots[usize::from(self.next)] = Some(commit_id);
         }
     }
 
     pub fn is_sealed(&self, (slot, seal): (Slot, u64)) -> bool {
-        self.slots[usize::from(slot)].is_some_and(|mark| mark.seal() == seal)
+        self.slots[usize::from(slot)].is_some_and(|commit_id| commit_id.seal() == seal)
     }
 
     /// Says whether the message was about commits.

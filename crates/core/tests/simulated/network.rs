@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use rankwatch_core::cause::Exit;
-use rankwatch_core::ranks::{Rank, RankSet};
+use rankwatch_core::types::cause::Exit;
+use rankwatch_core::types::ranks::{Rank, RankSet};
 
 use crate::cluster::Cluster;
 use crate::directed::{
@@ -37,7 +37,7 @@ fn a_silent_host_is_unreachable_after_its_limit_and_within_a_second_more() {
         let host = HOSTS[seed as usize % 3];
         let limit = [seconds(1), seconds(2), LIMIT, LIMIT][seed as usize % 4];
         let mut program = training(6, 10);
-        program.terms.unreachable = Some(limit);
+        program.config.unreachable = Some(limit);
         host.into_iter().for_each(|rank| program.script(rank).main.push(Step::Python(FOREVER)));
         add_to_all(&mut program, &all_reduce(0));
         let mut cluster = trained(&program, seed);
@@ -93,7 +93,7 @@ fn ranks_that_finish_during_a_partition_wait_to_say_goodbye() {
 #[test]
 fn and_end_by_themselves_if_there_is_no_limit() {
     let mut program = training(6, 30);
-    program.terms.unreachable = None;
+    program.config.unreachable = None;
     let mut cluster = trained(&program, 0);
     cluster.cut_off(&HOSTS[1]);
     cluster.run_until(seconds(70));

@@ -1,8 +1,8 @@
 //! Plants one fault in one rank of a correct program.
 
-use rankwatch_core::call::{GroupId, Op, Route};
-use rankwatch_core::cause::Exit;
-use rankwatch_core::ranks::Rank;
+use rankwatch_core::types::call::{GroupId, Op, Route};
+use rankwatch_core::types::cause::Exit;
+use rankwatch_core::types::ranks::Rank;
 
 use crate::generate::{Generator, LARGE};
 use crate::program::{FLOAT16, FOREVER, INT32, Request, Step};

@@ -3,11 +3,11 @@
 use std::fmt;
 use std::time::Duration;
 
-use rankwatch_core::call::{Group, GroupId, Op, Route, Signature};
-use rankwatch_core::cause::Exit;
-use rankwatch_core::ranks::{Rank, RankSet};
-use rankwatch_core::terms::Terms;
-use rankwatch_core::worker_message::FromWorker;
+use rankwatch_core::protocol::worker_message::FromWorker;
+use rankwatch_core::types::call::{Group, GroupId, Op, Route, Signature};
+use rankwatch_core::types::cause::Exit;
+use rankwatch_core::types::config::JobConfig;
+use rankwatch_core::types::ranks::{Rank, RankSet};
 
 pub const INT32: u8 = 3;
 pub const FLOAT16: u8 = 5;
@@ -82,7 +82,7 @@ pub struct Program {
     /// A group's id is its index.
     pub groups: Vec<Group>,
     pub scripts: Vec<Script>,
-    pub terms: Terms,
+    pub config: JobConfig,
     /// The main thread's NCCL calls share one stream, in place of one for each group.
     pub one_stream: bool,
     /// How long Python takes to shut down.
@@ -112,8 +112,12 @@ impl Program {
 
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { terms, one_stream, shutdown, .. } = self;
-        writeln!(f, "timeout {:?}, one stream {one_stream}, shutdown {shutdown:?}", terms.timeout)?;
+        let Self { config, one_stream, shutdown, .. } = self;
+        writeln!(
+            f,
+            "timeout {:?}, one stream {one_stream}, shutdown {shutdown:?}",
+            config.timeout
+        )?;
         self.groups.iter().try_for_each(|group| writeln!(f, "{group:?}"))?;
         for (rank, script) in self.scripts.iter().enumerate() {
             writeln!(f, "rank {rank}, idle thread {}: {:?}", script.idle_thread, script.main)?;

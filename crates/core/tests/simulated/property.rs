@@ -8,9 +8,9 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use rankwatch_core::call::Progress;
-use rankwatch_core::cause::{Cause, Claim, Exit};
-use rankwatch_core::ranks::{Rank, RankSet};
+use rankwatch_core::types::call::Progress;
+use rankwatch_core::types::cause::{Cause, Claim, Exit};
+use rankwatch_core::types::ranks::{Rank, RankSet};
 
 use crate::cluster::Cluster;
 use crate::generate::Generator;
@@ -51,7 +51,7 @@ impl Trial {
         program.scripts.iter_mut().for_each(|script| script.idle_thread = idle_thread);
         let truth = World::new(&program).run_unwatched();
         // No wait for a rank that is only slow lasts this long.
-        program.terms.timeout = timed.then_some(Some(truth.still_at + ms(300)));
+        program.config.timeout = timed.then_some(Some(truth.still_at + ms(300)));
         Self { program, planted, truth, unprovable }
     }
 
@@ -63,7 +63,7 @@ impl Trial {
 
     /// Returns the kind of the incident, or "none".
     fn run(&self, seed: u64) -> Result<String, String> {
-        let timeout = self.program.terms.timeout.flatten();
+        let timeout = self.program.config.timeout.flatten();
         let proven_at =
             self.truth.diverged_at.unwrap_or(self.truth.still_at + timeout.unwrap_or_default());
         let mut cluster = Cluster::new(&self.program, seed);

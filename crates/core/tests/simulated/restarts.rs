@@ -5,9 +5,9 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use rankwatch_core::call::{Op, Progress, Route};
-use rankwatch_core::cause::Exit;
-use rankwatch_core::commit::Mark;
+use rankwatch_core::types::call::{Op, Progress, Route};
+use rankwatch_core::types::cause::Exit;
+use rankwatch_core::types::commit::CommitId;
 
 use crate::cluster::{Cluster, SIGKILL};
 use crate::directed::{declare, job, seconds};
@@ -32,7 +32,7 @@ enum Mishap {
 fn attempt(shape: (u32, bool), mishap: Option<(Mishap, u64)>, random: &mut Rng) -> Program {
     let (world_size, on_gpu) = shape;
     let (mut program, culprit) = (job(world_size, on_gpu), random.u32(..world_size));
-    program.terms.restarts = RESTARTS as u32;
+    program.config.restarts = RESTARTS as u32;
     for (rank, step) in (0..world_size).flat_map(|rank| (1..=STEPS).map(move |it| (rank, it))) {
         let own = mishap.filter(|it| (rank, step) == (culprit, it.1)).map(|it| it.0);
         let mut request = Request::new(0, Route::All, Op::AllReduce, LARGE);
@@ -53,12 +53,15 @@ fn attempt(shape: (u32, bool), mishap: Option<(Mishap, u64)>, random: &mut Rng) 
 }
 
 /// No call before this commit was cancelled, failed or in dispute, on any rank.
-fn assert_sound(mark: Mark, world: &World, mishap: (Mishap, u64)) {
-    assert!(mishap.0 != Mishap::Mismatch || mark.count < mishap.1, "{mark:?} follows a mismatch");
+fn assert_sound(commit_id: CommitId, world: &World, mishap: (Mishap, u64)) {
+    assert!(
+        mishap.0 != Mishap::Mismatch || commit_id.count < mishap.1,
+        "{commit_id:?} follows a mismatch"
+    );
     for worker in &world.workers {
-        let before = &worker.records[..worker.ledger.calls_before[mark.count as usize - 1]];
+        let before = &worker.records[..worker.ledger.calls_before[commit_id.count as usize - 1]];
         let mut statuses = before.iter().map(|record| record.status);
-        assert!(statuses.all(|it| it.progress == Progress::Done && !it.cancelled), "{mark:?}");
+        assert!(statuses.all(|it| it.progress == Progress::Done && !it.cancelled), "{commit_id:?}");
     }
 }
 
@@ -98,8 +101,8 @@ fn trial(seed: u64) -> Vec<Mishap> {
         assert!(cluster.keepers.iter().all(|keeper| keeper.resumed[round] == resumed));
         let promised = old.workers.iter().map(|worker| worker.ledger.counted).max().flatten();
         assert!(resumed >= promised.max(last), "{resumed:?} is before {promised:?} or {last:?}");
-        if let Some(mark) = resumed.filter(|_| resumed != last) {
-            assert_sound(mark, &old, mishap);
+        if let Some(commit_id) = resumed.filter(|_| resumed != last) {
+            assert_sound(commit_id, &old, mishap);
             advanced.push(mishap.0);
         }
         last = resumed;

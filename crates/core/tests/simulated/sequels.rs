@@ -1,7 +1,7 @@
 //! Which failures are followed by a restart, and which use one up.
 
-use rankwatch_core::cause::{Cause, Exit, Raised};
-use rankwatch_core::worker_message::FromWorker;
+use rankwatch_core::protocol::worker_message::FromWorker;
+use rankwatch_core::types::cause::{Cause, Exit, Raised};
 
 use crate::cluster::Cluster;
 use crate::directed::{FAILED, add_to_all, seconds, training};
@@ -15,7 +15,7 @@ fn raises(text: &str) -> FromWorker {
 /// Rank 1 says these things and fails.
 fn failing(restarts: u32, messages: &[FromWorker]) -> Program {
     let mut program = training(3, 2);
-    program.terms.restarts = restarts;
+    program.config.restarts = restarts;
     let steps = messages.iter().cloned().map(Step::Say).chain([Step::Exit(Exit::Status(1))]);
     program.script(1).main.extend(steps);
     program
@@ -67,6 +67,6 @@ fn a_stall_is_a_fault_only_under_a_limit_that_the_user_has_set() {
     cluster.run_until(seconds(120));
     cluster.warnings.dedup();
     assert_eq!((cluster.warnings.len(), cluster.files.len()), (1, 0));
-    program.terms.timeout = Some(Some(seconds(60)));
+    program.config.timeout = Some(Some(seconds(60)));
     assert_eq!(incidents_of(&program), ["stall"]);
 }

@@ -1,16 +1,16 @@
-//! One simulated worker: its threads, and what its taps record and say.
+//! One simulated worker: its threads, and what its hooks record and say.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use rankwatch_core::Time;
-use rankwatch_core::call::{
-    Call, FIRST_DIGEST, GpuWait, Group, GroupId, Lane, NO_DIGEST, Op, Progress, Route, Signature,
-    Spot, Status, UNNUMBERED,
-};
-use rankwatch_core::cause::Exit;
 use rankwatch_core::node::Event;
-use rankwatch_core::stack::{Frame, Sighting};
-use rankwatch_core::worker_message::FromWorker;
+use rankwatch_core::protocol::worker_message::FromWorker;
+use rankwatch_core::types::call::{
+    Call, CallPosition, Channel, FIRST_DIGEST, GpuWait, Group, GroupId, NO_DIGEST, Op, Progress,
+    Route, Signature, Status, UNNUMBERED,
+};
+use rankwatch_core::types::cause::Exit;
+use rankwatch_core::types::stack::{Frame, StackSample};
 
 use crate::backend::Record;
 use crate::ledger::Ledger;
@@ -41,8 +41,8 @@ pub struct Worker {
     pub script: Script,
     pub ledger: Ledger,
     threads: [Thread; 2],
-    /// Each lane's count and digest.
-    lanes: BTreeMap<Lane, (u64, u64)>,
+    /// Each channel's count and digest.
+    channels: BTreeMap<Channel, (u64, u64)>,
     receives_from_anyone: BTreeSet<GroupId>,
     closed: BTreeSet<GroupId>,
     /// When each stream's kernels are done.
@@ -72,12 +72,12 @@ impl Worker {
         self.threads.iter().find_map(|thread| thread.gpu_wait)
     }
 
-    pub fn sighting(&self) -> Sighting {
+    pub fn stack_sample(&self) -> StackSample {
         let line = self.threads[0].steps.len() as u32;
-        Sighting {
+        StackSample {
             stack: vec![Frame::new("train.py", line, "main")],
             alone: !self.script.idle_thread && self.threads[1].steps.is_empty(),
-            ..Sighting::default()
+            ..StackSample::default()
         }
     }
 
@@ -184,17 +184,17 @@ impl Worker {
             }
         };
         let opaque = signature.op == Op::Recv && self.receives_from_anyone.contains(&group);
-        let lane = Lane { group, route };
-        let (seq, digest) = self.lanes.entry(lane).or_insert((0, FIRST_DIGEST));
+        let channel = Channel { group, route };
+        let (seq, digest) = self.channels.entry(channel).or_insert((0, FIRST_DIGEST));
         *seq += 1;
         *digest = if numbered && !opaque { signature.digest_after(*digest) } else { NO_DIGEST };
-        let (index, place) = (self.records.len(), Spot { lane, seq: *seq });
-        let spot = if numbered { place } else { Spot { lane, seq: UNNUMBERED } };
-        let ticket = index as u64 + 1;
+        let (index, place) = (self.records.len(), CallPosition { channel, seq: *seq });
+        let position = if numbered { place } else { CallPosition { channel, seq: UNNUMBERED } };
+        let call_id = index as u64 + 1;
         self.records.push(Record {
             call: Call {
-                ticket,
-                spot,
+                call_id,
+                position,
                 signature,
                 digest: *digest,
                 splits: Default::default(),

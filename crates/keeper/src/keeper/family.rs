@@ -8,17 +8,17 @@ use std::os::unix::process::CommandExt;
 use std::time::{Duration, Instant};
 
 use nix::unistd::{Pid, getpgid, getpgrp, setpgid};
-use rankwatch_core::cause::Exit;
-use rankwatch_core::commit::Slot;
-use rankwatch_core::mesh_message::SaveError;
 use rankwatch_core::node::Event;
-use rankwatch_core::worker_message::SOCKET;
+use rankwatch_core::protocol::peer_message::SaveError;
+use rankwatch_core::protocol::worker_message::SOCKET;
+use rankwatch_core::types::cause::Exit;
+use rankwatch_core::types::commit::Slot;
 use serde_json::json;
 
 use super::{Keeper, LOCAL};
+use crate::fork_server::{ForkServer, Role};
 use crate::reporter::Task;
 use crate::saver::Saver;
-use crate::standby::{Role, Standby};
 use crate::worker::Worker;
 use crate::{children, job, procfs, signals};
 
@@ -34,7 +34,7 @@ impl Keeper {
     pub(super) fn start_cold(&mut self, socket: UnixStream) -> io::Result<()> {
         let Some(command) = &self.command else { return Ok(()) };
         let mut command = children::copy(command);
-        command.envs(job::variables(self.node.terms()));
+        command.envs(job::variables(self.node.config()));
         let pid = children::spawn(command, self.signals.inherited, Some((SOCKET, socket.as_fd())))?;
         self.release_worker(pid);
         Ok(())
@@ -46,11 +46,11 @@ impl Keeper {
         self.worker.release(pid, &self.memory, &self.node.welcome(state_dir));
     }
 
-    pub(super) fn standby(&mut self) -> io::Result<&mut Standby> {
-        let command = self.command.as_ref().or(self.standby_command.as_ref());
+    pub(super) fn fork_server(&mut self) -> io::Result<&mut ForkServer> {
+        let command = self.command.as_ref().or(self.fork_server_command.as_ref());
         let command = command.ok_or(io::ErrorKind::Unsupported)?;
-        let standby = match self.standby.take() {
-            Some(standby) => standby,
+        let fork_server = match self.fork_server.take() {
+            Some(fork_server) => fork_server,
             None => {
                 let mut command = children::copy(command);
                 // If the keeper's group is killed while it still imports, it forks the saver even so.
@@ -58,10 +58,10 @@ impl Keeper {
                 if self.state_dir.is_some() && getpgrp().as_raw() > 0 {
                     command.process_group(0);
                 }
-                Standby::start(command, &self.memory, (self.poll.registry(), LOCAL))?
+                ForkServer::start(command, &self.memory, (self.poll.registry(), LOCAL))?
             }
         };
-        Ok(self.standby.insert(standby))
+        Ok(self.fork_server.insert(fork_server))
     }
 
     /// The node has already forgotten the old worker.
@@ -70,13 +70,14 @@ impl Keeper {
         if self.misfits {
             return self.restart_cold();
         }
-        let variables: serde_json::Map<_, _> = job::variables(self.node.terms())
+        let variables: serde_json::Map<_, _> = job::variables(self.node.config())
             .map(|(name, it)| (name.to_owned(), it.into()))
             .collect();
         let blocked: Vec<_> = self.signals.inherited.iter().map(|signal| signal as i32).collect();
         let order = json!({"variables": variables, "blocked": blocked});
         let ordered = self.renew_worker().and_then(|socket| {
-            self.standby().and_then(|standby| standby.order(Role::Worker, &order, &socket))
+            self.fork_server()
+                .and_then(|fork_server| fork_server.order(Role::Worker, &order, &socket))
         });
         if ordered.is_err() {
             self.restart_cold();
@@ -119,18 +120,18 @@ impl Keeper {
                 return Err(io::Error::other("there is no --state-dir"));
             };
             let (saver, socket) = Saver::new(number, slot)?;
-            let job = &self.node.terms().job;
-            let patience = self.node.terms().grace.unwrap_or(LONGEST_ORPHAN).as_secs_f64();
+            let job = &self.node.config().job;
+            let patience = self.node.config().grace.unwrap_or(LONGEST_ORPHAN).as_secs_f64();
             let order = json!({"lifeline": {"patience": patience, "lease": self.lease_id()}, "save": {
                 "folder": folder.as_os_str().as_bytes(),
                 "rank": self.node.me().rank,
                 "world_size": self.node.world_size(),
                 "job": job,
-                "keep": self.node.terms().keep_saves,
+                "keep": self.node.config().keep_saves,
                 "after_failure": after_failure,
                 "name": format!("{job}-{}-{number}", self.node.first_attempt()),
             }});
-            self.standby()?.order(Role::Saver(number), &order, &socket)?;
+            self.fork_server()?.order(Role::Saver(number), &order, &socket)?;
             Ok(saver)
         };
         match start() {
@@ -145,13 +146,13 @@ impl Keeper {
         self.node.handle(Event::SaverEnded(Some(error)));
     }
 
-    pub(super) fn hear_standby(&mut self) {
-        for (role, pid) in self.standby.as_mut().map(Standby::answers).unwrap_or_default() {
+    pub(super) fn hear_fork_server(&mut self) {
+        for (role, pid) in self.fork_server.as_mut().map(ForkServer::answers).unwrap_or_default() {
             self.take_up(role, pid.filter(|pid| !procfs::has_ended(*pid)));
         }
     }
 
-    /// Takes the process that the standby has forked, or does without.
+    /// Takes the process that the fork server has forked, or does without.
     fn take_up(&mut self, role: Role, pid: Option<Pid>) {
         let saver = self.saver.as_mut().filter(|saver| role == Role::Saver(saver.number));
         match (role, pid, saver) {
@@ -165,18 +166,19 @@ impl Keeper {
     }
 
     pub(super) fn replace_frozen_helpers(&mut self) {
-        let (now, limit) = (self.now, self.node.terms().unresponsive);
+        let (now, limit) = (self.now, self.node.config().unresponsive);
         if self.saver.as_mut().is_some_and(|saver| saver.is_frozen(now, limit)) {
             self.lose_saver("the saver was frozen");
         }
-        if let Some(frozen) = self.standby.take_if(|standby| standby.holds_up_an_order(now, limit))
+        if let Some(frozen) =
+            self.fork_server.take_if(|fork_server| fork_server.holds_up_an_order(now, limit))
         {
             let rank = self.node.me().rank;
-            let warning = format!("the standby of rank {rank} was frozen, and is replaced");
+            let warning = format!("the fork server of rank {rank} was frozen, and is replaced");
             self.reporter.submit(Task::Warn(warning));
             frozen.kill().into_iter().for_each(|role| self.take_up(role, None));
             // If this fails, so does the next order, which says why.
-            let _ = self.standby();
+            let _ = self.fork_server();
         }
     }
 
@@ -191,9 +193,9 @@ impl Keeper {
                 worker = Some(exit);
             } else if let Some(saver) = self.saver.take_if(|saver| saver.pid == Some(pid)) {
                 self.node.handle(Event::SaverEnded(saver.error(exit)));
-            } else if self.standby.as_ref().is_some_and(|standby| standby.pid == pid) {
-                self.hear_standby();
-                self.standby = None;
+            } else if self.fork_server.as_ref().is_some_and(|fork_server| fork_server.pid == pid) {
+                self.hear_fork_server();
+                self.fork_server = None;
             } else if let Some(warning) = pager.reaped(pid, exit) {
                 self.reporter.submit(Task::Warn(warning));
             }
@@ -215,26 +217,26 @@ impl Keeper {
     fn kill_strays(&mut self) -> bool {
         let spared = [
             self.witness.as_ref().map(|witness| witness.pid),
-            self.standby.as_ref().map(|standby| standby.pid),
+            self.fork_server.as_ref().map(|fork_server| fork_server.pid),
             self.saver.as_ref().and_then(|saver| saver.pid),
         ];
         let pager = self.pager.lock();
         let spared: Vec<_> = spared.into_iter().flatten().chain(pager.pids()).collect();
-        // A saver that the standby has yet to announce would be taken for a stray.
+        // A saver that the fork server has yet to announce would be taken for a stray.
         let unborn = self.saver.as_ref().is_some_and(|saver| saver.pid.is_none());
         let is_unborn = |pid| unborn && procfs::blocks_sigterm(pid);
         procfs::kill_descendants(Pid::this(), |pid| spared.contains(&pid) || is_unborn(pid))
     }
 
     pub(super) fn kill_worker(&mut self) {
-        match (self.worker.unreaped(), &self.standby) {
+        match (self.worker.unreaped(), &self.fork_server) {
             // A sidecar does not inherit the worker's orphans.
             (Some(pid), _) if self.command.is_none() => {
                 procfs::kill_descendants(pid, |_| false);
             }
-            // A standby that hangs would keep the worker from ever ending.
-            (None, Some(standby)) if self.worker.is_unborn() => {
-                signals::send(standby.pid, libc::SIGKILL);
+            // A fork server that hangs would keep the worker from ever ending.
+            (None, Some(fork_server)) if self.worker.is_unborn() => {
+                signals::send(fork_server.pid, libc::SIGKILL);
             }
             _ => {}
         }
@@ -242,7 +244,7 @@ impl Keeper {
     }
 
     pub(super) fn disband(&mut self, sweep: bool) {
-        let own = [self.witness.take().map(|it| it.pid), self.standby.take().map(|it| it.pid)];
+        let own = [self.witness.take().map(|it| it.pid), self.fork_server.take().map(|it| it.pid)];
         children::end(&own.into_iter().flatten().collect::<Vec<_>>());
         let start = Instant::now();
         while sweep && self.kill_strays() && start.elapsed() < SWEEP {

@@ -19,16 +19,16 @@ use mio::{Events, Interest, Poll, Token, Waker};
 use nix::unistd::{Pid, getppid};
 use parking_lot::Mutex;
 use rankwatch_core::Time;
-use rankwatch_core::cause::Exit;
-use rankwatch_core::links::{self, Peer};
+use rankwatch_core::detect::links::{self, Peer};
 use rankwatch_core::node::{Action, Event, Node, Outcome};
-use rankwatch_core::ranks::Rank;
-use rankwatch_core::stack::{Sighting, Stack};
-use rankwatch_core::status::Status;
-use rankwatch_core::worker_message::{FromWorker, ToWorker};
+use rankwatch_core::protocol::status::Status;
+use rankwatch_core::protocol::worker_message::{FromWorker, ToWorker};
+use rankwatch_core::types::cause::Exit;
+use rankwatch_core::types::ranks::Rank;
+use rankwatch_core::types::stack::{Stack, StackSample};
 
-use crate::activity::Activity;
 use crate::clock::{self, Clock};
+use crate::fork_server::ForkServer;
 use crate::launch_line::Link;
 use crate::lock::Lock;
 use crate::memory::Memory;
@@ -37,8 +37,8 @@ use crate::pager::Pager;
 use crate::reporter::{Reporter, Task};
 use crate::saver::Saver;
 use crate::signals::Signals;
-use crate::standby::Standby;
 use crate::status_socket::{self, Greeting, Request};
+use crate::usage::Usage;
 use crate::witness::Witness;
 use crate::worker::{Life, Worker};
 use crate::{Charge, Settings, job, procfs, stacks};
@@ -58,7 +58,7 @@ enum News {
 
 enum WorkerNews {
     LifeLockFreed,
-    Sighted(Sighting),
+    Sampled(StackSample),
     Latecomers(Vec<(Rank, Stack)>),
 }
 
@@ -73,12 +73,12 @@ pub struct Keeper {
     /// A sidecar has neither a witness nor a command.
     witness: Option<Witness>,
     command: Option<Command>,
-    standby_command: Option<Command>,
+    fork_server_command: Option<Command>,
     worker: Worker,
     /// Counts the workers.
     generation: u32,
-    standby: Option<Standby>,
-    /// The standby's imports have not fitted a worker, so restarts are cold.
+    fork_server: Option<ForkServer>,
+    /// The fork server's imports have not fitted a worker, so restarts are cold.
     misfits: bool,
     saver: Option<Saver>,
     memory: Memory,
@@ -94,16 +94,16 @@ pub struct Keeper {
     token: Vec<u8>,
     /// torchrun, whose death leaves nobody to end the job. Other parents may come and go.
     launcher: Option<Pid>,
-    /// Since when the worker owes a sighting.
+    /// Since when the worker owes a stack sample.
     looking_since: Option<Time>,
     spying: bool,
-    activity: Activity,
+    usage: Usage,
 }
 
 impl Keeper {
     pub fn start(settings: Settings) -> io::Result<Self> {
         let Settings {
-            mut terms,
+            mut config,
             launch,
             report_dir,
             ports,
@@ -123,8 +123,8 @@ impl Keeper {
         let descriptor = signals.descriptor.as_raw_fd();
         registry.register(&mut SourceFd(&descriptor), LOCAL, Interest::READABLE)?;
 
-        (terms.saves, terms.sidecar) = (state_dir.is_some(), !is_parent);
-        job::complete(&mut terms, launch, &report_dir);
+        (config.saves, config.sidecar) = (state_dir.is_some(), !is_parent);
+        job::complete(&mut config, launch, &report_dir);
         let me = Peer {
             rank: job::number("RANK").unwrap_or(0),
             host: job::host(),
@@ -132,14 +132,14 @@ impl Keeper {
         };
         let world_size = job::number("WORLD_SIZE").unwrap_or(0).max(me.rank.saturating_add(1));
         let (ours, theirs) = UnixStream::pair()?;
-        let (command, standby_command, socket, adopted) = match charge {
+        let (command, fork_server_command, socket, adopted) = match charge {
             Charge::Start(command) => (Some(command), None, ours, None),
             Charge::Adopt { pid, socket, python } => (None, Some(python), socket, Some(pid)),
         };
         let pager = Arc::new(Mutex::new(Pager::new(on_incident)));
         let mut keeper = Self {
-            memory: Memory::new(terms.saves)?,
-            node: Node::new(me, world_size, terms),
+            memory: Memory::new(config.saves)?,
+            node: Node::new(me, world_size, config),
             clock: Clock::start(),
             now: Time::ZERO,
             waker: Arc::new(Waker::new(registry, LOCAL)?),
@@ -149,9 +149,9 @@ impl Keeper {
             signals,
             witness,
             command,
-            standby_command,
+            fork_server_command,
             generation: 0,
-            standby: None,
+            fork_server: None,
             misfits: false,
             saver: None,
             turn: Turn::NotAsked,
@@ -166,7 +166,7 @@ impl Keeper {
             launcher,
             looking_since: None,
             spying: false,
-            activity: Activity::default(),
+            usage: Usage::default(),
         };
         match adopted {
             Some(pid) => keeper.release_worker(Pid::from_raw(pid)),
@@ -175,9 +175,9 @@ impl Keeper {
                 keeper.start_cold(theirs)?;
             }
         }
-        if keeper.node.terms().restarts > 0 {
+        if keeper.node.config().restarts > 0 {
             // Without one, a restart is cold.
-            let _ = keeper.standby();
+            let _ = keeper.fork_server();
         }
         let post = keeper.postbox();
         // Without it, only `rankwatch status` is missed, which says so.
@@ -221,7 +221,7 @@ impl Keeper {
     fn watch_worker(&mut self) {
         let news: Vec<_> = self.news.1.try_iter().collect();
         let signals = self.signals.receive(self.now);
-        self.hear_standby();
+        self.hear_fork_server();
         let reaped = signals.contains(&libc::SIGCHLD).then(|| self.reap()).flatten();
         let adopted = self.command.is_none();
         let reaped = reaped.or_else(|| adopted.then(|| self.worker.exit_seen_from_outside())?);
@@ -274,16 +274,16 @@ impl Keeper {
             News::Worker(_, WorkerNews::LifeLockFreed) => {
                 self.worker.dies().into_iter().for_each(|event| self.node.handle(event));
             }
-            News::Worker(_, WorkerNews::Sighted(sighting)) => {
+            News::Worker(_, WorkerNews::Sampled(stack_sample)) => {
                 self.spying = false;
-                self.node.handle(Event::Sighted(sighting));
+                self.node.handle(Event::Sampled(stack_sample));
             }
             News::Worker(_, WorkerNews::Latecomers(found)) => {
                 self.node.handle(Event::Latecomers(found))
             }
             News::Turn(decision) => self.take_turn(decision),
             News::Asked(Request::Greeting(reply)) => drop(reply.send(Greeting {
-                job: self.node.terms().job.clone(),
+                job: self.node.config().job.clone(),
                 rank: self.node.me().rank,
                 world_size: self.node.world_size(),
                 joined: self.node.has_joined(),
@@ -301,29 +301,29 @@ impl Keeper {
             FromWorker::Join { rank, world_size, store_host } => {
                 self.join(rank, world_size, store_host.as_deref());
             }
-            FromWorker::Cards(cards) => {
+            FromWorker::Endpoints(endpoints) => {
                 if let Some(mesh) = &mut self.mesh {
-                    cards.iter().for_each(|card| mesh.dial(self.now, card));
+                    endpoints.iter().for_each(|endpoint| mesh.dial(self.now, endpoint));
                 }
             }
             FromWorker::Misfit(why) => self.replace_misfit(&why),
-            FromWorker::Sighted(sighting) => {
+            FromWorker::Sampled(stack_sample) => {
                 self.looking_since = None;
                 if self.spying {
                     return;
                 }
-                if stacks::waits_for_a_loader(&sighting) {
-                    let (pid, own) = (self.worker.pid, sighting.clone());
-                    self.spy(move || stacks::with_loaders(pid, own), sighting);
+                if stacks::waits_for_a_loader(&stack_sample) {
+                    let (pid, own) = (self.worker.pid, stack_sample.clone());
+                    self.spy(move || stacks::with_loaders(pid, own), stack_sample);
                 } else {
-                    self.node.handle(Event::Sighted(sighting));
+                    self.node.handle(Event::Sampled(stack_sample));
                 }
             }
             message => {
                 if message == FromWorker::StateMade && self.state_dir.is_some() {
                     self.ask_for_turn();
                     // It imports what a saver needs, so that a save can begin at once.
-                    let _ = self.standby();
+                    let _ = self.fork_server();
                 }
                 self.node.handle(Event::Worker(message));
             }
@@ -334,8 +334,8 @@ impl Keeper {
         if self.node.has_joined() {
             // The mesh outlasts a restart.
             let same = (rank, world_size) == (self.node.me().rank, self.node.world_size());
-            let card = self.mesh.as_ref().filter(|_| same).and_then(Mesh::card);
-            return self.worker.tell(&ToWorker::Card { card, neighbours: Vec::new() });
+            let endpoint = self.mesh.as_ref().filter(|_| same).and_then(Mesh::endpoint);
+            return self.worker.tell(&ToWorker::Endpoint { endpoint, neighbours: Vec::new() });
         }
         self.node.handle(Event::Joined { rank, world_size });
         let (me, token) = (self.node.me().clone(), self.token.clone());
@@ -354,15 +354,18 @@ impl Keeper {
                 ))),
             }
         }
-        let card = self.mesh.as_ref().and_then(Mesh::card);
-        self.worker.tell(&ToWorker::Card { card, neighbours: links::neighbours(rank, world_size) });
+        let endpoint = self.mesh.as_ref().and_then(Mesh::endpoint);
+        self.worker.tell(&ToWorker::Endpoint {
+            endpoint,
+            neighbours: links::neighbours(rank, world_size),
+        });
     }
 
     /// Reads stacks from outside, on the one thread for that. If it cannot start, `fallback` must do.
-    fn spy(&mut self, read: impl FnOnce() -> Sighting + Send + 'static, fallback: Sighting) {
-        self.spying = self.in_background(|| Some(WorkerNews::Sighted(read()))).is_ok();
+    fn spy(&mut self, read: impl FnOnce() -> StackSample + Send + 'static, fallback: StackSample) {
+        self.spying = self.in_background(|| Some(WorkerNews::Sampled(read()))).is_ok();
         if !self.spying {
-            self.node.handle(Event::Sighted(fallback));
+            self.node.handle(Event::Sampled(fallback));
         }
     }
 
@@ -371,13 +374,13 @@ impl Keeper {
         let (pid, thread) = (self.worker.pid, self.worker.ring.issuer.load(Relaxed));
         if self.worker.life != Life::Alive || self.worker.ring.heartbeat() == 0 {
             self.looking_since = None;
-            self.node.handle(Event::Sighted(stacks::after_death(thread, &self.worker.dump)));
+            self.node.handle(Event::Sampled(stacks::after_death(thread, &self.worker.dump)));
         } else if self.now >= since + stacks::PATIENCE
             && let Ok(dump) = self.worker.dump.try_clone()
             && !self.spying
         {
             self.looking_since = None;
-            self.spy(move || stacks::from_outside(pid, thread, &dump), Sighting::default());
+            self.spy(move || stacks::from_outside(pid, thread, &dump), StackSample::default());
         }
     }
 
@@ -390,12 +393,12 @@ impl Keeper {
                 self.worker.tell(&ToWorker::Look);
                 self.look_from_outside_if_due();
             }
-            Action::MeasureActivity => {
-                let busy = self.worker.unreaped().is_none_or(|pid| self.activity.measure(pid));
-                self.node.handle(Event::Activity { busy });
+            Action::MeasureUsage => {
+                let busy = self.worker.unreaped().is_none_or(|pid| self.usage.measure(pid));
+                self.node.handle(Event::Usage { busy });
             }
             Action::FindLatecomers => {
-                let job = self.node.terms().job.clone();
+                let job = self.node.config().job.clone();
                 // Without a thread, the report names those ranks and not their lines.
                 let _ = self.in_background(move || {
                     Some(WorkerNews::Latecomers(status_socket::latecomers(&job)))

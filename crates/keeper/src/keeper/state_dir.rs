@@ -1,6 +1,6 @@
 //! When the job may use its state folder, and what it tells those who wait for it to leave.
 
-use rankwatch_core::worker_message::ToWorker;
+use rankwatch_core::protocol::worker_message::ToWorker;
 
 use super::{Keeper, News};
 use crate::lock::{self, Lock, Role};
@@ -67,7 +67,7 @@ impl Keeper {
         let saver = self.saver.as_mut().filter(|_| self.node.is_on_notice());
         let detached = saver.and_then(|saver| {
             saver.detach();
-            saver.pid.or(self.standby.as_ref().map(|standby| standby.pid))
+            saver.pid.or(self.fork_server.as_ref().map(|fork_server| fork_server.pid))
         });
         if let Turn::Decided(Ok(Some(lock))) = &mut self.turn {
             lock.tell(stage, detached);

@@ -10,13 +10,13 @@ use std::net::Shutdown;
 
 use mio::net::TcpStream;
 use rankwatch_core::Time;
-use rankwatch_core::links::{Obstacle, Peer};
-use rankwatch_core::mesh_message::Message;
-use rankwatch_core::wire::{self, Decoder};
+use rankwatch_core::detect::links::{Obstacle, Peer};
+use rankwatch_core::protocol::peer_message::Message;
+use rankwatch_core::protocol::wire::{self, Decoder};
 use serde::{Deserialize, Serialize};
 use snow::{Builder, HandshakeState, TransportState};
 
-use super::card::{Card, Knock, Refusal};
+use super::endpoint::{Endpoint, Knock, Refusal};
 use super::session::Stamp;
 use crate::outbox::{self, Outbox};
 
@@ -30,11 +30,11 @@ const READ: usize = 16 << 10;
 /// How many reads one connection gets before the others, and the worker, have their turn.
 const READS_A_TURN: usize = 64;
 
-/// A keeper's introduction. With the card, either end can dial again.
+/// A keeper's introduction. With the endpoint, either end can dial again.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Hello {
     pub peer: Peer,
-    pub card: Card,
+    pub endpoint: Endpoint,
 }
 
 pub struct Identity {
@@ -77,7 +77,12 @@ pub struct Connection {
     outbox: Outbox,
 }
 
-fn handshake(knock: &[u8], door: &Card, me: &Identity, dials: bool) -> Option<Box<HandshakeState>> {
+fn handshake(
+    knock: &[u8],
+    door: &Endpoint,
+    me: &Identity,
+    dials: bool,
+) -> Option<Box<HandshakeState>> {
     let secret = door.secret(&me.token);
     let builder = Builder::new(PATTERN.parse().ok()?).psk(0, &secret).ok()?.prologue(knock).ok()?;
     if dials { builder.build_initiator() } else { builder.build_responder() }.ok().map(Box::new)
@@ -109,7 +114,7 @@ impl Connection {
         }
     }
 
-    pub fn dial(now: Time, to: &Card, me: &Identity) -> Option<Self> {
+    pub fn dial(now: Time, to: &Endpoint, me: &Identity) -> Option<Self> {
         let mut connection = Self::accepted(now, TcpStream::connect(to.address).ok()?);
         let knock = Knock::write(to);
         let mut handshake = handshake(&knock, to, me, true)?;
@@ -204,9 +209,9 @@ impl Connection {
     ) -> Result<(), End> {
         match std::mem::replace(&mut self.stage, Stage::Ended) {
             Stage::Accepted => {
-                let answer = Knock::read(record, &me.hello.card).ok_or(End::Broken)?;
+                let answer = Knock::read(record, &me.hello.endpoint).ok_or(End::Broken)?;
                 answer.map_err(|refusal| self.refuse(refusal))?;
-                let handshake = handshake(record, &me.hello.card, me, false);
+                let handshake = handshake(record, &me.hello.endpoint, me, false);
                 self.stage = Stage::Knocked(handshake.ok_or(End::Broken)?);
             }
             Stage::Knocked(mut handshake) => {

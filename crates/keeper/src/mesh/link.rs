@@ -5,7 +5,7 @@ use std::time::Duration;
 use mio::Token;
 use rankwatch_core::Time;
 
-use super::card::Card;
+use super::endpoint::Endpoint;
 use super::session::Session;
 
 /// A link that is silent for this long gets a new connection. TCP doubles its pauses, so the old
@@ -19,7 +19,7 @@ const PROMPT_DIALS: u8 = 4;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Standing {
-    /// The card is from the store, where it may be left from an earlier attempt.
+    /// The endpoint is from the store, where it may be left from an earlier attempt.
     Untried,
     Linked,
     /// Its keeper is proven to have gone, or has left more unconfirmed than can be kept.
@@ -27,7 +27,7 @@ pub enum Standing {
 }
 
 pub struct Link {
-    pub card: Card,
+    pub endpoint: Endpoint,
     pub standing: Standing,
     pub session: Session,
     /// The proven connection that each end dialled last, the newer one at the end.
@@ -40,9 +40,9 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(card: Card) -> Self {
+    pub fn new(endpoint: Endpoint) -> Self {
         Self {
-            card,
+            endpoint,
             standing: Standing::Untried,
             session: Session::default(),
             open: Vec::new(),

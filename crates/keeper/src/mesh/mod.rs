@@ -1,15 +1,15 @@
 //! TCP links between keepers.
 //!
-//! Each keeper listens, and its worker puts a card with the address and a secret in the job's
-//! store. Then the worker looks for the cards of the neighbours, and the keeper dials those that
+//! Each keeper listens, and its worker puts an endpoint with the address and a secret in the job's
+//! store. Then the worker looks for the endpoints of the neighbours, and the keeper dials those that
 //! it finds. Of two neighbours at least the later finds the other, so nobody waits for anybody.
-//! A card from an earlier attempt does no harm: it leads nowhere, and its successor dials in.
+//! An endpoint from an earlier attempt does no harm: it leads nowhere, and its successor dials in.
 //!
 //! A link outlasts its connections: one that breaks or falls silent is dialled again, and the node
 //! sees only a pause. The link ends when the other host answers that the keeper is not there.
 
-mod card;
 mod connection;
+mod endpoint;
 mod interface;
 mod link;
 mod session;
@@ -25,14 +25,14 @@ use std::time::{Duration, Instant};
 
 use mio::net::TcpListener;
 use mio::{Interest, Registry, Token};
-use rankwatch_core::links::{self, Peer};
-use rankwatch_core::mesh_message::Message;
+use rankwatch_core::detect::links::{self, Peer};
 use rankwatch_core::node::Event;
-use rankwatch_core::ranks::Rank;
-use rankwatch_core::{Time, wire};
+use rankwatch_core::protocol::peer_message::Message;
+use rankwatch_core::types::ranks::Rank;
+use rankwatch_core::{Time, protocol::wire};
 
-use card::{Card, Refusal};
 use connection::{Arrival, Connection, End, Hello, Identity};
+use endpoint::{Endpoint, Refusal};
 use link::{Link, Standing};
 
 pub const LISTENER: Token = Token(100);
@@ -88,11 +88,12 @@ impl Mesh {
     ) -> io::Result<Self> {
         let mut listener = listen(interface::choose(store_host, world_size)?, ports)?;
         registry.register(&mut listener, LISTENER, Interest::READABLE)?;
-        let mut card = Card { rank: me.rank, address: listener.local_addr()?, key: [0; 32] };
-        getrandom::fill(&mut card.key).map_err(|error| io::Error::other(error.to_string()))?;
+        let mut endpoint =
+            Endpoint { rank: me.rank, address: listener.local_addr()?, key: [0; 32] };
+        getrandom::fill(&mut endpoint.key).map_err(|error| io::Error::other(error.to_string()))?;
         Ok(Self {
             neighbours: links::neighbours(me.rank, world_size),
-            me: Identity { hello: Hello { peer: me, card }, token },
+            me: Identity { hello: Hello { peer: me, endpoint }, token },
             listener,
             registry: registry.try_clone()?,
             connections: BTreeMap::new(),
@@ -101,28 +102,28 @@ impl Mesh {
         })
     }
 
-    pub fn card(&self) -> Option<Vec<u8>> {
-        postcard::to_stdvec(&self.me.hello.card).ok()
+    pub fn endpoint(&self) -> Option<Vec<u8>> {
+        postcard::to_stdvec(&self.me.hello.endpoint).ok()
     }
 
-    pub fn dial(&mut self, now: Time, card: &[u8]) {
-        if let Ok(card) = postcard::from_bytes::<Card>(card)
-            && self.neighbours.contains(&card.rank)
+    pub fn dial(&mut self, now: Time, endpoint: &[u8]) {
+        if let Ok(endpoint) = postcard::from_bytes::<Endpoint>(endpoint)
+            && self.neighbours.contains(&endpoint.rank)
         {
-            let rank = card.rank;
-            self.link_for(card);
+            let rank = endpoint.rank;
+            self.link_for(endpoint);
             self.dial_if_due(now, rank);
         }
     }
 
     /// `None` if another keeper has had that rank: this one is of another attempt.
-    fn link_for(&mut self, card: Card) -> Option<&mut Link> {
-        let link = self.links.entry(card.rank).or_insert_with(|| Link::new(card.clone()));
-        if link.card != card && link.standing == Standing::Untried {
-            let stale = std::mem::replace(link, Link::new(card.clone()));
+    fn link_for(&mut self, endpoint: Endpoint) -> Option<&mut Link> {
+        let link = self.links.entry(endpoint.rank).or_insert_with(|| Link::new(endpoint.clone()));
+        if link.endpoint != endpoint && link.standing == Standing::Untried {
+            let stale = std::mem::replace(link, Link::new(endpoint.clone()));
             self.connections.retain(|token, _| !stale.dials.contains(token));
         }
-        (link.card == card && link.standing != Standing::Gone).then_some(link)
+        (link.endpoint == endpoint && link.standing != Standing::Gone).then_some(link)
     }
 
     fn dial_if_due(&mut self, now: Time, rank: Rank) -> Option<()> {
@@ -130,7 +131,7 @@ impl Mesh {
         // A second call does not hurry a keeper that is stopped or busy.
         let ringing = |token| self.connections.get(token).is_some_and(|it| it.1.is_connected());
         (!link.dials.iter().any(ringing) && link.takes_a_dial(now)).then_some(())?;
-        let connection = Connection::dial(now, &link.card, &self.me)?;
+        let connection = Connection::dial(now, &link.endpoint, &self.me)?;
         let token = self.add(Role::Called(rank), connection)?;
         self.links.get_mut(&rank)?.dials.push(token);
         Some(())
@@ -201,14 +202,14 @@ impl Mesh {
         hello: Hello,
         events: &mut Vec<Event>,
     ) -> Option<()> {
-        let Hello { peer, card } = hello;
+        let Hello { peer, endpoint } = hello;
         let role = match self.connections.get(&token)?.0 {
             Role::Stranger if self.neighbours.contains(&peer.rank) => Role::Caller(peer.rank),
             role if role == Role::Called(peer.rank) => role,
             _ => return None,
         };
-        (card.rank == peer.rank).then_some(())?;
-        self.link_for(card)?;
+        (endpoint.rank == peer.rank).then_some(())?;
+        self.link_for(endpoint)?;
         self.connections.retain(|other, it| *other == token || it.0 != role);
         let link = self.links.get_mut(&peer.rank)?;
         link.dials.retain(|other| *other != token && self.connections.contains_key(other));
@@ -303,7 +304,7 @@ impl Mesh {
         let roles = [Role::Called(rank), Role::Caller(rank)];
         self.connections.retain(|_, (role, _)| !roles.contains(role));
         if let Some(link) = self.links.get_mut(&rank) {
-            *link = Link::new(link.card.clone());
+            *link = Link::new(link.endpoint.clone());
             link.standing = Standing::Gone;
         }
     }

@@ -4,9 +4,9 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 
 use mio::{Events, Poll};
-use rankwatch_core::links::Obstacle;
+use rankwatch_core::detect::links::Obstacle;
 
-use super::card::Knock;
+use super::endpoint::Knock;
 use super::*;
 
 struct Keeper {
@@ -28,12 +28,12 @@ impl Keeper {
         Self { mesh: mesh.unwrap(), poll, now: Time::ZERO, events: Vec::new() }
     }
 
-    fn card(&self) -> Card {
-        self.mesh.me.hello.card.clone()
+    fn endpoint(&self) -> Endpoint {
+        self.mesh.me.hello.endpoint.clone()
     }
 
-    fn dial(&mut self, card: &Card) {
-        self.mesh.dial(self.now, &postcard::to_stdvec(card).unwrap());
+    fn dial(&mut self, endpoint: &Endpoint) {
+        self.mesh.dial(self.now, &postcard::to_stdvec(endpoint).unwrap());
     }
 
     fn turn(&mut self) {
@@ -44,7 +44,7 @@ impl Keeper {
     }
 
     fn say(&mut self, number: u64) {
-        self.mesh.send(&[1 - self.card().rank], &Message::Ask { after: number });
+        self.mesh.send(&[1 - self.endpoint().rank], &Message::Ask { after: number });
     }
 
     fn heard(&self) -> Vec<u64> {
@@ -68,7 +68,7 @@ impl Keeper {
     }
 
     fn call(&self) -> TcpStream {
-        let socket = TcpStream::connect(self.card().address).unwrap();
+        let socket = TcpStream::connect(self.endpoint().address).unwrap();
         socket.set_nonblocking(true).unwrap();
         socket
     }
@@ -92,7 +92,7 @@ fn all_linked<const N: usize>(keepers: &[&mut Keeper; N]) -> bool {
 
 fn pair() -> (Keeper, Keeper) {
     let (mut a, mut b) = (Keeper::new(0, "token"), Keeper::new(1, "token"));
-    a.dial(&b.card());
+    a.dial(&b.endpoint());
     until([&mut a, &mut b], all_linked);
     (a, b)
 }
@@ -146,24 +146,24 @@ fn a_dead_keeper_is_known_with_no_time_passing_and_after_its_last_words() {
 #[test]
 fn a_keeper_of_another_attempt_is_not_taken_for_the_old_one() {
     let (mut a, b) = pair();
-    let port = b.card().address.port();
+    let port = b.endpoint().address.port();
     drop(b);
     let mut successor = Keeper::at(1, "token", Some(port));
-    successor.dial(&a.card());
+    successor.dial(&a.endpoint());
     until([&mut a, &mut successor], |[a, successor]| {
         a.linkings().1 == 1 && successor.mesh.connections.is_empty()
     });
     assert_eq!((a.linkings(), successor.linkings()), ((1, 1), (0, 0)));
 
     let mut fresh = Keeper::new(0, "token");
-    fresh.dial(&successor.card());
+    fresh.dial(&successor.endpoint());
     until([&mut fresh, &mut successor], all_linked);
 }
 
 #[test]
-fn a_card_that_leads_to_another_job_links_nobody() {
+fn a_endpoint_that_leads_to_another_job_links_nobody() {
     let (mut a, mut other) = (Keeper::new(0, ""), Keeper::new(1, ""));
-    a.dial(&Card { key: [3; 32], ..other.card() });
+    a.dial(&Endpoint { key: [3; 32], ..other.endpoint() });
     until([&mut a, &mut other], |[a, _]| a.mesh.links.is_empty());
     assert!(a.events.is_empty() && other.events.is_empty());
 }
@@ -171,7 +171,7 @@ fn a_card_that_leads_to_another_job_links_nobody() {
 #[test]
 fn both_ends_learn_that_their_tokens_differ() {
     let (mut a, mut b) = (Keeper::new(0, "one"), Keeper::new(1, "another"));
-    a.dial(&b.card());
+    a.dial(&b.endpoint());
     until([&mut a, &mut b], |all| all.iter().all(|it| it.obstacle() == Some(Obstacle::Token)));
     assert_eq!((a.linkings(), b.linkings()), ((0, 0), (0, 0)));
 }
@@ -179,7 +179,7 @@ fn both_ends_learn_that_their_tokens_differ() {
 #[test]
 fn another_version_is_told_so() {
     let mut keeper = Keeper::new(1, "");
-    let mut knock = Knock::write(&keeper.card());
+    let mut knock = Knock::write(&keeper.endpoint());
     *knock.last_mut().unwrap() ^= 1;
     let (mut socket, mut answer) = (keeper.call(), Vec::new());
     socket.write_all(&[&[knock.len() as u8, 0], &knock[..]].concat()).unwrap();
@@ -192,15 +192,15 @@ fn another_version_is_told_so() {
 fn record(listener: &mut Keeper) -> Vec<u8> {
     let relay = TcpListener::bind("127.0.0.1:0").unwrap();
     let mut dialler = Keeper::new(0, "");
-    dialler.dial(&Card { address: relay.local_addr().unwrap(), ..listener.card() });
+    dialler.dial(&Endpoint { address: relay.local_addr().unwrap(), ..listener.endpoint() });
     let (near, far) = (relay.accept().unwrap().0, listener.call());
     near.set_nonblocking(true).unwrap();
     let (mut recording, mut said) = (Vec::new(), false);
     while listener.heard().is_empty() {
         dialler.turn();
         listener.turn();
-        // The listener's own card names its true address, so the dialler is shown that.
-        dialler.mesh.links.get_mut(&1).unwrap().card = listener.card();
+        // The listener's own endpoint names its true address, so the dialler is shown that.
+        dialler.mesh.links.get_mut(&1).unwrap().endpoint = listener.endpoint();
         if dialler.linkings().0 == 1 && !std::mem::replace(&mut said, true) {
             dialler.say(7);
         }
@@ -262,7 +262,7 @@ fn idle_callers_are_few_and_brief_and_keep_no_keeper_out() {
         b.turn();
         assert!(b.mesh.connections.len() <= MOST_STRANGERS);
     }
-    a.dial(&b.card());
+    a.dial(&b.endpoint());
     until([&mut a, &mut b], all_linked);
     b.now += HANDSHAKE;
     until([&mut a, &mut b], |_| idlers.iter().all(|it| has_ended(it, &mut Vec::new())));
@@ -273,12 +273,15 @@ fn idle_callers_are_few_and_brief_and_keep_no_keeper_out() {
 #[test]
 fn a_message_larger_than_a_turn_arrives() {
     let (mut a, mut b) = pair();
-    let terms = rankwatch_core::terms::Terms { job: "x".repeat(1_500_000), ..Default::default() };
-    a.mesh.send(&[1], &Message::Terms(terms));
+    let config = rankwatch_core::types::config::JobConfig {
+        job: "x".repeat(1_500_000),
+        ..Default::default()
+    };
+    a.mesh.send(&[1], &Message::JobConfig(config));
     a.say(7);
     until([&mut a, &mut b], |[_, b]| b.heard() == [7]);
     assert!(
-        matches!(&b.events[1], Event::Heard(0, Message::Terms(it)) if it.job.len() == 1_500_000)
+        matches!(&b.events[1], Event::Heard(0, Message::JobConfig(it)) if it.job.len() == 1_500_000)
     );
 }
 
@@ -290,8 +293,11 @@ fn megabytes_that_were_sent_into_a_broken_connection_all_arrive() {
     }
     a.say(1);
     let session = &mut a.mesh.links.get_mut(&1).unwrap().session;
-    let terms = rankwatch_core::terms::Terms { job: "x".repeat(4_300_000), ..Default::default() };
-    session.keep(wire::encode(&Message::Terms(terms)).unwrap().into()).unwrap();
+    let config = rankwatch_core::types::config::JobConfig {
+        job: "x".repeat(4_300_000),
+        ..Default::default()
+    };
+    session.keep(wire::encode(&Message::JobConfig(config)).unwrap().into()).unwrap();
     a.say(2);
     until([&mut a, &mut b], |[_, b]| b.heard().contains(&2));
     assert_eq!((b.heard(), b.events.len()), (vec![1, 2], 4));

@@ -7,11 +7,11 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use nix::fcntl::{Flock, FlockArg};
-use rankwatch_core::incident::Incident;
-use rankwatch_core::ranks::Rank;
-use rankwatch_core::stack::Frame;
-use rankwatch_core::text::secrets::mask_fields;
-use rankwatch_core::text::{clip, printable};
+use rankwatch_core::types::incident::Incident;
+use rankwatch_core::types::ranks::Rank;
+use rankwatch_core::types::stack::Frame;
+use rankwatch_core::types::text::secrets::mask_fields;
+use rankwatch_core::types::text::{clip, printable};
 
 use crate::job;
 

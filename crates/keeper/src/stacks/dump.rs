@@ -5,8 +5,8 @@ use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use nix::unistd::Pid;
-use rankwatch_core::stack::{Frame, Stack};
-use rankwatch_core::worker_message::DUMP_SIGNAL;
+use rankwatch_core::protocol::worker_message::DUMP_SIGNAL;
+use rankwatch_core::types::stack::{Frame, Stack};
 
 use crate::signals;
 

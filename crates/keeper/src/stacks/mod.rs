@@ -12,7 +12,7 @@ use std::fs::File;
 use std::time::Duration;
 
 use nix::unistd::Pid;
-use rankwatch_core::stack::Sighting;
+use rankwatch_core::types::stack::StackSample;
 
 use crate::procfs;
 
@@ -21,26 +21,30 @@ pub const PATIENCE: Duration = Duration::from_millis(150);
 const MOST_LOADERS: usize = 8;
 
 /// Takes a while, so it belongs on a thread of its own.
-pub fn from_outside(pid: Pid, thread: u64, dump: &File) -> Sighting {
+pub fn from_outside(pid: Pid, thread: u64, dump: &File) -> StackSample {
     let stack = spy::stack(pid, thread).or_else(|| dump::request(pid, thread, dump));
-    with_loaders(pid, Sighting { stack: stack.unwrap_or_default(), ..Sighting::default() })
+    with_loaders(pid, StackSample { stack: stack.unwrap_or_default(), ..StackSample::default() })
 }
 
 /// The stack that a crash has left, if any.
-pub fn after_death(thread: u64, dump: &File) -> Sighting {
-    Sighting { stack: dump::of_crash(thread, dump).unwrap_or_default(), ..Sighting::default() }
+pub fn after_death(thread: u64, dump: &File) -> StackSample {
+    StackSample {
+        stack: dump::of_crash(thread, dump).unwrap_or_default(),
+        ..StackSample::default()
+    }
 }
 
-pub fn waits_for_a_loader(sighting: &Sighting) -> bool {
-    let stack = &sighting.stack;
+pub fn waits_for_a_loader(stack_sample: &StackSample) -> bool {
+    let stack = &stack_sample.stack;
     let in_loader =
         stack.iter().any(|frame| frame.file.ends_with("torch/utils/data/dataloader.py"));
-    sighting.prefetches || (in_loader && stack.iter().any(|frame| frame.function == "_get_data"))
+    stack_sample.prefetches
+        || (in_loader && stack.iter().any(|frame| frame.function == "_get_data"))
 }
 
 /// Adds the stacks of the data-loader workers that are busy, if the rank waits for one.
-pub fn with_loaders(pid: Pid, mut sighting: Sighting) -> Sighting {
-    if waits_for_a_loader(&sighting) {
+pub fn with_loaders(pid: Pid, mut stack_sample: StackSample) -> StackSample {
+    if waits_for_a_loader(&stack_sample) {
         let stacks = procfs::descendants(pid, |_| false)
             .into_iter()
             .filter_map(|child| spy::stack(child, 0));
@@ -50,8 +54,8 @@ pub fn with_loaders(pid: Pid, mut sighting: Sighting) -> Sighting {
             let idle = stack.get(start + 1).is_some_and(|it| it.file.ends_with("/queues.py"));
             (!idle).then(|| stack[start..].to_vec())
         });
-        sighting.children = busy.take(MOST_LOADERS).collect();
-        sighting.children.dedup();
+        stack_sample.children = busy.take(MOST_LOADERS).collect();
+        stack_sample.children.dedup();
     }
-    sighting
+    stack_sample
 }

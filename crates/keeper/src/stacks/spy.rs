@@ -3,7 +3,7 @@
 use nix::unistd::Pid;
 use py_spy::config::LockingStrategy;
 use py_spy::{Config, PythonSpy};
-use rankwatch_core::stack::{Frame, Stack};
+use rankwatch_core::types::stack::{Frame, Stack};
 
 /// A running process can change under the reader.
 const TRIES: usize = 3;

@@ -3,7 +3,7 @@
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use nix::unistd::Pid;
-use rankwatch_core::cause::Exit;
+use rankwatch_core::types::cause::Exit;
 
 use crate::procfs;
 

@@ -1,0 +1,7 @@
+//! What workers and keepers send to each other.
+
+pub mod peer_message;
+pub mod status;
+pub mod view;
+pub mod wire;
+pub mod worker_message;

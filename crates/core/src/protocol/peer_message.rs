@@ -1,0 +1,195 @@
+//! What keepers tell each other.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::detect::tally::Tally;
+use crate::protocol::view::JobView;
+use crate::protocol::worker_message::FaultNumber;
+use crate::types::call::{CallPosition, GroupId};
+use crate::types::cause::Claim;
+use crate::types::commit::{CommitDecision, CommitId, Count, Vote};
+use crate::types::config::JobConfig;
+use crate::types::incident::{self, Incident};
+use crate::types::ranks::{Cohorts, Rank, RankSet};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Message {
+    Heartbeat,
+    /// Flooded from rank 0.
+    JobConfig(JobConfig),
+    /// Flooded; the first for each fault counts.
+    Alarm(Alarm),
+    /// Flooded: someone wants a query later than this one.
+    Ask {
+        after: u64,
+    },
+    /// A query on its way out. The sender waits `budget` and a little more for the reply.
+    Query {
+        query_id: QueryId,
+        question: Question,
+        budget: Duration,
+    },
+    /// A query on its way back.
+    Reply {
+        query_id: QueryId,
+        view: Box<JobView>,
+    },
+    /// Flooded: what the judge made of a query.
+    Decision(Box<Decision>),
+    /// Routed to one rank.
+    Tally {
+        to: Rank,
+        tally: Tally,
+    },
+    /// The sender is leaving on purpose.
+    Goodbye,
+    /// Up the tree of commits.
+    Vote(Vote),
+    /// And down it.
+    Count(Count),
+    /// The sender has restarted, from this commit, and what it says next is about the new round.
+    Restart {
+        round: u32,
+        good: Option<Count>,
+        /// A restart has been made to give the script all of the GPU's memory.
+        spares_gpu_memory: bool,
+    },
+    /// Flooded from rank 0.
+    Save(SaveOrder),
+    /// Flooded.
+    Saved {
+        number: u32,
+        error: Option<SaveError>,
+    },
+    /// Flooded: a sidecar's worker is exiting, and waits until this commit is saved.
+    LastSaveWanted {
+        commit_id: CommitId,
+        /// It exits with an error.
+        failing: bool,
+    },
+    /// Flooded: this commit is the job's last, and will not be saved.
+    LastSaveFailed(CommitId),
+    /// Flooded: the job is to stop at a commit.
+    Preempt,
+}
+
+impl Message {
+    pub fn outlasts_a_restart(&self) -> bool {
+        use Message::{Goodbye, Heartbeat, Preempt, Restart, Save, Saved};
+        matches!(self, Heartbeat | Goodbye | Restart { .. } | Save(_) | Saved { .. } | Preempt)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct SaveOrder {
+    pub number: u32,
+    pub count: Count,
+    /// How many saves in a row have just lost their saver.
+    pub retries: u8,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SaveError {
+    pub text: String,
+    /// The saver was killed or frozen, so another may well succeed.
+    pub lost_saver: bool,
+}
+
+/// Names one query. Later queries have higher numbers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct QueryId {
+    pub number: u64,
+    pub leader: Rank,
+}
+
+/// What a query collects beyond the usual.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Question {
+    /// Fresh stacks.
+    pub look: bool,
+    /// The calls that led up to this one.
+    pub history: Option<CallPosition>,
+    /// It is for `rankwatch status`, and leads to no decision.
+    pub status: bool,
+}
+
+/// The first news of a fault.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Alarm {
+    pub job: String,
+    pub attempt: u32,
+    pub number: FaultNumber,
+    /// Seconds since 1970.
+    pub time: f64,
+    pub claim: Claim,
+    /// The last calls that the culprit finished. The others are about to finish them too.
+    pub finished: Vec<CallPosition>,
+    /// The lowest rank of this side, if the fault was found while other ranks were cut off.
+    pub side: Option<Rank>,
+}
+
+impl Alarm {
+    pub fn file_name(&self) -> String {
+        let name = incident::file_name(&self.job, self.attempt, self.number);
+        match (self.side, name.strip_suffix(".json")) {
+            (Some(side), Some(stem)) => format!("{stem}-side{side}.json"),
+            _ => name,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Decision {
+    pub query_id: QueryId,
+    /// Ranks whose wait starts afresh, because whom they wait for may take its time.
+    pub excused: RankSet,
+    /// Ranks that answered, though a link to them is broken.
+    pub vouched: RankSet,
+    /// The ranks whose doubts are cleared, by the number of their request.
+    pub checked: Cohorts<u64>,
+    /// A group that a timeout of the script's has closed, and whom to blame if that goes uncaught.
+    pub given_up: Option<(GroupId, Claim)>,
+    pub warning: Option<Warning>,
+    pub fault: Option<FaultDecision>,
+    pub commits: Option<CommitDecision>,
+    /// Why the job ends although it might have restarted.
+    pub remark: Option<String>,
+    /// Every worker has ended, and the last check is done.
+    pub over: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Warning {
+    /// Warnings with the same key are printed once.
+    pub key: String,
+    pub text: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FaultDecision {
+    /// The alarm that all keepers go by from now on.
+    pub alarm: Alarm,
+    /// `None` where the whole job was told to stop.
+    pub incident: Option<Incident>,
+    /// The ranks that the incident has evidence from.
+    pub covered: RankSet,
+    /// The evidence is in, or no longer waited for.
+    pub complete: bool,
+    /// No collective finished with garbage or in disagreement. `None` until that is known.
+    pub clean: Option<bool>,
+    pub fate: Fate,
+    /// The handlers have had their grace already.
+    pub grace_is_over: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Fate {
+    /// All workers live, and the script decides.
+    Open,
+    /// A worker is gone, so the others have the grace.
+    Ending,
+    /// A new default group has formed on all ranks.
+    Closed,
+}

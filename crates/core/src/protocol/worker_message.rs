@@ -1,0 +1,205 @@
+//! What a worker and its keeper tell each other. Calls go through the ring instead.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::types::call::{Call, Group, GroupId, SiteId};
+use crate::types::cause::{Cause, Raised};
+use crate::types::commit::{CommitId, Resolution, Slot};
+use crate::types::config::Policy;
+use crate::types::duration::Limit;
+use crate::types::formations::Formation;
+use crate::types::ranks::{Rank, RankSet};
+use crate::types::stack::{Stack, StackSample};
+
+/// The variable that names a worker's socket. The first byte on it brings the descriptors of the
+/// ring, the crash dump, the list of imports and the slots.
+pub const SOCKET: &str = "_RANKWATCH_SOCKET";
+/// The variable that names a fork server's socket.
+pub const FORK_SERVER: &str = "_RANKWATCH_FORK_SERVER";
+
+/// The real-time signal that makes a worker's main thread raise `Fault`.
+pub const INTERRUPT_SIGNAL: i32 = 59;
+/// The real-time signal that makes a worker write its stacks to the crash dump.
+pub const DUMP_SIGNAL: i32 = 60;
+
+/// Counts the faults of one attempt from 0.
+pub type FaultNumber = u32;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum FromWorker {
+    /// Asks for a [`ToWorker::Endpoint`]. `store_host` shows which interface the job uses.
+    Join {
+        rank: Rank,
+        world_size: u32,
+        store_host: Option<String>,
+    },
+    /// The endpoints of the neighbours that joined earlier.
+    Endpoints(Vec<Vec<u8>>),
+    Group(Group),
+    /// With the exception that was in flight, if any.
+    Destroyed(GroupId, Option<Raised>),
+    NewGroup(Formation),
+    Site(SiteId, Stack),
+    /// The exception that is in flight during the calls after this call id.
+    InFlight(u64, Option<Raised>),
+    /// Asks for a [`ToWorker::Checked`] with this number.
+    Check(u64),
+    PhaseEntered {
+        id: u64,
+        name: String,
+        timeout: Option<Limit>,
+    },
+    PhaseLeft {
+        id: u64,
+    },
+    Debugging(bool),
+    /// This worker failed, as part of the given fault.
+    Failed(FaultNumber, Cause),
+    /// Which GPU lost its context, and what NVML says of it. A sentence each.
+    GpuFindings(Vec<String>),
+    /// The text of a kernel's failed assertion.
+    Assertion(String),
+    /// The backend gave an error, which the worker holds back until the cause is known.
+    BackendError {
+        call: Call,
+        text: String,
+    },
+    /// A timeout that the script asked for has run out, and Gloo has closed the call's group.
+    TimedOut {
+        call: Call,
+        waited: Duration,
+    },
+    /// The script has called a cancelled group again.
+    Refused,
+    /// The failure that follows would come back after any restart.
+    Unfixable,
+    /// The exception is armed and the collectives are cancelled.
+    Armed,
+    /// The script has its exception.
+    Delivered,
+    Sampled(StackSample),
+    CallbacksDone,
+    /// The script waits for GPU work that the cancel has not ended.
+    GpuStuck,
+    /// A new default group exists.
+    Reformed,
+    /// The script is over, and Python is shutting down.
+    Exiting,
+    /// The script has asked for a non-zero exit status, which it may yet take back.
+    Failing,
+    StateMade,
+    Commit(Commit),
+    /// Whether a thread waits for its last commit to count.
+    AwaitsCommit(bool),
+    /// Whether rankwatch holds memory on the GPU that the script could use.
+    HoldsGpuMemory(bool),
+    /// SIGTERM has come, and is rankwatch's to handle.
+    Preempted,
+    /// The fork server's imports do not fit this worker, for this reason. It waits to be replaced.
+    Misfit(String),
+    /// The script has put this secret in a variable.
+    Secret(String),
+}
+
+/// A call of `commit()`, sent once its copy is done or under way.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Commit {
+    pub commit_id: CommitId,
+    /// The worker's last call before it.
+    pub call_id: u64,
+    /// Names the save that the worker began from.
+    pub origin: u64,
+    /// The worker waits for the count, and can stop here.
+    pub last: bool,
+    /// False if it was skipped.
+    pub written: bool,
+}
+
+/// What a worker knows from its start.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WorkerConfig {
+    pub report_dir: Vec<u8>,
+    pub policy: Policy,
+    pub sidecar: bool,
+    /// A fork server follows this worker's imports.
+    pub followed: bool,
+    /// How many warm restarts there have been.
+    pub round: u32,
+    /// After a warm restart: a name for this attempt that all ranks share.
+    pub epoch: Option<String>,
+    pub state_dir: Option<Vec<u8>>,
+    pub time_to_save: Limit,
+    /// The slot with the last good commit.
+    pub resume: Option<Slot>,
+    /// A save with other settings is no error.
+    pub resume_anyway: bool,
+    /// The GPU has run out of memory, so commits are to take none of it.
+    pub spares_gpu_memory: bool,
+    /// The slot for the first commit.
+    pub next: Slot,
+}
+
+/// What a `Fault` is made from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Notice {
+    pub number: FaultNumber,
+    pub kind: String,
+    pub culprits: RankSet,
+    pub headline: String,
+    /// The name of the incident file.
+    pub report: String,
+    /// The job was told to stop, so this is no news and callbacks do not run.
+    pub expected: bool,
+    /// The script is stuck where it will make no call, so it gets `Fault` at once.
+    pub urgent: bool,
+    /// A restart waits for this worker to end.
+    pub hurry: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToWorker {
+    /// The first message.
+    Welcome(WorkerConfig),
+    /// Rank 0's policy.
+    Policy(Policy),
+    /// What to put in the store, if the keeper can listen, and whose endpoints to look for.
+    Endpoint {
+        endpoint: Option<Vec<u8>>,
+        neighbours: Vec<Rank>,
+    },
+    Fault(Notice),
+    /// Whether every finished collective of the job is proven to be good.
+    Settled {
+        number: FaultNumber,
+        clean: bool,
+    },
+    /// The calls that had finished at that request agree with the other ranks'.
+    Checked {
+        request: u64,
+        /// So do all up to this call id.
+        call_id: u64,
+    },
+    /// Some rank's own timeout has closed this group, so its errors are the script's to handle.
+    GivenUp(GroupId),
+    /// No new default group can form any more.
+    Abandon,
+    /// Asks for a [`FromWorker::Sampled`].
+    Look,
+    /// What has come of the last commit, and the slot for the next.
+    Counted {
+        resolution: Resolution,
+        next: Slot,
+    },
+    /// Commits are skipped until the last one has been counted.
+    CommitsPaused,
+    /// The job is to stop at a commit.
+    Preempt,
+    /// The answer to [`FromWorker::StateMade`]: the state folder may be read, or why not.
+    StateDir(Result<(), String>),
+    /// A sidecar's answer to [`FromWorker::Exiting`], once there is no save left to wait for.
+    MayExit {
+        saved: bool,
+    },
+}

@@ -1,0 +1,178 @@
+//! When a commit counts, and which slot of the keeper's memory holds it.
+//!
+//! A rank casts a vote once its copy is whole. Votes are added up along a tree whose root is
+//! rank 0, which alone decides. Where the tree cannot settle it, a query collects the same votes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::BuildHasher;
+
+use rustc_hash::FxBuildHasher;
+use serde::{Deserialize, Serialize};
+
+use crate::types::call::{CallPosition, Group, Route};
+use crate::types::ranks::Rank;
+
+/// One of the keeper's pieces of snapshot memory.
+pub type Slot = u8;
+
+/// Names a commit. It is the same on all ranks, and later commits are greater.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct CommitId {
+    /// How many warm restarts came before it.
+    pub round: u32,
+    /// How many faults this worker had recovered from.
+    pub era: u32,
+    /// Counts the calls of `commit()` in the era, from 1.
+    pub count: u64,
+}
+
+impl CommitId {
+    /// What a worker writes last into a slot. It is never zero.
+    pub fn seal(self) -> u64 {
+        u64::from(self.round) << 48 ^ u64::from(self.era) << 38 ^ self.count << 1 | 1
+    }
+}
+
+/// What some ranks say of a commit that is whole on each of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Vote {
+    pub commit_id: CommitId,
+    pub ranks: u32,
+    /// Zero for the whole job if all ranks made the same calls before the commit.
+    pub sum: u64,
+    /// Names the save that the ranks began from. `None` if they began from different ones.
+    pub origin: Option<u64>,
+    /// Each of them waits in this commit, and can stop there.
+    pub last: bool,
+}
+
+impl Vote {
+    pub fn add(&mut self, other: &Self) {
+        self.ranks = self.ranks.saturating_add(other.ranks);
+        self.sum = self.sum.wrapping_add(other.sum);
+        self.origin = self.origin.filter(|_| self.origin == other.origin);
+        self.last &= other.last;
+    }
+
+    pub fn count(&self) -> Count {
+        let resolution = match (self.origin, self.last) {
+            (None, _) => Resolution::Refused,
+            (_, true) => Resolution::Last,
+            (_, false) => Resolution::Good,
+        };
+        Count { commit_id: self.commit_id, resolution }
+    }
+}
+
+/// A rank's part of [`Vote::sum`] for one channel. The parts of the channel's ranks cancel out.
+pub fn share(me: Rank, group: &Group, position: CallPosition, digest: u64) -> u64 {
+    let hash = FxBuildHasher.hash_one((position, digest));
+    let (first, ranks) = match position.channel.route {
+        Route::All => (group.members.first(), group.members.len()),
+        Route::Pair { from, to, .. } => (Some(from), 1 + u64::from(from != to)),
+        Route::AnySource { .. } => return 0,
+    };
+    if first == Some(me) { hash.wrapping_mul(1u64.wrapping_sub(ranks)) } else { hash }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Resolution {
+    Good,
+    /// Good, and every rank stops there.
+    Last,
+    /// Some rank has passed it over.
+    Void,
+    /// The ranks began from different saves.
+    Refused,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Count {
+    pub commit_id: CommitId,
+    pub resolution: Resolution,
+}
+
+/// The commits that a query finds undecided.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Poll {
+    pub latest: Option<CommitId>,
+    pub votes: BTreeMap<CommitId, Vote>,
+    /// How far each channel had come on each rank when it committed, with the digest.
+    pub places: BTreeSet<(CallPosition, u64)>,
+    /// The last calls of `all_to_all` before it, whose split sizes are in no digest.
+    pub exchanges: BTreeSet<CallPosition>,
+}
+
+impl Poll {
+    pub fn merge(&mut self, mut other: Self) {
+        self.latest = self.latest.max(other.latest);
+        self.places.append(&mut other.places);
+        self.exchanges.append(&mut other.exchanges);
+        for (commit_id, vote) in other.votes {
+            self.votes.entry(commit_id).and_modify(|it| it.add(&vote)).or_insert(vote);
+        }
+    }
+
+    /// The places in channels where ranks committed at different points, which a background thread
+    /// or a posted receive can bring about. Their histories show whether they agree so far.
+    pub fn uneven(&self, world_size: u32) -> impl Iterator<Item = CallPosition> {
+        let pairs = self.places.iter().zip(self.places.iter().skip(1));
+        let places =
+            pairs.filter(|(a, b)| a.0.channel == b.0.channel).flat_map(|(a, b)| [a.0, b.0]);
+        let is_off = self.votes.values().any(|all| all.ranks == world_size && all.sum != 0);
+        places.chain(self.exchanges.iter().copied().filter(move |_| is_off))
+    }
+}
+
+/// What rank 0 makes of a [`Poll`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CommitDecision {
+    pub latest: Option<Count>,
+    /// An undecided commit before this one will never count.
+    pub void_before: Option<CommitId>,
+    /// Some keepers do not answer, and training must not wait for them.
+    pub paused: bool,
+}
+
+/// The rank to which this one passes its vote. It is a neighbour in the mesh.
+pub fn parent(rank: Rank) -> Option<Rank> {
+    rank.checked_ilog2().map(|highest| rank ^ 1 << highest)
+}
+
+pub fn children(rank: Rank, world_size: u32) -> impl Iterator<Item = Rank> {
+    let first = rank.checked_ilog2().map_or(0, |highest| highest + 1);
+    (first..Rank::BITS).map(move |bit| rank | 1 << bit).take_while(move |it| *it < world_size)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::detect::links::neighbours;
+    use crate::types::call::Channel;
+
+    #[test]
+    fn the_tree_spans_the_job_along_links_of_the_mesh() {
+        for size in [1, 2, 3, 8, 100] {
+            let edges = (0..size).flat_map(|up| children(up, size).map(move |down| (up, down)));
+            let edges: Vec<_> = edges.collect();
+            assert_eq!(edges.len() as u32, size - 1);
+            for (up, down) in edges {
+                assert_eq!(parent(down), Some(up));
+                assert!(neighbours(up, size).contains(&down));
+            }
+        }
+    }
+
+    #[test]
+    fn shares_cancel_out_only_where_ranks_agree() {
+        let members = [2, 5, 9].into_iter().collect();
+        let group = Group { id: 1, name: String::new(), members, on_gpu: false };
+        let position = CallPosition { channel: Channel { group: 1, route: Route::All }, seq: 7 };
+        let sum = |digests: [u64; 3]| {
+            let shares = group.members.iter().zip(digests);
+            shares.fold(0u64, |sum, (me, it)| sum.wrapping_add(share(me, &group, position, it)))
+        };
+        assert_eq!(sum([3, 3, 3]), 0);
+        assert!([[5, 3, 3], [3, 5, 3], [3, 5, 5]].into_iter().all(|it| sum(it) != 0));
+    }
+}

@@ -1,0 +1,13 @@
+//! The plain values that everything else speaks of.
+
+pub mod call;
+pub mod cause;
+pub mod commit;
+pub mod config;
+pub mod duration;
+pub mod formations;
+pub mod idle;
+pub mod incident;
+pub mod ranks;
+pub mod stack;
+pub mod text;

@@ -1,0 +1,105 @@
+//! Tells a worker that computes on its own from one that is stuck, by what `/proc` counts.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::time::Instant;
+
+use nix::unistd::{Pid, SysconfVar, sysconf};
+
+use crate::procfs;
+
+/// Of one core. The threads of Gloo, NCCL and CUDA poll, and each stays well below this.
+const WORKING_SHARE: f64 = 0.03;
+/// No number of polling threads uses this much.
+const POLLING_SHARE: f64 = 0.5;
+const WORKING_BYTES_A_SECOND: f64 = 8192.0;
+
+#[derive(Default)]
+struct Counts {
+    /// With the threads and the children that have ended.
+    ticks: u64,
+    bytes: u64,
+    /// The ticks of each thread, and whether it could run.
+    threads: BTreeMap<String, (u64, bool)>,
+}
+
+#[derive(Default)]
+pub struct Usage {
+    measured_at: Option<Instant>,
+    processes: BTreeMap<Pid, Counts>,
+}
+
+/// The state, and the sum of the first of: user time, system time, and those of reaped children.
+fn times(file: &str, count: usize) -> Option<(u64, bool)> {
+    const USER_TIME: usize = 14 - 3;
+    let bytes = fs::read(file).ok()?;
+    let text = String::from_utf8_lossy(&bytes);
+    let fields: Vec<_> = text.rsplit_once(')')?.1.split_whitespace().collect();
+    let ticks = fields.get(USER_TIME..USER_TIME + count)?.iter();
+    Some((ticks.filter_map(|ticks| ticks.parse::<u64>().ok()).sum(), fields[0] == "R"))
+}
+
+impl Counts {
+    fn of(pid: Pid) -> Option<Self> {
+        let io = fs::read_to_string(format!("/proc/{pid}/io")).unwrap_or_default();
+        let io = io.lines().filter_map(|line| line.split_once(": "));
+        // A mapped file is read with no call of `read`.
+        let io = io.filter(|(name, _)| ["rchar", "wchar", "read_bytes"].contains(name));
+        let threads =
+            fs::read_dir(format!("/proc/{pid}/task")).ok()?.flatten().filter_map(|task| {
+                let id = task.file_name().into_string().ok()?;
+                let counts = times(&format!("/proc/{pid}/task/{id}/stat"), 2)?;
+                Some((id, counts))
+            });
+        Some(Self {
+            ticks: times(&format!("/proc/{pid}/stat"), 4)?.0,
+            bytes: io.filter_map(|(_, bytes)| bytes.parse::<u64>().ok()).sum(),
+            threads: threads.collect(),
+        })
+    }
+
+    fn has_worked_since(&self, before: &Self, seconds: f64) -> bool {
+        let ticks_a_second = sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100) as f64;
+        let share =
+            |now: u64, then: u64| now.saturating_sub(then) as f64 / ticks_a_second / seconds;
+        let (mut living, mut one_works) = (0.0, false);
+        for (id, (ticks, can_run)) in &self.threads {
+            let (ticks_before, could_run) = before.threads.get(id).copied().unwrap_or_default();
+            living += share(*ticks, ticks_before);
+            // On a crowded host, a thread that works gets little time.
+            one_works |= share(*ticks, ticks_before) >= WORKING_SHARE
+                || (*can_run && could_run && *ticks > ticks_before);
+        }
+        let ended = share(self.ticks, before.ticks) - living;
+        let bytes = self.bytes.saturating_sub(before.bytes) as f64;
+        one_works
+            || living >= POLLING_SHARE
+            || ended >= WORKING_SHARE * 2.0
+            || bytes / seconds >= WORKING_BYTES_A_SECOND
+    }
+}
+
+impl Usage {
+    /// Whether the worker or a descendant has worked since the last call. If unknown, it has.
+    pub fn measure(&mut self, worker: Pid) -> bool {
+        let before = std::mem::take(self);
+        self.measured_at = Some(Instant::now());
+        let seconds = before.measured_at.map_or(0.0, |then| then.elapsed().as_secs_f64());
+        let mut has_worked = |pid: Pid| {
+            let Some(counts) = Counts::of(pid) else { return pid == worker };
+            // A new process is judged by its whole life.
+            let unborn = Counts::default();
+            let worked =
+                counts.has_worked_since(before.processes.get(&pid).unwrap_or(&unborn), seconds);
+            self.processes.insert(pid, counts);
+            worked
+        };
+        // Finding the descendants means reading all of `/proc`, which a busy worker spares us.
+        has_worked(worker)
+            || procfs::descendants(worker, |_| false)
+                .into_iter()
+                .filter(|pid| has_worked(*pid))
+                .count()
+                > 0
+    }
+}
