@@ -9,7 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use rankwatch_keeper::{Charge, Settings};
+use rankwatch_keeper::{Settings, WorkerSource};
 
 use crate::options::Options;
 use crate::place::Place;
@@ -36,12 +36,12 @@ pub fn exec(
     let is_first =
         env::var("LOCAL_RANK").or_else(|_| env::var("RANK")).ok().is_none_or(|it| it == "0");
     let announces = env::var_os(ANNOUNCED).is_none() && is_first;
-    let charge = match (adopted, words.split_first()) {
+    let worker_source = match (adopted, words.split_first()) {
         (Some(pid), _) => {
             let socket = io::stdin().as_fd().try_clone_to_owned().map_err(|it| it.to_string())?;
             let mut python = Command::new(&installation.python);
             python.args(["-c", ""]).env("PYTHONPATH", boot_path(installation)).env_remove(ADOPT);
-            Charge::Adopt { pid, socket: socket.into(), python }
+            WorkerSource::Adopt { pid, socket: socket.into(), python }
         }
         (None, Some((first, rest))) if first == "--" => {
             let command = any_command(options, rest, installation)?;
@@ -56,7 +56,7 @@ pub fn exec(
             let Err(error) = rankwatch_keeper::run_until_saved(command);
             return Err(error.to_string());
         }
-        (None, _) => Charge::Start(python_command(options, words, installation)?),
+        (None, _) => WorkerSource::Start(python_command(options, words, installation)?),
     };
     if announces {
         options.announce(adopted.is_none());
@@ -78,7 +78,7 @@ pub fn exec(
         token: env::var_os("RANKWATCH_TOKEN"),
         state_dir,
         on_incident: options.on_incident(),
-        charge,
+        worker_source,
     };
     let Err(error) = rankwatch_keeper::keep(settings);
     Err(error.to_string())

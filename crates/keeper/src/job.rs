@@ -75,7 +75,7 @@ fn torchruns_launch() -> Option<String> {
 /// they fail before they have met.
 fn name(launch: Option<String>, report_dir: &Path, attempt: u32) -> String {
     let seed = launch.unwrap_or_else(|| {
-        format!("{} {} {}", host(), std::process::id(), crate::clock::unix_time())
+        format!("{} {} {}", host(), std::process::id(), crate::sys::clock::unix_time())
     });
     let mut digest = Blake2s256::digest(seed);
     loop {

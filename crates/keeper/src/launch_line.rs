@@ -19,10 +19,10 @@ use rankwatch_core::Time;
 use rankwatch_core::node::Stage;
 use rankwatch_core::types::cause::Exit;
 
-use crate::clock::Clock;
-use crate::signals::{self, Recipient, Signals};
-use crate::witness::Witness;
-use crate::{children, outbox};
+use crate::processes::forwarding::{Recipient, Signals};
+use crate::processes::sentinel::Sentinel;
+use crate::sys::clock::Clock;
+use crate::sys::{children, outbox, signals};
 
 const SOCKET: &str = "_RANKWATCH_LAUNCH_LINE";
 const RUNNING: u8 = b'r';
@@ -124,7 +124,7 @@ impl Recipient for Child {
 
 pub fn run(mut command: Command) -> io::Result<Exit> {
     let mut signals = Signals::block()?;
-    let mut witness = Witness::start()?;
+    let mut sentinel = Sentinel::start()?;
     let number = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
     let name = format!("rankwatch-launch-{number:x}");
     let mut sidecars = Sidecars::listen(&name)?;
@@ -134,7 +134,7 @@ pub fn run(mut command: Command) -> io::Result<Exit> {
 
     command.env(SOCKET, name);
     let mut child = Child(children::spawn(command, signals.inherited, None)?);
-    witness.guard(Some(child.0));
+    sentinel.guard(Some(child.0));
     let mut clock = Clock::start();
     let exit = loop {
         let now = clock.read();
@@ -142,13 +142,13 @@ pub fn run(mut command: Command) -> io::Result<Exit> {
         if let Some((_, exit)) = children::reap().into_iter().find(|(pid, _)| *pid == child.0) {
             break exit;
         }
-        signals.forward(now, &mut witness, &mut child);
+        signals.forward(now, &mut sentinel, &mut child);
         sidecars.hear();
         // The only error is an interruption, after a stop and a continue.
         let _ = poll.poll(&mut ready, Some(signals.patience().unwrap_or(TICK)));
     };
-    witness.guard(None);
-    children::end(&[witness.pid]);
+    sentinel.guard(None);
+    children::end(&[sentinel.pid]);
 
     let ended_at = clock.read();
     sidecars.hear();

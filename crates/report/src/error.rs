@@ -5,7 +5,6 @@ use std::path::PathBuf;
 
 use rankwatch_core::types::incident::Unreadable;
 
-use crate::load::LARGEST;
 use crate::words::{path as shown, safe};
 
 const WHERE: &str = "Give an incident file or the job's report folder, which is \
@@ -25,9 +24,9 @@ pub enum Error {
     #[error(
         "{} is too large to be an incident: the limit is {} MiB. Check that it is the right file.",
         shown(path),
-        LARGEST >> 20
+        limit >> 20
     )]
-    TooLarge { path: PathBuf },
+    TooLarge { path: PathBuf, limit: u64 },
     #[error("{} {}", shown(path), explain(why))]
     Unreadable { path: PathBuf, why: Unreadable },
     #[error("there is no incident in {}: it holds no .json file. {WHERE}", shown(folder))]

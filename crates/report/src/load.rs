@@ -40,14 +40,14 @@ pub fn read(path: &Path) -> Result<Incident, Error> {
         return Err(Error::NotAFile { path: owned() });
     }
     if metadata.len() > LARGEST {
-        return Err(Error::TooLarge { path: owned() });
+        return Err(Error::TooLarge { path: owned(), limit: LARGEST });
     }
     // The flag and the second limit cover files like those in /proc, whose size says nothing.
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
     let mut bytes = Vec::new();
     file.and_then(|file| file.take(LARGEST + 1).read_to_end(&mut bytes)).map_err(failed)?;
     if bytes.len() as u64 > LARGEST {
-        return Err(Error::TooLarge { path: owned() });
+        return Err(Error::TooLarge { path: owned(), limit: LARGEST });
     }
     if bytes.trim_ascii().is_empty() {
         return Err(Error::Empty { path: owned() });

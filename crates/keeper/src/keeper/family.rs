@@ -16,11 +16,12 @@ use rankwatch_core::types::commit::Slot;
 use serde_json::json;
 
 use super::{Keeper, LOCAL};
-use crate::fork_server::{ForkServer, Role};
-use crate::reporter::Task;
-use crate::saver::Saver;
-use crate::worker::Worker;
-use crate::{children, job, procfs, signals};
+use crate::job;
+use crate::processes::fork_server::{ForkServer, Role};
+use crate::processes::saver::Saver;
+use crate::processes::worker::Worker;
+use crate::reporting::reporter::Task;
+use crate::sys::{children, procfs, signals};
 
 /// How long killed processes get to disappear.
 const SWEEP: Duration = Duration::from_secs(5);
@@ -41,7 +42,7 @@ impl Keeper {
     }
 
     pub(super) fn release_worker(&mut self, pid: Pid) {
-        self.witness.iter_mut().for_each(|witness| witness.guard(Some(pid)));
+        self.sentinel.iter_mut().for_each(|sentinel| sentinel.guard(Some(pid)));
         let state_dir = self.state_dir.as_ref().map(|it| it.as_os_str().as_bytes().to_vec());
         self.worker.release(pid, &self.memory, &self.node.welcome(state_dir));
     }
@@ -204,7 +205,7 @@ impl Keeper {
     }
 
     pub(super) fn worker_ends(&mut self, exit: Exit) {
-        self.witness.iter_mut().for_each(|witness| witness.guard(None));
+        self.sentinel.iter_mut().for_each(|sentinel| sentinel.guard(None));
         let event = self.worker.ends(exit);
         if exit != Exit::SUCCESS {
             // Forked children hold the dead worker's sockets open.
@@ -216,7 +217,7 @@ impl Keeper {
     /// Kills what the worker has left behind, and says whether there was anything.
     fn kill_strays(&mut self) -> bool {
         let spared = [
-            self.witness.as_ref().map(|witness| witness.pid),
+            self.sentinel.as_ref().map(|sentinel| sentinel.pid),
             self.fork_server.as_ref().map(|fork_server| fork_server.pid),
             self.saver.as_ref().and_then(|saver| saver.pid),
         ];
@@ -244,7 +245,7 @@ impl Keeper {
     }
 
     pub(super) fn disband(&mut self, sweep: bool) {
-        let own = [self.witness.take().map(|it| it.pid), self.fork_server.take().map(|it| it.pid)];
+        let own = [self.sentinel.take().map(|it| it.pid), self.fork_server.take().map(|it| it.pid)];
         children::end(&own.into_iter().flatten().collect::<Vec<_>>());
         let start = Instant::now();
         while sweep && self.kill_strays() && start.elapsed() < SWEEP {

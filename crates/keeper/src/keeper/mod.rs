@@ -27,21 +27,24 @@ use rankwatch_core::types::cause::Exit;
 use rankwatch_core::types::ranks::Rank;
 use rankwatch_core::types::stack::{Stack, StackSample};
 
-use crate::clock::{self, Clock};
-use crate::fork_server::ForkServer;
+use crate::job;
 use crate::launch_line::Link;
 use crate::lock::Lock;
-use crate::memory::Memory;
-use crate::mesh::Mesh;
-use crate::pager::Pager;
-use crate::reporter::{Reporter, Task};
-use crate::saver::Saver;
-use crate::signals::Signals;
-use crate::status_socket::{self, Greeting, Request};
-use crate::usage::Usage;
-use crate::witness::Witness;
-use crate::worker::{Life, Worker};
-use crate::{Charge, Settings, job, procfs, stacks};
+use crate::peers::Peers;
+use crate::processes::fork_server::ForkServer;
+use crate::processes::forwarding::Signals;
+use crate::processes::saver::Saver;
+use crate::processes::sentinel::Sentinel;
+use crate::processes::stacks;
+use crate::processes::usage::Usage;
+use crate::processes::worker::{Life, Worker};
+use crate::reporting::pager::Pager;
+use crate::reporting::reporter::{Reporter, Task};
+use crate::reporting::status_socket::{self, Greeting, Request};
+use crate::settings::{Settings, WorkerSource};
+use crate::sys::clock::{self, Clock};
+use crate::sys::memory::Memory;
+use crate::sys::procfs;
 
 use state_dir::Turn;
 
@@ -70,8 +73,8 @@ pub struct Keeper {
     waker: Arc<Waker>,
     news: (Sender<News>, Receiver<News>),
     signals: Signals,
-    /// A sidecar has neither a witness nor a command.
-    witness: Option<Witness>,
+    /// A sidecar has neither a sentinel nor a command.
+    sentinel: Option<Sentinel>,
     command: Option<Command>,
     fork_server_command: Option<Command>,
     worker: Worker,
@@ -89,7 +92,7 @@ pub struct Keeper {
     reporter: Reporter,
     pager: Arc<Mutex<Pager>>,
     status_wanted: Vec<Sender<Status>>,
-    mesh: Option<Mesh>,
+    mesh: Option<Peers>,
     ports: Option<RangeInclusive<u16>>,
     token: Vec<u8>,
     /// torchrun, whose death leaves nobody to end the job. Other parents may come and go.
@@ -110,12 +113,12 @@ impl Keeper {
             token,
             state_dir,
             on_incident,
-            charge,
+            worker_source,
         } = settings;
-        let is_parent = matches!(charge, Charge::Start(_));
+        let is_parent = matches!(worker_source, WorkerSource::Start(_));
         let launcher = (is_parent && job::under_torchrun()).then(getppid);
         let signals = Signals::block()?;
-        let witness = is_parent.then(Witness::start).transpose()?;
+        let sentinel = is_parent.then(Sentinel::start).transpose()?;
         // Orphaned descendants of the worker become the keeper's, so none can be left behind.
         let _ = nix::sys::prctl::set_child_subreaper(true);
         let poll = Poll::new()?;
@@ -132,9 +135,9 @@ impl Keeper {
         };
         let world_size = job::number("WORLD_SIZE").unwrap_or(0).max(me.rank.saturating_add(1));
         let (ours, theirs) = UnixStream::pair()?;
-        let (command, fork_server_command, socket, adopted) = match charge {
-            Charge::Start(command) => (Some(command), None, ours, None),
-            Charge::Adopt { pid, socket, python } => (None, Some(python), socket, Some(pid)),
+        let (command, fork_server_command, socket, adopted) = match worker_source {
+            WorkerSource::Start(command) => (Some(command), None, ours, None),
+            WorkerSource::Adopt { pid, socket, python } => (None, Some(python), socket, Some(pid)),
         };
         let pager = Arc::new(Mutex::new(Pager::new(on_incident)));
         let mut keeper = Self {
@@ -147,7 +150,7 @@ impl Keeper {
             poll,
             news: mpsc::channel(),
             signals,
-            witness,
+            sentinel,
             command,
             fork_server_command,
             generation: 0,
@@ -207,8 +210,8 @@ impl Keeper {
                 }
             }
             self.publish_stage();
-            match &mut self.witness {
-                Some(witness) => self.signals.forward(self.now, witness, &mut self.worker),
+            match &mut self.sentinel {
+                Some(sentinel) => self.signals.forward(self.now, sentinel, &mut self.worker),
                 None => self.signals.discard(),
             }
             let patience = self.signals.patience().unwrap_or(self.node.patience());
@@ -334,13 +337,13 @@ impl Keeper {
         if self.node.has_joined() {
             // The mesh outlasts a restart.
             let same = (rank, world_size) == (self.node.me().rank, self.node.world_size());
-            let endpoint = self.mesh.as_ref().filter(|_| same).and_then(Mesh::endpoint);
+            let endpoint = self.mesh.as_ref().filter(|_| same).and_then(Peers::endpoint);
             return self.worker.tell(&ToWorker::Endpoint { endpoint, neighbours: Vec::new() });
         }
         self.node.handle(Event::Joined { rank, world_size });
         let (me, token) = (self.node.me().clone(), self.token.clone());
         if world_size > 1 {
-            match Mesh::open(
+            match Peers::open(
                 self.poll.registry(),
                 me,
                 world_size,
@@ -354,7 +357,7 @@ impl Keeper {
                 ))),
             }
         }
-        let endpoint = self.mesh.as_ref().and_then(Mesh::endpoint);
+        let endpoint = self.mesh.as_ref().and_then(Peers::endpoint);
         self.worker.tell(&ToWorker::Endpoint {
             endpoint,
             neighbours: links::neighbours(rank, world_size),

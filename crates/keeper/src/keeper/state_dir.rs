@@ -3,9 +3,10 @@
 use rankwatch_core::protocol::worker_message::ToWorker;
 
 use super::{Keeper, News};
+use crate::job;
 use crate::lock::{self, Lock, Role};
-use crate::reporter::Task;
-use crate::{job, signals};
+use crate::reporting::reporter::Task;
+use crate::sys::signals;
 
 pub(super) enum Turn {
     NotAsked,

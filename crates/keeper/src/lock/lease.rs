@@ -10,7 +10,8 @@ use nix::sys::signal::kill;
 use nix::unistd::Pid;
 use rankwatch_core::node::Stage;
 
-use crate::{clock, job, liveness, procfs};
+use crate::job;
+use crate::sys::{clock, liveness, procfs};
 
 const STAGES: [(&str, Option<Stage>); 4] = [
     ("starting", None),

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rankwatch_core::node::Stage;
 
 use super::{FOLDER, Lease, Lock, Timing, remove};
-use crate::reporter::say;
+use crate::reporting::reporter::say;
 
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 /// A longer wait is explained.

@@ -13,7 +13,7 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use rankwatch_core::types::cause::Exit;
 
-use crate::{procfs, signals};
+use crate::sys::{procfs, signals};
 
 /// A process that is frozen in the kernel outlasts SIGKILL.
 const DYING: Duration = Duration::from_secs(5);

@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use nix::unistd::Pid;
 use rankwatch_core::types::cause::Exit;
 
-use crate::procfs;
+use crate::sys::procfs;
 
 pub struct PidFd(OwnedFd);
 

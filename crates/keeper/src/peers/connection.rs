@@ -1,6 +1,6 @@
 //! One TCP connection between keepers, authenticated and encrypted with Noise (`NNpsk0`).
 //!
-//! A record is a 16-bit length and that many bytes. The dialler sends a [`Knock`] and the first
+//! A record is a 16-bit length and that many bytes. The dialler sends a [`Preamble`] and the first
 //! handshake record, and the listener the second or a [`Refusal`]. Then the dialler sends its
 //! [`Hello`], the listener answers with its own, and messages follow. Keys are fresh for each
 //! connection, so a recording gets no further than the handshake.
@@ -16,9 +16,9 @@ use rankwatch_core::protocol::wire::{self, Decoder};
 use serde::{Deserialize, Serialize};
 use snow::{Builder, HandshakeState, TransportState};
 
-use super::endpoint::{Endpoint, Knock, Refusal};
+use super::endpoint::{Endpoint, Preamble, Refusal};
 use super::session::Stamp;
-use crate::outbox::{self, Outbox};
+use crate::sys::outbox::{self, Outbox};
 
 const PATTERN: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
 const TAG: usize = 16;
@@ -57,9 +57,9 @@ pub enum End {
 
 enum Stage {
     Accepted,
-    /// The listener has heard a knock.
-    Knocked(Box<HandshakeState>),
-    /// The dialler has knocked.
+    /// The listener has heard a preamble.
+    PreambleRead(Box<HandshakeState>),
+    /// The dialler has sent its preamble.
     Dialled(Box<HandshakeState>),
     Greeting(TransportState),
     Talking(TransportState),
@@ -78,13 +78,14 @@ pub struct Connection {
 }
 
 fn handshake(
-    knock: &[u8],
+    preamble: &[u8],
     door: &Endpoint,
     me: &Identity,
     dials: bool,
 ) -> Option<Box<HandshakeState>> {
     let secret = door.secret(&me.token);
-    let builder = Builder::new(PATTERN.parse().ok()?).psk(0, &secret).ok()?.prologue(knock).ok()?;
+    let builder =
+        Builder::new(PATTERN.parse().ok()?).psk(0, &secret).ok()?.prologue(preamble).ok()?;
     if dials { builder.build_initiator() } else { builder.build_responder() }.ok().map(Box::new)
 }
 
@@ -116,9 +117,9 @@ impl Connection {
 
     pub fn dial(now: Time, to: &Endpoint, me: &Identity) -> Option<Self> {
         let mut connection = Self::accepted(now, TcpStream::connect(to.address).ok()?);
-        let knock = Knock::write(to);
-        let mut handshake = handshake(&knock, to, me, true)?;
-        push_record(&mut connection.outbox, &knock);
+        let preamble = Preamble::write(to);
+        let mut handshake = handshake(&preamble, to, me, true)?;
+        push_record(&mut connection.outbox, &preamble);
         push_handshake(&mut connection.outbox, &mut handshake)?;
         connection.stage = Stage::Dialled(handshake);
         Some(connection)
@@ -188,8 +189,8 @@ impl Connection {
         let Some(header) = self.inbox.first_chunk::<2>() else { return Ok(None) };
         let length = usize::from(u16::from_le_bytes(*header));
         let expected = match self.stage {
-            Stage::Accepted => length == Knock::LENGTH,
-            Stage::Knocked(..) => length == HANDSHAKE_RECORD,
+            Stage::Accepted => length == Preamble::LENGTH,
+            Stage::PreambleRead(..) => length == HANDSHAKE_RECORD,
             Stage::Dialled(..) => length == HANDSHAKE_RECORD || length == 1,
             Stage::Greeting(_) => length <= LARGEST_HELLO,
             Stage::Talking(_) | Stage::Ended => true,
@@ -209,12 +210,12 @@ impl Connection {
     ) -> Result<(), End> {
         match std::mem::replace(&mut self.stage, Stage::Ended) {
             Stage::Accepted => {
-                let answer = Knock::read(record, &me.hello.endpoint).ok_or(End::Broken)?;
+                let answer = Preamble::read(record, &me.hello.endpoint).ok_or(End::Broken)?;
                 answer.map_err(|refusal| self.refuse(refusal))?;
                 let handshake = handshake(record, &me.hello.endpoint, me, false);
-                self.stage = Stage::Knocked(handshake.ok_or(End::Broken)?);
+                self.stage = Stage::PreambleRead(handshake.ok_or(End::Broken)?);
             }
-            Stage::Knocked(mut handshake) => {
+            Stage::PreambleRead(mut handshake) => {
                 if handshake.read_message(record, &mut []).is_err() {
                     return Err(self.refuse(Refusal::Obstacle(Obstacle::Token)));
                 }

@@ -12,8 +12,8 @@ use rankwatch_core::types::cause::Exit;
 use rankwatch_core::types::duration::Limit;
 use rankwatch_core::types::text::clip;
 
-use crate::liveness::Liveness;
-use crate::{children, outbox, signals};
+use crate::sys::liveness::Liveness;
+use crate::sys::{children, outbox, signals};
 
 /// What a saver sends while it lives. Anything else is its error.
 const HEARTBEAT: u8 = 0;

@@ -18,9 +18,9 @@ use rankwatch_core::Time;
 use rankwatch_core::protocol::worker_message::FORK_SERVER;
 use rankwatch_core::types::duration::Limit;
 
-use crate::liveness::Liveness;
-use crate::memory::Memory;
-use crate::{children, signals};
+use crate::sys::liveness::Liveness;
+use crate::sys::memory::Memory;
+use crate::sys::{children, signals};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {

@@ -6,12 +6,12 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use mio::{Events, Poll};
 use rankwatch_core::detect::links::Obstacle;
 
-use super::endpoint::Knock;
+use super::endpoint::Preamble;
 use super::*;
 
 struct Keeper {
     poll: Poll,
-    mesh: Mesh,
+    mesh: Peers,
     now: Time,
     events: Vec<Event>,
 }
@@ -24,7 +24,7 @@ impl Keeper {
     fn at(rank: Rank, token: &str, port: Option<u16>) -> Self {
         let (poll, me) = (Poll::new().unwrap(), Peer { rank, ..Peer::default() });
         let ports = port.map(|port| port..=port);
-        let mesh = Mesh::open(poll.registry(), me, 2, Some("127.0.0.1"), ports, token.into());
+        let mesh = Peers::open(poll.registry(), me, 2, Some("127.0.0.1"), ports, token.into());
         Self { mesh: mesh.unwrap(), poll, now: Time::ZERO, events: Vec::new() }
     }
 
@@ -179,10 +179,10 @@ fn both_ends_learn_that_their_tokens_differ() {
 #[test]
 fn another_version_is_told_so() {
     let mut keeper = Keeper::new(1, "");
-    let mut knock = Knock::write(&keeper.endpoint());
-    *knock.last_mut().unwrap() ^= 1;
+    let mut preamble = Preamble::write(&keeper.endpoint());
+    *preamble.last_mut().unwrap() ^= 1;
     let (mut socket, mut answer) = (keeper.call(), Vec::new());
-    socket.write_all(&[&[knock.len() as u8, 0], &knock[..]].concat()).unwrap();
+    socket.write_all(&[&[preamble.len() as u8, 0], &preamble[..]].concat()).unwrap();
     until([&mut keeper], |_| has_ended(&socket, &mut answer));
     assert_eq!(answer, [1, 0, b'V']);
     assert_eq!(keeper.obstacle(), Some(Obstacle::Version));
@@ -238,13 +238,13 @@ fn a_recording_is_refused_whole_or_mutated() {
 #[test]
 fn garbage_and_oversized_records_are_refused_with_no_time_passing() {
     let mut keeper = Keeper::new(1, "");
-    let handshake = record(&mut keeper)[..2 + Knock::LENGTH + 2 + 48].to_vec();
+    let handshake = record(&mut keeper)[..2 + Preamble::LENGTH + 2 + 48].to_vec();
     let oversized = [&handshake[..], &[0xff, 0xff]].concat();
     for bytes in [
         &b"GET / HTTP/1.1\r\n\r\n"[..],
         &[0xff; 2],
         &[0; 2],
-        &[Knock::LENGTH as u8, 0].repeat(2000),
+        &[Preamble::LENGTH as u8, 0].repeat(2000),
         &oversized,
     ] {
         let mut socket = keeper.call();

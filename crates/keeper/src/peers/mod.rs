@@ -33,7 +33,7 @@ use rankwatch_core::{Time, protocol::wire};
 
 use connection::{Arrival, Connection, End, Hello, Identity};
 use endpoint::{Endpoint, Refusal};
-use link::{Link, Standing};
+use link::{Link, LinkState};
 
 pub const LISTENER: Token = Token(100);
 const BOTH_WAYS: Interest = Interest::READABLE.add(Interest::WRITABLE);
@@ -54,7 +54,7 @@ enum Role {
     Caller(Rank),
 }
 
-pub struct Mesh {
+pub struct Peers {
     me: Identity,
     neighbours: Vec<Rank>,
     listener: TcpListener,
@@ -77,7 +77,7 @@ fn listen(host: SocketAddr, ports: Option<RangeInclusive<u16>>) -> io::Result<Tc
     Err(error)
 }
 
-impl Mesh {
+impl Peers {
     pub fn open(
         registry: &Registry,
         me: Peer,
@@ -119,11 +119,11 @@ impl Mesh {
     /// `None` if another keeper has had that rank: this one is of another attempt.
     fn link_for(&mut self, endpoint: Endpoint) -> Option<&mut Link> {
         let link = self.links.entry(endpoint.rank).or_insert_with(|| Link::new(endpoint.clone()));
-        if link.endpoint != endpoint && link.standing == Standing::Untried {
+        if link.endpoint != endpoint && link.state == LinkState::Untried {
             let stale = std::mem::replace(link, Link::new(endpoint.clone()));
             self.connections.retain(|token, _| !stale.dials.contains(token));
         }
-        (link.endpoint == endpoint && link.standing != Standing::Gone).then_some(link)
+        (link.endpoint == endpoint && link.state != LinkState::Gone).then_some(link)
     }
 
     fn dial_if_due(&mut self, now: Time, rank: Rank) -> Option<()> {
@@ -222,7 +222,7 @@ impl Mesh {
             connection.greet(&self.me);
         }
         link.session.unconfirmed().for_each(|(stamp, frame)| connection.send(stamp, frame));
-        if std::mem::replace(&mut link.standing, Standing::Linked) == Standing::Untried {
+        if std::mem::replace(&mut link.state, LinkState::Linked) == LinkState::Untried {
             events.push(Event::Linked(peer));
         }
         Some(())
@@ -235,15 +235,15 @@ impl Mesh {
         let was_written_to = link.open.last() == Some(&token);
         link.open.retain(|other| *other != token);
         link.dials.retain(|other| *other != token);
-        match (end, link.standing) {
-            (End::Refused(_), Standing::Untried) => {
+        match (end, link.state) {
+            (End::Refused(_), LinkState::Untried) => {
                 self.connections.retain(|_, it| it.0 != role);
                 self.links.remove(&rank);
             }
             // A firewall can refuse new connections and let an old one live, and a dead keeper's
             // last words may still be unread. The old connections settle both.
-            (End::Refused(Refusal::Absent), Standing::Linked) if link.open.is_empty() => {
-                link.standing = Standing::Gone;
+            (End::Refused(Refusal::Absent), LinkState::Linked) if link.open.is_empty() => {
+                link.state = LinkState::Gone;
                 link.session = Default::default();
                 return Some(Event::Unlinked(rank));
             }
@@ -282,7 +282,7 @@ impl Mesh {
         let Ok(frame) = wire::encode(message).map(Rc::<[u8]>::from) else { return };
         let fleeting = matches!(message, Message::Heartbeat);
         for rank in to {
-            let link = self.links.get_mut(rank).filter(|link| link.standing == Standing::Linked);
+            let link = self.links.get_mut(rank).filter(|link| link.state == LinkState::Linked);
             let Some(Link { session, open, .. }) = link else { continue };
             let stamp =
                 if fleeting { Some(session.unnumbered()) } else { session.keep(frame.clone()) };
@@ -305,7 +305,7 @@ impl Mesh {
         self.connections.retain(|_, (role, _)| !roles.contains(role));
         if let Some(link) = self.links.get_mut(&rank) {
             *link = Link::new(link.endpoint.clone());
-            link.standing = Standing::Gone;
+            link.state = LinkState::Gone;
         }
     }
 

@@ -1,6 +1,6 @@
 //! How one keeper finds another, and what it says first.
 //!
-//! A [`Knock`] and a [`Refusal`] are sent in the clear, and keep their form in every version, so
+//! A [`Preamble`] and a [`Refusal`] are sent in the clear, and keep their form in every version, so
 //! that keepers which cannot link up can still tell the user why.
 
 use std::net::SocketAddr;
@@ -43,9 +43,9 @@ impl Endpoint {
 }
 
 /// The dialler's first record: for whom the call is, and in which protocol version.
-pub struct Knock;
+pub struct Preamble;
 
-impl Knock {
+impl Preamble {
     pub const LENGTH: usize = MAGIC.len() + DOOR + PROTOCOL_VERSION.len();
 
     pub fn write(to: &Endpoint) -> Vec<u8> {

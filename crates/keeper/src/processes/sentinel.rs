@@ -1,8 +1,8 @@
 //! A tiny process beside the worker, which sees what the keeper cannot.
 //!
 //! A signal does not say whether it was sent to one process or to a whole group or cgroup. If the
-//! witness got it too, then so did the worker, and the keeper must not pass it on. And if the
-//! keeper is killed, the witness ends the worker and its descendants.
+//! sentinel got it too, then so did the worker, and the keeper must not pass it on. And if the
+//! keeper is killed, the sentinel ends the worker and its descendants.
 
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
@@ -12,20 +12,20 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{ForkResult, Pid, fork};
 
-use crate::{procfs, signals};
+use crate::sys::{procfs, signals};
 
 const GUARD: u8 = 0;
 /// Questions count up from here, so that a late answer is not taken for the next one's.
 const FIRST_QUESTION: u8 = 1;
 const PATIENCE: Duration = Duration::from_millis(200);
 
-pub struct Witness {
+pub struct Sentinel {
     pub pid: Pid,
     socket: UnixStream,
     question: u8,
 }
 
-impl Witness {
+impl Sentinel {
     /// Signals must be blocked, and the process must have one thread.
     pub fn start() -> io::Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
@@ -54,7 +54,7 @@ impl Witness {
         let _ = self.send(GUARD, worker.map_or(0, Pid::as_raw));
     }
 
-    /// Whether the witness has received this signal since it was last asked.
+    /// Whether the sentinel has received this signal since it was last asked.
     pub fn also_got(&mut self, signal: i32) -> bool {
         self.question = self.question.checked_add(1).unwrap_or(FIRST_QUESTION);
         let mut answer = [GUARD, 0];

@@ -18,7 +18,7 @@ const SLOW_REDIAL: Duration = Duration::from_secs(1);
 const PROMPT_DIALS: u8 = 4;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Standing {
+pub enum LinkState {
     /// The endpoint is from the store, where it may be left from an earlier attempt.
     Untried,
     Linked,
@@ -28,7 +28,7 @@ pub enum Standing {
 
 pub struct Link {
     pub endpoint: Endpoint,
-    pub standing: Standing,
+    pub state: LinkState,
     pub session: Session,
     /// The proven connection that each end dialled last, the newer one at the end.
     pub open: Vec<Token>,
@@ -43,7 +43,7 @@ impl Link {
     pub fn new(endpoint: Endpoint) -> Self {
         Self {
             endpoint,
-            standing: Standing::Untried,
+            state: LinkState::Untried,
             session: Session::default(),
             open: Vec::new(),
             dials: Vec::new(),
@@ -59,15 +59,15 @@ impl Link {
 
     /// Whether to dial now. If so, it counts as done.
     pub fn takes_a_dial(&mut self, now: Time) -> bool {
-        let pause = if self.standing == Standing::Linked { REDIAL } else { SLOW_REDIAL };
+        let pause = if self.state == LinkState::Linked { REDIAL } else { SLOW_REDIAL };
         let paused = self.dialled_at.is_some_and(|at| now < at + pause);
         if !paused {
             self.prompt_dials = PROMPT_DIALS;
         }
-        let due = match self.standing {
-            Standing::Gone => false,
+        let due = match self.state {
+            LinkState::Gone => false,
             _ if !self.open.is_empty() => !paused && self.is_silent(now),
-            Standing::Linked if self.dials.is_empty() => self.prompt_dials > 0,
+            LinkState::Linked if self.dials.is_empty() => self.prompt_dials > 0,
             _ => !paused,
         };
         if due {

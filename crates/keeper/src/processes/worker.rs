@@ -1,7 +1,5 @@
 //! Talks to one worker, and notices when it stops or dies.
 
-mod pidfd;
-
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -21,11 +19,11 @@ use rankwatch_core::types::ranks::Rank;
 use rankwatch_core::types::text::secrets;
 use rankwatch_ring::{Change, Reader, Ring};
 
-use crate::memory::{self, Memory};
-use crate::oom::OomWatch;
-use crate::outbox::{self, Outbox};
-use crate::{children, procfs, signals};
-use pidfd::PidFd;
+use crate::processes::oom::OomWatch;
+use crate::sys::memory::{self, Memory};
+use crate::sys::outbox::{self, Outbox};
+use crate::sys::pidfd::PidFd;
+use crate::sys::{children, procfs, signals};
 
 /// The heartbeat is this late before `/proc` is asked why.
 const LATE: Duration = Duration::from_millis(300);

@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 use rankwatch_core::protocol::worker_message::DUMP_SIGNAL;
 use rankwatch_core::types::stack::{Frame, Stack};
 
-use crate::signals;
+use crate::sys::signals;
 
 const POLL: Duration = Duration::from_millis(20);
 const POLLS: usize = 20;

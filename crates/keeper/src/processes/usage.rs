@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use nix::unistd::{Pid, SysconfVar, sysconf};
 
-use crate::procfs;
+use crate::sys::procfs;
 
 /// Of one core. The threads of Gloo, NCCL and CUDA poll, and each stays well below this.
 const WORKING_SHARE: f64 = 0.03;

@@ -14,7 +14,7 @@ use std::time::Duration;
 use nix::unistd::Pid;
 use rankwatch_core::types::stack::StackSample;
 
-use crate::procfs;
+use crate::sys::procfs;
 
 /// How long the worker gets to answer by itself.
 pub const PATIENCE: Duration = Duration::from_millis(150);

@@ -4,17 +4,16 @@ use std::collections::BTreeMap;
 use std::io;
 use std::time::Duration;
 
-use nix::sys::resource::{Resource, setrlimit};
-use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, raise};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::Pid;
 use rankwatch_core::Time;
-use rankwatch_core::types::cause::{Exit, is_stop_signal};
+use rankwatch_core::types::cause::is_stop_signal;
 
-use crate::witness::Witness;
-use crate::worker::Worker;
+use crate::processes::sentinel::Sentinel;
+use crate::processes::worker::Worker;
+use crate::sys::signals::take_default_action;
 
-/// How long a sender that signals processes one by one gets to reach the witness.
+/// How long a sender that signals processes one by one gets to reach the sentinel.
 const SPREAD: Duration = Duration::from_millis(30);
 
 /// These are about the keeper itself.
@@ -87,12 +86,12 @@ impl Signals {
         (!self.waiting.is_empty()).then_some(SPREAD / 3)
     }
 
-    pub fn forward(&mut self, now: Time, witness: &mut Witness, worker: &mut impl Recipient) {
+    pub fn forward(&mut self, now: Time, sentinel: &mut Sentinel, worker: &mut impl Recipient) {
         self.waiting.retain(|&signal, &mut (since, count)| {
             if now < since + SPREAD {
                 return true;
             }
-            let missed = !witness.also_got(signal)
+            let missed = !sentinel.also_got(signal)
                 || !worker.was_born_by(since)
                 || worker.has_left_the_group();
             // Any other signal would kill a worker that has yet to set its handlers.
@@ -108,54 +107,4 @@ impl Signals {
             false
         });
     }
-}
-
-/// Real-time signals too, which `nix` has no names for.
-pub fn send(pid: Pid, signal: i32) {
-    // SAFETY: `kill` touches no memory.
-    unsafe { libc::kill(pid.as_raw(), signal) };
-}
-
-/// Consumes a blocked signal, and says whether it was pending.
-pub fn take_pending(signal: i32) -> bool {
-    let mut set = *SigSet::empty().as_ref();
-    let at_once = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the set and the time are valid, and no details are asked for.
-    let mut take = || unsafe {
-        libc::sigaddset(&mut set, signal);
-        libc::sigtimedwait(&set, std::ptr::null_mut(), &at_once) == signal
-    };
-    // Real-time signals queue up.
-    std::iter::from_fn(|| take().then_some(())).count() > 0
-}
-
-/// For a wait before there is a worker to pass the signal on to.
-pub fn exit_if_told_to_stop() {
-    if let Some(signal) = (1..32).find(|signal| is_stop_signal(*signal) && take_pending(*signal)) {
-        exit_like(Exit::Signal(signal));
-    }
-}
-
-fn take_default_action(signal: Signal) {
-    let only = SigSet::from(signal);
-    let _ = (raise(signal), only.thread_unblock(), only.thread_block());
-}
-
-/// Ends this process in the way that the worker ended.
-pub fn exit_like(exit: Exit) -> ! {
-    let status = match exit {
-        Exit::Status(status) => status,
-        Exit::Signal(number) => {
-            if let Ok(signal) = Signal::try_from(number) {
-                // The worker's core file is the one that is wanted.
-                let _ = setrlimit(Resource::RLIMIT_CORE, 0, 0);
-                let _ = nix::sys::prctl::set_dumpable(false);
-                // SAFETY: the default action runs no handler.
-                let _ = unsafe { nix::sys::signal::signal(signal, SigHandler::SigDfl) };
-                take_default_action(signal);
-            }
-            128 + number
-        }
-    };
-    std::process::exit(status)
 }

@@ -14,7 +14,7 @@ use nix::unistd::{ForkResult, Pid, fork};
 use rankwatch_core::types::cause::Exit;
 use rankwatch_core::types::text::first_line;
 
-use crate::memory;
+use crate::sys::memory;
 
 #[derive(Default)]
 pub struct Pager {

@@ -3,9 +3,6 @@
 //! A hung file system is a common cause of faults, and may hold the script, the report folder or
 //! the job's log. So each of those has a thread of its own, and none is awaited for long.
 
-mod background;
-mod files;
-
 use std::io::{self, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
@@ -20,10 +17,11 @@ use rankwatch_core::types::ranks::Rank;
 use rankwatch_core::types::text::printable;
 use rankwatch_core::types::text::secrets::mask;
 
-use crate::pager::Pager;
-use background::Background;
-use files::Folder;
-pub use files::check_folder;
+use crate::reporting::background::Background;
+use crate::reporting::files;
+use crate::reporting::files::Folder;
+pub use crate::reporting::files::check_folder;
+use crate::reporting::pager::Pager;
 
 /// Names the socket through which `rankwatch run` prints for its ranks.
 const RELAY: &str = "_RANKWATCH_RELAY";

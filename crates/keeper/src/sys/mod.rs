@@ -1,0 +1,10 @@
+//! What the keeper asks of Linux. Nothing here knows about jobs or workers.
+
+pub mod children;
+pub mod clock;
+pub mod liveness;
+pub mod memory;
+pub mod outbox;
+pub mod pidfd;
+pub mod procfs;
+pub mod signals;
