@@ -20,6 +20,7 @@ use std::process::Command;
 pub use reporting::reporter::{check_folder, say};
 pub use reporting::status_socket::{Greeting, StatusSocket};
 pub use settings::{Settings, WorkerSource};
+pub use sys::cgroup::{MemoryCgroup, memory_cgroups};
 use sys::signals;
 
 /// Runs the worker until the job has ended, and exits as the worker did.

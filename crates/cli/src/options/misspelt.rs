@@ -13,7 +13,7 @@ const SLIP: usize = 2;
 pub fn variables() -> Vec<String> {
     let options = Options::augment_args(clap::Command::new(""));
     let known = options.get_arguments().filter_map(|option| option.get_env()?.to_str());
-    let known: Vec<_> = known.chain(["RANKWATCH_TOKEN"]).collect();
+    let known: Vec<_> = known.chain(["RANKWATCH_TOKEN", "RANKWATCH_LOG"]).collect();
     let mut sentences = Vec::new();
     for (name, value) in env::vars_os() {
         let (name, value) = (name.to_string_lossy(), value.to_string_lossy());

@@ -1,5 +1,6 @@
 //! What the keeper asks of Linux. Nothing here knows about jobs or workers.
 
+pub mod cgroup;
 pub mod children;
 pub mod clock;
 pub mod liveness;
