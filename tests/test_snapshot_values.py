@@ -367,7 +367,7 @@ def test_nested_objects_and_reduced_gradients_move_to_another_world_size(tmp_pat
     assert on_ranks(2, save)[:1] == on_ranks(1, resume)
 
 
-def test_gradients_that_a_step_has_used_cost_nothing_and_must_be_zeroed():
+def test_gradients_that_a_step_has_used_cost_nothing_if_they_are_zeroed():
     def sizes(how, options, before, after):
         slots, found = Slots(values := learner(how, **options)), set()
         for _ in range(4):
@@ -390,8 +390,30 @@ def test_gradients_that_a_step_has_used_cost_nothing_and_must_be_zeroed():
             least = sizes(*kind, id, drop)
             for zeroing in [(drop, id), (fill, id), (id, fill)]:
                 assert sizes(*kind, *zeroing) == least
+            assert max(sizes(*kind, id, id)) > max(least)
+
+    on_ranks(1, main)
+
+
+@pytest.mark.parametrize("killed_after", [1, 2, 3])
+def test_a_script_that_never_zeroes_its_gradients_resumes_exactly_or_is_refused(killed_after):
+    def train(values, slots, steps):
+        for _ in range(steps):
+            backward(values["model"])
+            values["optimizer"].step()
+            slots.commit(values)
+        return fingerprint(values["model"])
+
+    def main(_):
+        expected = train(values := learner(None), Slots(values), 5)
+        train(values := learner(None), before := Slots(values), killed_after)
+        after = Slots(values := learner(None))
+        before.restore(values)
+        if killed_after == 1:
             with pytest.raises(NotKept, match=r"not zeroed .* optimizer\.zero_grad"):
-                sizes(*kind, id, id)
+                train(values, after, 4)
+        else:
+            assert train(values, after, 5 - killed_after) == expected
 
     on_ranks(1, main)
 

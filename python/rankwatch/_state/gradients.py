@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from . import buckets, modules, shards, tensors
 from .errors import Misfit, NotKept
@@ -14,11 +15,15 @@ from .objects import Path
 from .spent import Ledger
 
 _GRAD = operator.attrgetter("grad")
+#: For parameters that have resumed after a step: whether the gradient that it used came back too.
+_CARRIED: Any = WeakIdKeyDictionary()
 
 
 class Recorder:
     def __init__(self, given: Given, ledger: Ledger) -> None:
         self._given, self._ledger = given, ledger
+        #: The script adds to gradients that a step has used, so commits keep those too.
+        self._carries: bool | None = None
         self._known = set(map(id, given.leaves.values()))
 
     def take(self, watches: dict[Path, modules.Watch], variables: list[Any]) -> dict[str, Any]:
@@ -28,14 +33,14 @@ class Recorder:
         with torch._C.DisableTorchFunctionSubclass():
             found = zip(leaves.items(), map(_GRAD, leaves.values()), strict=True)
             holding = {key: leaf for (key, leaf), gradient in found if gradient is not None}
-        spent = self._ledger.leave_out(holding)
+        spent = {} if self._carries else self._ledger.leave_out(holding)
         pending = {key: _pending(key, leaf) for key, leaf in holding.items() if key not in spent}
         sharded = {id(module): module for watch in watches.values() for module in watch.sharded}
         if unreduced := list(_unreduced(sharded.values())):
             keys = {id(leaf): key for key, leaf in leaves.items()}
             for parameter, stage, gradient in unreduced:
                 pending[f"{keys[id(parameter)]} {stage}"] = gradient
-        return {"gradients": pending, "spent": spent, "owners": owners}
+        return {"gradients": pending, "spent": spent, "owners": owners, "carries": self._carries}
 
     def _leaves(
         self, watches: dict[Path, modules.Watch], variables: list[Any]
@@ -51,14 +56,19 @@ class Recorder:
         return leaves, {key: owner for key, (_, owner) in keyed.items()}
 
     def _check_zeroing(self) -> None:
-        if (carried := self._ledger.carried) is not None:
+        if self._carries is None:
+            self._carries = any(map(_CARRIED.get, self._given.leaves.values()))
+        if (carried := self._ledger.carried) is None:
+            return
+        if _CARRIED.get(carried) is False:
             names = (key for key, leaf in self._given.leaves.items() if leaf is carried)
             raise NotKept(
                 f"the gradient of {next(names, 'a parameter')} was not zeroed between two steps of "
-                "its optimizer, and a commit does not keep a gradient that a step has used. Call "
-                "optimizer.zero_grad() once for each step. If gradients are meant to add up over "
-                "steps, add them up in tensors of the State."
+                "its optimizer, and this job has resumed from a commit that left it out before that "
+                "was known. Call optimizer.zero_grad() once for each step. If gradients are meant "
+                "to add up over steps, add them up in tensors of the State."
             )
+        self._carries = True
 
 
 def _pending(key: str, leaf: Any) -> Any:
@@ -108,6 +118,8 @@ def put_back(context: dict[str, Any], given: Given, fill: Callable[[Any], Any]) 
     sparse = buckets.sparse_weights(parts)
     _mark_used([leaf for key, leaf in leaves.items() if key in pending], parts)
     for key, leaf in leaves.items():
+        if context["carries"] or key in used:
+            _CARRIED[leaf] = key not in used
         if key in pending:
             _put_back_one(key, pending[key], leaf)
         elif key not in used:

@@ -1,7 +1,7 @@
 """Tells the gradients that an optimizer's step has used from those that are still pending.
 
 A commit leaves out the used ones, trusting the script to zero them before it adds to them. This
-watches the backward passes, and notices a script that does not.
+watches the backward passes, and notices a script that does not. From then on all are kept.
 """
 
 import functools
