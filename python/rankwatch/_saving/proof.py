@@ -66,7 +66,7 @@ def _take_prints(fault_number: int) -> None:
 
 def before_the_handler(fault_number: int) -> None:
     """Called as ``Fault`` is made, before any of the script's code can go on with garbage."""
-    if not _native.is_watched() or _native.policy() in ("observe", "kill"):
+    if not _native.last_call() or _native.policy() in ("observe", "kill"):
         return
     # The cancel waits for `deliver`, which raises only the class. The instance is made later.
     frames = traceback.walk_stack(sys._getframe())
