@@ -1,7 +1,6 @@
 //! `rankwatch status`: asks a keeper on this host what the whole job is doing.
 
 use std::collections::BTreeMap;
-use std::fmt::Write as _;
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
@@ -50,10 +49,10 @@ fn find(wanted: Option<&str>) -> Result<Vec<StatusSocket>, String> {
     let mut listing = String::new();
     for (job, keepers) in &mut jobs {
         keepers.sort_by_key(|it| (!it.greeting.joined, it.greeting.rank));
-        let it = &keepers[0].greeting;
-        let size = if it.joined { "world size" } else { "not yet joined, world size" };
-        let command = clip(&printable(&it.command), 200);
-        let _ = write!(listing, "\n  {job}  {size} {}  {command}", it.world_size);
+        let greeting = &keepers[0].greeting;
+        let size = if greeting.joined { "world size" } else { "not yet joined, world size" };
+        let command = clip(&printable(&greeting.command), 200);
+        listing += &format!("\n  {job}  {size} {}  {command}", greeting.world_size);
     }
     jobs.retain(|job, _| wanted.is_none_or(|wanted| job.starts_with(wanted)));
     match (jobs.pop_first(), jobs.is_empty()) {

@@ -22,6 +22,7 @@ use rankwatch_core::types::cause::Exit;
 use crate::processes::forwarding::{Recipient, Signals};
 use crate::processes::sentinel::Sentinel;
 use crate::sys::clock::Clock;
+use crate::sys::or_log::OrLog;
 use crate::sys::{children, outbox, signals};
 
 const SOCKET: &str = "_RANKWATCH_LAUNCH_LINE";
@@ -145,7 +146,7 @@ pub fn run(mut command: Command) -> io::Result<Exit> {
         signals.forward(now, &mut sentinel, &mut child);
         sidecars.hear();
         // The only error is an interruption, after a stop and a continue.
-        let _ = poll.poll(&mut ready, Some(signals.patience().unwrap_or(TICK)));
+        poll.poll(&mut ready, Some(signals.patience().unwrap_or(TICK))).or_log("wait for signals");
     };
     sentinel.guard(None);
     children::end(&[sentinel.pid]);

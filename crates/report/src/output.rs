@@ -1,19 +1,18 @@
 //! Delivers the screen and the page.
 
-use std::io::{self, IsTerminal, Write};
+use std::fs;
+use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::{env, fs};
 
+use anstream::{AutoStream, ColorChoice};
 use rankwatch_core::types::incident::Unreadable;
 
 use crate::error::Error;
 use crate::load;
 
 pub fn wants_colour() -> bool {
-    io::stdout().is_terminal()
-        && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
-        && env::var_os("TERM").is_none_or(|value| value != "dumb")
+    AutoStream::choice(&io::stdout()) != ColorChoice::Never
 }
 
 pub fn print(text: &str) -> Result<(), Error> {

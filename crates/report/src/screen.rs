@@ -1,5 +1,6 @@
 //! Lays an incident out in one screen of a terminal.
 
+use anstyle::{AnsiColor, Style};
 use rankwatch_core::types::incident::Incident;
 use rankwatch_core::types::stack::Frame;
 
@@ -16,20 +17,19 @@ const ROOMY: usize = 5;
 const DETAILS: usize = 3;
 const ERROR_LINES: usize = 4;
 
-const PLAIN: &str = "";
-const BOLD: &str = "\x1b[1m";
-const DIM: &str = "\x1b[2m";
-const RED: &str = "\x1b[1;31m";
-const YELLOW: &str = "\x1b[33m";
-const CYAN: &str = "\x1b[36m";
-const RESET: &str = "\x1b[0m";
+const PLAIN: Style = Style::new();
+const BOLD: Style = Style::new().bold();
+const DIM: Style = Style::new().dimmed();
+const RED: Style = AnsiColor::Red.on_default().bold();
+const YELLOW: Style = AnsiColor::Yellow.on_default();
+const CYAN: Style = AnsiColor::Cyan.on_default();
 
 /// Lines with their styles. All job text enters through `add`, which makes it safe.
 #[derive(Default)]
-struct Block(Vec<(&'static str, String)>);
+struct Block(Vec<(Style, String)>);
 
 impl Block {
-    fn add(&mut self, style: &'static str, indent: usize, text: &str, most_lines: usize) {
+    fn add(&mut self, style: Style, indent: usize, text: &str, most_lines: usize) {
         let hang = if most_lines > 1 { 2 } else { 0 };
         let text = safe(text, COLUMNS * most_lines);
         for (number, line) in wrap(&text, COLUMNS - indent - hang, most_lines).iter().enumerate() {
@@ -56,8 +56,8 @@ pub fn render(incident: &Incident, notes: &[String], colour: bool) -> String {
     let wrapped: usize = notes.iter().map(|note| note.len() / COLUMNS).sum();
     let cohorts = cohorts(incident, LINES.saturating_sub(verdict.len() + footer.len() + wrapped));
     let lines = [verdict, cohorts, footer].into_iter().flat_map(|block| block.0);
-    let painted = lines.map(|(style, line)| match colour && style != PLAIN {
-        true => format!("{style}{line}{RESET}\n"),
+    let painted = lines.map(|(style, line)| match colour {
+        true => format!("{style}{line}{style:#}\n"),
         false => format!("{line}\n"),
     });
     painted.collect()

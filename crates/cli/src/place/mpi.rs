@@ -1,8 +1,9 @@
 //! What `mpirun` tells its tasks: Open MPI's, and Hydra, which is MPICH's.
 
-use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::process::parent_id;
+
+use procfs::process::Process;
 
 use super::note::{self, Note};
 use super::{Launcher, Task, Variables};
@@ -53,15 +54,11 @@ fn launch(name: String) -> (String, u64) {
 
 /// Where mpirun listens, as `HOST:PORT`. Hydra has that only in its helper's command line.
 fn hydras_control_port() -> Option<String> {
-    let parent_of = |pid: &u32| {
-        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-        status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
-    };
-    std::iter::successors(Some(parent_id()), parent_of).find_map(|pid| {
-        let line = fs::read_to_string(format!("/proc/{pid}/cmdline")).ok()?;
-        let mut words = line.split('\0');
+    let parent_of = |child: &Process| Process::new(child.stat().ok()?.ppid).ok();
+    std::iter::successors(Process::new(parent_id() as i32).ok(), parent_of).find_map(|ancestor| {
+        let mut words = ancestor.cmdline().ok()?.into_iter();
         words.next().filter(|program| program.ends_with("pmi_proxy"))?;
-        words.skip_while(|word| *word != "--control-port").nth(1).map(str::to_owned)
+        words.skip_while(|word| word != "--control-port").nth(1)
     })
 }
 
@@ -69,11 +66,13 @@ fn hydras_control_port() -> Option<String> {
 pub fn first_host(task: &Task, head: Option<&str>, variables: &Variables) -> Option<String> {
     let note = task.launch.as_ref().and_then(|(_, number)| Note::of_job(*number, variables))?;
     if task.rank == 0 {
-        let name = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+        let name = nix::unistd::gethostname().unwrap_or_default();
         let address = address_in(variables, "OMPI_MCA_orte_local_daemon_uri");
-        let names = format!("{name} {}", address.unwrap_or_default());
+        let names = format!("{} {}", name.display(), address.unwrap_or_default());
         // The other ranks say so if they miss it.
-        let _ = note.write(&names);
+        if let Err(error) = note.write(&names) {
+            tracing::debug!(%error, "cannot write down the host of rank 0");
+        }
         return note::usable(&names).or(Some("127.0.0.1".to_owned()));
     }
     note.wait().or_else(|| {

@@ -39,7 +39,9 @@ impl Note {
     pub fn write(&self, names: &str) -> io::Result<()> {
         fs::create_dir_all(&self.folder)?;
         for file in fs::read_dir(&self.folder)?.flatten().filter(is_old) {
-            let _ = fs::remove_file(file.path());
+            if let Err(error) = fs::remove_file(file.path()) {
+                tracing::debug!(%error, "cannot remove an old note of rank 0's host");
+            }
         }
         let draft = self.folder.join(format!("{}.draft", self.name));
         fs::write(&draft, names)?;

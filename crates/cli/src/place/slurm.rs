@@ -7,6 +7,8 @@ use std::os::unix::process::parent_id;
 use std::process::Command;
 use std::time::Duration;
 
+use procfs::process::Process;
+
 use super::{Launcher, Task, Variables};
 
 /// The ports of one job lie this far from those of the next, which leaves room for its steps.
@@ -33,10 +35,10 @@ pub fn task(variables: &Variables) -> Option<Task> {
 
 /// Of the tasks of `srun --ntasks=8 --pty bash`, only the first reads what the user types.
 fn is_typed_into_a_shell(variables: &Variables) -> bool {
-    let parent = || fs::read_to_string(format!("/proc/{}/comm", parent_id())).unwrap_or_default();
+    let parent = || Process::new(parent_id() as i32)?.stat();
     variables.text("SLURM_PTY_PORT").is_some()
         && io::stdin().is_terminal()
-        && parent().trim() != "slurmstepd"
+        && !parent().is_ok_and(|stat| stat.comm == "slurmstepd")
 }
 
 /// Reads a list such as `8(x3),4`.

@@ -15,12 +15,14 @@ use rankwatch_core::types::cause::Exit;
 use rankwatch_core::types::commit::Slot;
 use serde_json::json;
 
+use super::log::HandleLogged;
 use super::{Keeper, LOCAL};
 use crate::job;
 use crate::processes::fork_server::{ForkServer, Role};
 use crate::processes::saver::Saver;
 use crate::processes::worker::Worker;
 use crate::reporting::reporter::Task;
+use crate::sys::or_log::OrLog;
 use crate::sys::{children, procfs, signals};
 
 /// How long killed processes get to disappear.
@@ -42,6 +44,7 @@ impl Keeper {
     }
 
     pub(super) fn release_worker(&mut self, pid: Pid) {
+        tracing::debug!(%pid, self.generation, "the worker begins");
         self.sentinel.iter_mut().for_each(|sentinel| sentinel.guard(Some(pid)));
         let state_dir = self.state_dir.as_ref().map(|it| it.as_os_str().as_bytes().to_vec());
         self.worker.release(pid, &self.memory, &self.node.welcome(state_dir));
@@ -80,7 +83,8 @@ impl Keeper {
             self.fork_server()
                 .and_then(|fork_server| fork_server.order(Role::Worker, &order, &socket))
         });
-        if ordered.is_err() {
+        if let Err(error) = ordered {
+            tracing::debug!(%error, "cannot fork a worker, so this restart is cold");
             self.restart_cold();
         }
     }
@@ -144,7 +148,7 @@ impl Keeper {
     fn lose_saver(&mut self, why: &str) {
         self.saver = None;
         let error = SaveError { text: why.to_owned(), lost_saver: true };
-        self.node.handle(Event::SaverEnded(Some(error)));
+        self.node.handle_logged(Event::SaverEnded(Some(error)));
     }
 
     pub(super) fn hear_fork_server(&mut self) {
@@ -179,7 +183,7 @@ impl Keeper {
             self.reporter.submit(Task::Warn(warning));
             frozen.kill().into_iter().for_each(|role| self.take_up(role, None));
             // If this fails, so does the next order, which says why.
-            let _ = self.fork_server();
+            self.fork_server().or_log("replace the fork server");
         }
     }
 
@@ -193,7 +197,7 @@ impl Keeper {
             if Some(pid) == self.worker.unreaped() {
                 worker = Some(exit);
             } else if let Some(saver) = self.saver.take_if(|saver| saver.pid == Some(pid)) {
-                self.node.handle(Event::SaverEnded(saver.error(exit)));
+                self.node.handle_logged(Event::SaverEnded(saver.error(exit)));
             } else if self.fork_server.as_ref().is_some_and(|fork_server| fork_server.pid == pid) {
                 self.hear_fork_server();
                 self.fork_server = None;
@@ -211,7 +215,7 @@ impl Keeper {
             // Forked children hold the dead worker's sockets open.
             self.kill_strays();
         }
-        self.node.handle(event);
+        self.node.handle_logged(event);
     }
 
     /// Kills what the worker has left behind, and says whether there was anything.

@@ -1,6 +1,7 @@
 //! The keeper's loop: it turns what happens into events for the node, and its actions into deeds.
 
 mod family;
+mod log;
 mod state_dir;
 
 use std::io;
@@ -44,8 +45,10 @@ use crate::reporting::status_socket::{self, Greeting, Request};
 use crate::settings::{Settings, WorkerSource};
 use crate::sys::clock::{self, Clock};
 use crate::sys::memory::Memory;
+use crate::sys::or_log::OrLog;
 use crate::sys::procfs;
 
+use log::HandleLogged;
 use state_dir::Turn;
 
 /// For everything but the mesh: those sources are read on every turn.
@@ -120,7 +123,7 @@ impl Keeper {
         let signals = Signals::block()?;
         let sentinel = is_parent.then(Sentinel::start).transpose()?;
         // Orphaned descendants of the worker become the keeper's, so none can be left behind.
-        let _ = nix::sys::prctl::set_child_subreaper(true);
+        nix::sys::prctl::set_child_subreaper(true).or_log("adopt the worker's orphans");
         let poll = Poll::new()?;
         let registry = poll.registry();
         let descriptor = signals.descriptor.as_raw_fd();
@@ -180,11 +183,12 @@ impl Keeper {
         }
         if keeper.node.config().restarts > 0 {
             // Without one, a restart is cold.
-            let _ = keeper.fork_server();
+            keeper.fork_server().or_log("start the fork server");
         }
         let post = keeper.postbox();
         // Without it, only `rankwatch status` is missed, which says so.
-        let _ = status_socket::open(move |request| post(News::Asked(request)));
+        status_socket::open(move |request| post(News::Asked(request)))
+            .or_log("open the status socket");
         Ok(keeper)
     }
 
@@ -197,7 +201,7 @@ impl Keeper {
             self.replace_frozen_helpers();
             if let Some(mesh) = &mut self.mesh {
                 let events = ready.iter().flat_map(|event| mesh.serve(self.now, event.token()));
-                events.for_each(|event| self.node.handle(event));
+                events.for_each(|event| self.node.handle_logged(event));
                 mesh.tend(self.now);
             }
             loop {
@@ -216,7 +220,7 @@ impl Keeper {
             }
             let patience = self.signals.patience().unwrap_or(self.node.patience());
             // The only error is an interruption, after a stop and a continue.
-            let _ = self.poll.poll(&mut ready, Some(patience));
+            self.poll.poll(&mut ready, Some(patience)).or_log("wait for events");
         }
     }
 
@@ -234,16 +238,16 @@ impl Keeper {
         }
         self.worker.read_calls(self.now, &mut self.node.journal);
 
-        signals.into_iter().for_each(|signal| self.node.handle(Event::Signalled(signal)));
+        signals.into_iter().for_each(|signal| self.node.handle_logged(Event::Signalled(signal)));
         messages.into_iter().for_each(|message| self.hear_worker(message));
         if self.node.awaited_seal().is_some_and(|(slot, seal)| self.memory.is_sealed(slot, seal)) {
             self.worker.read_calls(self.now, &mut self.node.journal);
-            self.node.handle(Event::Sealed);
+            self.node.handle_logged(Event::Sealed);
         }
         news.into_iter().for_each(|item| self.hear_thread(item));
         reaped.into_iter().for_each(|exit| self.worker_ends(exit));
         if let Some(pulse) = self.worker.pulse(self.now) {
-            self.node.handle(pulse);
+            self.node.handle_logged(pulse);
             if !self.worker.awaited {
                 let ring = self.worker.ring.clone();
                 let wait = move || ring.await_death().then_some(WorkerNews::LifeLockFreed);
@@ -252,14 +256,17 @@ impl Keeper {
             }
         }
         if self.launcher.take_if(|launcher| *launcher != getppid()).is_some() {
-            self.node.handle(Event::LauncherDied);
+            self.node.handle_logged(Event::LauncherDied);
         }
         self.look_from_outside_if_due();
     }
 
     fn postbox(&self) -> impl Fn(News) + Send + 'static {
         let (sender, waker) = (self.news.0.clone(), self.waker.clone());
-        move |news| drop((sender.send(news), waker.wake()))
+        move |news| {
+            sender.send(news).or_log("post to the keeper's loop");
+            waker.wake().or_log("wake the keeper's loop");
+        }
     }
 
     fn in_background(
@@ -275,26 +282,29 @@ impl Keeper {
         match news {
             News::Worker(generation, _) if generation != self.generation => {}
             News::Worker(_, WorkerNews::LifeLockFreed) => {
-                self.worker.dies().into_iter().for_each(|event| self.node.handle(event));
+                self.worker.dies().into_iter().for_each(|event| self.node.handle_logged(event));
             }
             News::Worker(_, WorkerNews::Sampled(stack_sample)) => {
                 self.spying = false;
-                self.node.handle(Event::Sampled(stack_sample));
+                self.node.handle_logged(Event::Sampled(stack_sample));
             }
             News::Worker(_, WorkerNews::Latecomers(found)) => {
-                self.node.handle(Event::Latecomers(found))
+                self.node.handle_logged(Event::Latecomers(found))
             }
             News::Turn(decision) => self.take_turn(decision),
-            News::Asked(Request::Greeting(reply)) => drop(reply.send(Greeting {
-                job: self.node.config().job.clone(),
-                rank: self.node.me().rank,
-                world_size: self.node.world_size(),
-                joined: self.node.has_joined(),
-                command: self.worker.unreaped().map(procfs::command_line).unwrap_or_default(),
-            })),
+            News::Asked(Request::Greeting(reply)) => {
+                let greeting = Greeting {
+                    job: self.node.config().job.clone(),
+                    rank: self.node.me().rank,
+                    world_size: self.node.world_size(),
+                    joined: self.node.has_joined(),
+                    command: self.worker.unreaped().map(procfs::command_line).unwrap_or_default(),
+                };
+                reply.send(greeting).or_log("greet a status request");
+            }
             News::Asked(Request::Status(reply)) => {
                 self.status_wanted.push(reply);
-                self.node.handle(Event::StatusWanted);
+                self.node.handle_logged(Event::StatusWanted);
             }
         }
     }
@@ -319,16 +329,16 @@ impl Keeper {
                     let (pid, own) = (self.worker.pid, stack_sample.clone());
                     self.spy(move || stacks::with_loaders(pid, own), stack_sample);
                 } else {
-                    self.node.handle(Event::Sampled(stack_sample));
+                    self.node.handle_logged(Event::Sampled(stack_sample));
                 }
             }
             message => {
                 if message == FromWorker::StateMade && self.state_dir.is_some() {
                     self.ask_for_turn();
                     // It imports what a saver needs, so that a save can begin at once.
-                    let _ = self.fork_server();
+                    self.fork_server().or_log("start the fork server");
                 }
-                self.node.handle(Event::Worker(message));
+                self.node.handle_logged(Event::Worker(message));
             }
         }
     }
@@ -340,7 +350,7 @@ impl Keeper {
             let endpoint = self.mesh.as_ref().filter(|_| same).and_then(Peers::endpoint);
             return self.worker.tell(&ToWorker::Endpoint { endpoint, neighbours: Vec::new() });
         }
-        self.node.handle(Event::Joined { rank, world_size });
+        self.node.handle_logged(Event::Joined { rank, world_size });
         let (me, token) = (self.node.me().clone(), self.token.clone());
         if world_size > 1 {
             match Peers::open(
@@ -368,7 +378,7 @@ impl Keeper {
     fn spy(&mut self, read: impl FnOnce() -> StackSample + Send + 'static, fallback: StackSample) {
         self.spying = self.in_background(|| Some(WorkerNews::Sampled(read()))).is_ok();
         if !self.spying {
-            self.node.handle(Event::Sampled(fallback));
+            self.node.handle_logged(Event::Sampled(fallback));
         }
     }
 
@@ -377,7 +387,7 @@ impl Keeper {
         let (pid, thread) = (self.worker.pid, self.worker.ring.issuer.load(Relaxed));
         if self.worker.life != Life::Alive || self.worker.ring.heartbeat() == 0 {
             self.looking_since = None;
-            self.node.handle(Event::Sampled(stacks::after_death(thread, &self.worker.dump)));
+            self.node.handle_logged(Event::Sampled(stacks::after_death(thread, &self.worker.dump)));
         } else if self.now >= since + stacks::PATIENCE
             && let Ok(dump) = self.worker.dump.try_clone()
             && !self.spying
@@ -388,6 +398,7 @@ impl Keeper {
     }
 
     fn act(&mut self, action: Action) -> Option<Outcome> {
+        log::action(&action);
         match action {
             Action::Send(to, message) => self.mesh.as_mut()?.send(&to, &message),
             Action::Tell(message) => self.worker.tell(&message),
@@ -398,14 +409,15 @@ impl Keeper {
             }
             Action::MeasureUsage => {
                 let busy = self.worker.unreaped().is_none_or(|pid| self.usage.measure(pid));
-                self.node.handle(Event::Usage { busy });
+                self.node.handle_logged(Event::Usage { busy });
             }
             Action::FindLatecomers => {
                 let job = self.node.config().job.clone();
                 // Without a thread, the report names those ranks and not their lines.
-                let _ = self.in_background(move || {
+                self.in_background(move || {
                     Some(WorkerNews::Latecomers(status_socket::latecomers(&job)))
-                });
+                })
+                .or_log("look for ranks that have not joined");
             }
             Action::Terminate => self.worker.signal(libc::SIGTERM),
             Action::Kill => self.kill_worker(),
@@ -421,7 +433,9 @@ impl Keeper {
             }
             Action::StopSaving => self.saver = None,
             Action::Status(status) => {
-                self.status_wanted.drain(..).for_each(|reply| drop(reply.send(status.clone())));
+                self.status_wanted
+                    .drain(..)
+                    .for_each(|reply| reply.send(status.clone()).or_log("pass the status on"));
             }
             Action::Finish(outcome) => return Some(outcome),
         }

@@ -20,6 +20,8 @@ use nix::unistd::Pid;
 use rankwatch_core::node::Stage;
 
 use lease::Lease;
+
+use crate::sys::or_log::OrLog;
 pub use turn::{Role, await_turn};
 
 const FOLDER: &str = ".lock";
@@ -66,7 +68,8 @@ impl Lock {
             renew(&folder, lease, &inbox, timing);
             // These fail, as they should, if anything else is in there.
             if fs::remove_dir(&folder).is_ok() && is_new {
-                let _ = fs::remove_dir(&state_dir);
+                fs::remove_dir(&state_dir)
+                    .or_log("remove the state folder, which goes only if it is empty");
             }
             drop(finished);
         })?;
@@ -77,7 +80,7 @@ impl Lock {
         if std::mem::replace(&mut self.told, (stage, saver)) != self.told
             && let Some(news) = &self.news
         {
-            let _ = news.send(self.told);
+            news.send(self.told).or_log("update the lease");
         }
     }
 }
@@ -85,7 +88,9 @@ impl Lock {
 impl Drop for Lock {
     fn drop(&mut self) {
         self.news = None;
-        let _ = self.released.recv_timeout(RELEASE_PATIENCE);
+        if self.released.recv_timeout(RELEASE_PATIENCE) == Err(RecvTimeoutError::Timeout) {
+            tracing::debug!("the lease is not released in time");
+        }
     }
 }
 

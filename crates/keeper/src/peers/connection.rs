@@ -18,6 +18,7 @@ use snow::{Builder, HandshakeState, TransportState};
 
 use super::endpoint::{Endpoint, Preamble, Refusal};
 use super::session::Stamp;
+use crate::sys::or_log::OrLog;
 use crate::sys::outbox::{self, Outbox};
 
 const PATTERN: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
@@ -103,7 +104,7 @@ fn push_handshake(outbox: &mut Outbox, handshake: &mut HandshakeState) -> Option
 
 impl Connection {
     pub fn accepted(now: Time, socket: TcpStream) -> Self {
-        let _ = socket.set_nodelay(true);
+        socket.set_nodelay(true).or_log("set TCP_NODELAY");
         Self {
             socket,
             opened_at: now,
@@ -152,7 +153,7 @@ impl Connection {
         }
         self.outbox.flush(&mut self.socket);
         if self.outbox.is_overfull() {
-            let _ = self.socket.shutdown(Shutdown::Both);
+            self.socket.shutdown(Shutdown::Both).or_log("shut a connection down");
         }
     }
 
@@ -274,7 +275,7 @@ impl Connection {
     pub fn wind_down(&mut self) -> bool {
         self.outbox.flush(&mut self.socket);
         if self.outbox.is_empty() {
-            let _ = self.socket.shutdown(Shutdown::Write);
+            self.socket.shutdown(Shutdown::Write).or_log("close the sending half of a connection");
         }
         outbox::drain(&mut self.socket, |_| true)
     }

@@ -30,10 +30,13 @@ use rankwatch_core::node::Event;
 use rankwatch_core::protocol::peer_message::Message;
 use rankwatch_core::types::ranks::Rank;
 use rankwatch_core::{Time, protocol::wire};
+use tracing::debug;
 
 use connection::{Arrival, Connection, End, Hello, Identity};
 use endpoint::{Endpoint, Refusal};
 use link::{Link, LinkState};
+
+use crate::sys::or_log::OrLog;
 
 pub const LISTENER: Token = Token(100);
 const BOTH_WAYS: Interest = Interest::READABLE.add(Interest::WRITABLE);
@@ -46,7 +49,7 @@ const MOST_STRANGERS: usize = 128;
 /// Has room for a last packet that is lost three times.
 const LINGER: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Role {
     /// It called, and has not proven itself.
     Stranger,
@@ -91,6 +94,7 @@ impl Peers {
         let mut endpoint =
             Endpoint { rank: me.rank, address: listener.local_addr()?, key: [0; 32] };
         getrandom::fill(&mut endpoint.key).map_err(|error| io::Error::other(error.to_string()))?;
+        debug!(address = %endpoint.address, "listening for peers");
         Ok(Self {
             neighbours: links::neighbours(me.rank, world_size),
             me: Identity { hello: Hello { peer: me, endpoint }, token },
@@ -131,6 +135,7 @@ impl Peers {
         // A second call does not hurry a keeper that is stopped or busy.
         let ringing = |token| self.connections.get(token).is_some_and(|it| it.1.is_connected());
         (!link.dials.iter().any(ringing) && link.takes_a_dial(now)).then_some(())?;
+        debug!(rank, address = %link.endpoint.address, "dialling");
         let connection = Connection::dial(now, &link.endpoint, &self.me)?;
         let token = self.add(Role::Called(rank), connection)?;
         self.links.get_mut(&rank)?.dials.push(token);
@@ -156,7 +161,9 @@ impl Peers {
             }
             self.add(Role::Stranger, Connection::accepted(now, socket));
         }
-        let _ = self.registry.reregister(&mut self.listener, LISTENER, Interest::READABLE);
+        self.registry
+            .reregister(&mut self.listener, LISTENER, Interest::READABLE)
+            .or_log("poll the listener again");
     }
 
     pub fn serve(&mut self, now: Time, token: Token) -> Vec<Event> {
@@ -167,7 +174,9 @@ impl Peers {
         let Some((_, connection)) = self.connections.get_mut(&token) else { return events };
         let mut outcome = connection.serve(&self.me, &mut arrivals);
         if outcome == Ok(true) {
-            let _ = self.registry.reregister(&mut connection.socket, token, BOTH_WAYS);
+            self.registry
+                .reregister(&mut connection.socket, token, BOTH_WAYS)
+                .or_log("poll a connection again");
         }
         let sound = arrivals.into_iter().try_for_each(|arrival| match arrival {
             Arrival::Hello(hello) => self.admit(now, token, *hello, &mut events),
@@ -215,6 +224,7 @@ impl Peers {
         link.dials.retain(|other| *other != token && self.connections.contains_key(other));
         link.open.retain(|other| self.connections.contains_key(other));
         link.open.push(token);
+        debug!(?role, connection = token.0, "a connection is proven");
         link.heard_at = now;
 
         let (known_as, connection) = self.connections.get_mut(&token)?;
@@ -230,6 +240,7 @@ impl Peers {
 
     fn close(&mut self, now: Time, token: Token, end: End) -> Option<Event> {
         let (role, _) = self.connections.remove(&token)?;
+        debug!(?role, connection = token.0, ?end, "a connection has ended");
         let (Role::Called(rank) | Role::Caller(rank)) = role else { return None };
         let link = self.links.get_mut(&rank)?;
         let was_written_to = link.open.last() == Some(&token);
@@ -270,6 +281,9 @@ impl Peers {
             };
             let Some(dials) = dials.filter(|dials| dials.contains(token)) else { return true };
             let hopeful = age < CONNECT || (age < HANDSHAKE && connection.is_connected());
+            if !hopeful {
+                debug!(?role, connection = token.0, "a dial has timed out");
+            }
             dials.retain(|other| hopeful || other != token);
             hopeful
         });
@@ -301,6 +315,7 @@ impl Peers {
     /// Ends a link whose other end has confirmed nothing for too long. That proves no death, so both
     /// nodes only see a link that stays silent, and go by the others.
     fn give_up(&mut self, rank: Rank) {
+        debug!(rank, "giving up a link that confirms nothing");
         let roles = [Role::Called(rank), Role::Caller(rank)];
         self.connections.retain(|_, (role, _)| !roles.contains(role));
         if let Some(link) = self.links.get_mut(&rank) {

@@ -94,6 +94,7 @@ impl Signals {
             let missed = !sentinel.also_got(signal)
                 || !worker.was_born_by(since)
                 || worker.has_left_the_group();
+            tracing::debug!(signal, count, missed, "received a signal");
             // Any other signal would kill a worker that has yet to set its handlers.
             if missed && (worker.was_born_by(since) || is_stop_signal(signal)) {
                 (0..count).for_each(|_| worker.signal(signal));

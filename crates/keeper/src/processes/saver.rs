@@ -13,6 +13,7 @@ use rankwatch_core::types::duration::Limit;
 use rankwatch_core::types::text::clip;
 
 use crate::sys::liveness::Liveness;
+use crate::sys::or_log::OrLog;
 use crate::sys::{children, outbox, signals};
 
 /// What a saver sends while it lives. Anything else is its error.
@@ -50,7 +51,8 @@ impl Saver {
 
     fn hand_over_slot(&self) {
         // This fails only if it has died already, which is noticed by itself.
-        let _ = children::hand_over(&self.socket, b"!", &[self.slot.as_raw_fd()]);
+        children::hand_over(&self.socket, b"!", &[self.slot.as_raw_fd()])
+            .or_log("hand the saver its slot");
     }
 
     /// Lets it finish even if the keeper's process group is killed, and even before it is forked.
@@ -59,7 +61,7 @@ impl Saver {
             if self.pid.is_none() {
                 self.hand_over_slot();
             }
-            let _ = self.socket.write_all(DETACH);
+            self.socket.write_all(DETACH).or_log("detach the saver");
         }
     }
 
@@ -97,7 +99,7 @@ impl Drop for Saver {
     fn drop(&mut self) {
         match self.pid {
             Some(pid) => signals::send(pid, libc::SIGKILL),
-            None if self.is_detached => drop(self.socket.write_all(CANCEL)),
+            None if self.is_detached => self.socket.write_all(CANCEL).or_log("cancel the save"),
             None => {}
         }
     }

@@ -12,6 +12,7 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{ForkResult, Pid, fork};
 
+use crate::sys::or_log::OrLog;
 use crate::sys::{procfs, signals};
 
 const GUARD: u8 = 0;
@@ -51,7 +52,7 @@ impl Sentinel {
 
     /// Names the process to end if the keeper dies.
     pub fn guard(&mut self, worker: Option<Pid>) {
-        let _ = self.send(GUARD, worker.map_or(0, Pid::as_raw));
+        self.send(GUARD, worker.map_or(0, Pid::as_raw)).or_log("name the worker to the sentinel");
     }
 
     /// Whether the sentinel has received this signal since it was last asked.
@@ -65,6 +66,7 @@ impl Sentinel {
     }
 }
 
+/// Errors go unlogged here, since this process closes its stderr.
 fn serve(mut socket: UnixStream) {
     let _ = nix::sys::prctl::set_name(c"rankwatch-wit");
     // Whoever reads the job's output waits until every copy of the pipes is closed.

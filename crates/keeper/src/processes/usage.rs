@@ -1,10 +1,10 @@
 //! Tells a worker that computes on its own from one that is stuck, by what `/proc` counts.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::time::Instant;
 
-use nix::unistd::{Pid, SysconfVar, sysconf};
+use ::procfs::process::Process;
+use nix::unistd::Pid;
 
 use crate::sys::procfs;
 
@@ -20,7 +20,7 @@ struct Counts {
     ticks: u64,
     bytes: u64,
     /// The ticks of each thread, and whether it could run.
-    threads: BTreeMap<String, (u64, bool)>,
+    threads: BTreeMap<i32, (u64, bool)>,
 }
 
 #[derive(Default)]
@@ -29,37 +29,24 @@ pub struct Usage {
     processes: BTreeMap<Pid, Counts>,
 }
 
-/// The state, and the sum of the first of: user time, system time, and those of reaped children.
-fn times(file: &str, count: usize) -> Option<(u64, bool)> {
-    const USER_TIME: usize = 14 - 3;
-    let bytes = fs::read(file).ok()?;
-    let text = String::from_utf8_lossy(&bytes);
-    let fields: Vec<_> = text.rsplit_once(')')?.1.split_whitespace().collect();
-    let ticks = fields.get(USER_TIME..USER_TIME + count)?.iter();
-    Some((ticks.filter_map(|ticks| ticks.parse::<u64>().ok()).sum(), fields[0] == "R"))
-}
-
 impl Counts {
     fn of(pid: Pid) -> Option<Self> {
-        let io = fs::read_to_string(format!("/proc/{pid}/io")).unwrap_or_default();
-        let io = io.lines().filter_map(|line| line.split_once(": "));
-        // A mapped file is read with no call of `read`.
-        let io = io.filter(|(name, _)| ["rchar", "wchar", "read_bytes"].contains(name));
-        let threads =
-            fs::read_dir(format!("/proc/{pid}/task")).ok()?.flatten().filter_map(|task| {
-                let id = task.file_name().into_string().ok()?;
-                let counts = times(&format!("/proc/{pid}/task/{id}/stat"), 2)?;
-                Some((id, counts))
-            });
+        let process = Process::new(pid.as_raw()).ok()?;
+        let threads = process.tasks().ok()?.flatten().filter_map(|task| {
+            let stat = task.stat().ok()?;
+            Some((task.tid, (stat.utime + stat.stime, stat.state == 'R')))
+        });
+        let stat = process.stat().ok()?;
         Some(Self {
-            ticks: times(&format!("/proc/{pid}/stat"), 4)?.0,
-            bytes: io.filter_map(|(_, bytes)| bytes.parse::<u64>().ok()).sum(),
+            ticks: (stat.utime + stat.stime).saturating_add_signed(stat.cutime + stat.cstime),
+            // A mapped file is read with no call of `read`.
+            bytes: procfs::numbers(pid, "io", &["rchar", "wchar", "read_bytes"]).iter().sum(),
             threads: threads.collect(),
         })
     }
 
     fn has_worked_since(&self, before: &Self, seconds: f64) -> bool {
-        let ticks_a_second = sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100) as f64;
+        let ticks_a_second = ::procfs::ticks_per_second() as f64;
         let share =
             |now: u64, then: u64| now.saturating_sub(then) as f64 / ticks_a_second / seconds;
         let (mut living, mut one_works) = (0.0, false);

@@ -21,6 +21,7 @@ use rankwatch_ring::{Change, Reader, Ring};
 
 use crate::processes::oom::OomWatch;
 use crate::sys::memory::{self, Memory};
+use crate::sys::or_log::OrLog;
 use crate::sys::outbox::{self, Outbox};
 use crate::sys::pidfd::PidFd;
 use crate::sys::{children, procfs, signals};
@@ -115,7 +116,8 @@ impl Worker {
         let files = [&self.ring_file, &self.dump, &memory.imports].into_iter().chain(&memory.slots);
         let descriptors: Vec<_> = files.map(AsRawFd::as_raw_fd).collect();
         // This fails only if it has died already, which is noticed by itself.
-        let _ = children::hand_over(&self.socket, b"!", &descriptors);
+        children::hand_over(&self.socket, b"!", &descriptors)
+            .or_log("hand the worker its descriptors");
         let (messages, signals) = std::mem::take(&mut self.owed);
         [welcome].into_iter().chain(&messages).for_each(|message| self.tell(message));
         signals.into_iter().for_each(|signal| self.signal(signal));

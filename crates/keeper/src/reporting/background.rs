@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
+use crate::sys::or_log::OrLog;
+
 type Work = Box<dyn FnOnce() + Send>;
 
 #[derive(Clone)]
@@ -39,7 +41,9 @@ impl Background {
     ) -> Receiver<T> {
         let (sender, result) = mpsc::channel();
         self.backlog.0.lock().push_back(Instant::now());
-        let _ = self.queue.send(Box::new(move || drop(sender.send(work()))));
+        self.queue
+            .send(Box::new(move || sender.send(work()).or_log("return a late result")))
+            .or_log("queue work for a background thread");
         result
     }
 

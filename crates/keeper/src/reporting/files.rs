@@ -14,6 +14,7 @@ use rankwatch_core::types::text::secrets::mask_fields;
 use rankwatch_core::types::text::{clip, printable};
 
 use crate::job;
+use crate::sys::or_log::OrLog;
 
 const LARGEST_SOURCE: u64 = 4 << 20;
 
@@ -92,7 +93,7 @@ fn write_json(path: &Path, value: &impl serde::Serialize) -> io::Result<()> {
     let mut json = serde_json::to_vec(value)?;
     json.push(b'\n');
     let written = fs::write(&draft, json).and_then(|()| fs::rename(&draft, path));
-    written.inspect_err(|_| drop(fs::remove_file(&draft)))
+    written.inspect_err(|_| fs::remove_file(&draft).or_log("remove a draft"))
 }
 
 pub fn add_sources(incident: &mut Incident) {

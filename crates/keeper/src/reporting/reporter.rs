@@ -208,6 +208,7 @@ fn print(text: &str) {
         socket.write_all(text.as_bytes())
     };
     if relay().is_err() {
+        // The log would go to the same place.
         let _ = io::stderr().write_all(text.as_bytes());
     }
 }

@@ -15,6 +15,8 @@ use rankwatch_core::types::text::secrets::mask_fields;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::sys::or_log::OrLog;
+
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// What a keeper says first.
@@ -58,7 +60,7 @@ pub fn open(ask: impl Fn(Request) + Send + 'static) -> io::Result<()> {
     let work = move || {
         for socket in listener.incoming() {
             match socket {
-                Ok(socket) => drop(check(socket).and_then(&serve)),
+                Ok(socket) => check(socket).and_then(&serve).or_log("answer a status request"),
                 Err(_) => std::thread::sleep(PATIENCE),
             }
         }

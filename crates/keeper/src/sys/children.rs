@@ -75,7 +75,8 @@ pub fn end(pids: &[Pid]) {
     }
 }
 
-/// Every child that has ended, adopted orphans too.
+/// Every child that has ended, adopted orphans too. The `waitpid` of `nix` would lose one that a
+/// real-time signal has killed.
 pub fn reap() -> Vec<(Pid, Exit)> {
     let next = || {
         let mut status = 0;

@@ -1,11 +1,12 @@
 //! Tells a frozen fork server or saver from a slow one.
 
-use std::fs;
 use std::time::Duration;
 
 use nix::unistd::Pid;
 use rankwatch_core::Time;
 use rankwatch_core::types::duration::{Limit, spent};
+
+use crate::sys::procfs;
 
 const SAMPLE_EVERY: Duration = Duration::from_millis(250);
 /// A process that is stopped is not busy with anything, so it is given up sooner.
@@ -20,18 +21,11 @@ struct Sample {
 
 impl Sample {
     fn take(pid: Pid) -> Self {
-        let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
-        let mut sample = Self::default();
-        for line in String::from_utf8_lossy(&status).lines() {
-            match line.split_once(':') {
-                Some(("State", value)) => sample.state = value.trim().chars().next(),
-                Some(("voluntary_ctxt_switches" | "nonvoluntary_ctxt_switches", value)) => {
-                    sample.context_switches += value.trim().parse().unwrap_or(0);
-                }
-                _ => {}
-            }
+        let switches = ["voluntary_ctxt_switches", "nonvoluntary_ctxt_switches"];
+        Self {
+            state: procfs::stat(pid).map(|stat| stat.state),
+            context_switches: procfs::numbers(pid, "status", &switches).iter().sum(),
         }
-        sample
     }
 
     fn is_stopped(self) -> bool {

@@ -8,9 +8,11 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use rankwatch_core::types::commit::Slot;
 
+use crate::sys::or_log::OrLog;
+
 pub fn file(name: &str) -> io::Result<File> {
     let file = File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC)?);
-    let _ = file.set_permissions(Permissions::from_mode(0o600));
+    file.set_permissions(Permissions::from_mode(0o600)).or_log("make shared memory private");
     Ok(file)
 }
 

@@ -5,6 +5,7 @@ pub mod children;
 pub mod clock;
 pub mod liveness;
 pub mod memory;
+pub mod or_log;
 pub mod outbox;
 pub mod pidfd;
 pub mod procfs;

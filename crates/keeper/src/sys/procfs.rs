@@ -7,14 +7,25 @@ use std::process::ExitStatus;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use procfs::process::Stat;
+use procfs::{FromRead, ProcError};
 use rankwatch_core::types::cause::Exit;
 use rankwatch_core::types::text::secrets::mask;
 
-/// The fields of `stat` from the third on. The second is a name, which may hold anything.
-fn stat(pid: Pid) -> Option<Vec<String>> {
-    let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
+use crate::sys::or_log::OrLog;
+
+pub fn stat(pid: Pid) -> Option<Stat> {
+    Stat::from_file(format!("/proc/{pid}/stat")).ok()
+}
+
+/// The numbers in `status` or `io` that have these names. The parsers of `procfs` refuse a whole
+/// file for a field that a sandbox leaves out, or for a process name that is not UTF-8.
+pub fn numbers(pid: Pid, file: &str, names: &[&str]) -> Vec<u64> {
+    let bytes = fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
     let text = String::from_utf8_lossy(&bytes);
-    Some(text.rsplit_once(')')?.1.split_whitespace().map(str::to_owned).collect())
+    let fields = text.lines().filter_map(|line| line.split_once(':'));
+    let wanted = fields.filter(|(name, _)| names.contains(name));
+    wanted.filter_map(|(_, value)| value.trim().parse().ok()).collect()
 }
 
 pub fn decode_exit(wait_status: i32) -> Exit {
@@ -25,8 +36,7 @@ pub fn decode_exit(wait_status: i32) -> Exit {
 /// How a dying process will have ended: success also stands for one that lives on. `None` once its
 /// parent has reaped it.
 pub fn exit_so_far(pid: Pid) -> Option<Exit> {
-    const EXIT_CODE: usize = 52 - 3;
-    let code = stat(pid)?.get(EXIT_CODE).and_then(|field| field.parse().ok());
+    let code = stat(pid)?.exit_code;
     Some(match decode_exit(code.unwrap_or(0)) {
         // The field also holds the signal that stopped a process.
         Exit::Signal(libc::SIGSTOP..=libc::SIGTTOU) => Exit::SUCCESS,
@@ -36,11 +46,7 @@ pub fn exit_so_far(pid: Pid) -> Option<Exit> {
 
 /// Whether a debugger holds the process, or the kernel is writing its core file.
 pub fn is_held(pid: Pid) -> bool {
-    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
-    String::from_utf8_lossy(&status).lines().any(|line| {
-        let value = line.strip_prefix("TracerPid:").or(line.strip_prefix("CoreDumping:"));
-        value.is_some_and(|value| value.trim() != "0")
-    })
+    numbers(pid, "status", &["TracerPid", "CoreDumping"]).iter().any(|value| *value != 0)
 }
 
 pub fn command_line(pid: Pid) -> String {
@@ -49,14 +55,17 @@ pub fn command_line(pid: Pid) -> String {
 }
 
 pub fn has_ended(pid: Pid) -> bool {
-    stat(pid).is_none_or(|fields| fields.first().is_some_and(|state| state == "Z"))
+    match Stat::from_file(format!("/proc/{pid}/stat")) {
+        Ok(stat) => stat.state == 'Z',
+        // A line that a sandbox words in its own way is no proof of a death.
+        Err(ProcError::InternalError(_)) => false,
+        Err(_) => true,
+    }
 }
 
 /// As the fork server does, and whatever it has just forked.
 pub fn blocks_sigterm(pid: Pid) -> bool {
-    const BLOCKED: usize = 32 - 3;
-    let blocked = stat(pid).and_then(|fields| fields.get(BLOCKED)?.parse::<u64>().ok());
-    blocked.is_some_and(|mask| mask >> (libc::SIGTERM - 1) & 1 == 1)
+    stat(pid).is_some_and(|stat| stat.blocked >> (libc::SIGTERM - 1) & 1 == 1)
 }
 
 /// The living descendants of a process, parents first, without those spared and theirs.
@@ -65,10 +74,9 @@ pub fn descendants(root: Pid, spared: impl Fn(Pid) -> bool) -> Vec<Pid> {
     for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
         let pid = entry.file_name().to_str().and_then(|name| name.parse().ok()).map(Pid::from_raw);
         if let Some(pid) = pid
-            && let Some([state, parent, ..]) = stat(pid).as_deref()
-            && let Ok(parent) = parent.parse()
+            && let Some(stat) = stat(pid)
         {
-            children.entry(parent).or_default().push((pid, state != "Z"));
+            children.entry(stat.ppid).or_default().push((pid, stat.state != 'Z'));
         }
     }
     let mut found = vec![(root, false)];
@@ -85,7 +93,24 @@ pub fn descendants(root: Pid, spared: impl Fn(Pid) -> bool) -> Vec<Pid> {
 pub fn kill_descendants(root: Pid, spared: impl Fn(Pid) -> bool) -> bool {
     let doomed = descendants(root, spared);
     for pid in &doomed {
-        let _ = kill(*pid, Signal::SIGKILL);
+        kill(*pid, Signal::SIGKILL).or_log("kill a descendant");
     }
     !doomed.is_empty()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_may_hold_any_bytes() {
+        let look = || {
+            nix::sys::prctl::set_name(c"a) Z (\xff\n:").unwrap();
+            let thread = nix::unistd::gettid();
+            assert_eq!(stat(thread).unwrap().ppid, nix::unistd::getppid().as_raw());
+            assert_eq!(numbers(thread, "status", &["Tgid"]), [u64::from(std::process::id())]);
+            assert!(!has_ended(thread));
+        };
+        std::thread::spawn(look).join().unwrap();
+    }
 }

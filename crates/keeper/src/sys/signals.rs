@@ -5,13 +5,15 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, raise};
 use nix::unistd::Pid;
 use rankwatch_core::types::cause::{Exit, is_stop_signal};
 
+use crate::sys::or_log::OrLog;
+
 /// Real-time signals too, which `nix` has no names for.
 pub fn send(pid: Pid, signal: i32) {
     // SAFETY: `kill` touches no memory.
     unsafe { libc::kill(pid.as_raw(), signal) };
 }
 
-/// Consumes a blocked signal, and says whether it was pending.
+/// Consumes a blocked signal, and says whether it was pending. `nix` lacks `sigtimedwait`.
 pub fn take_pending(signal: i32) -> bool {
     let mut set = *SigSet::empty().as_ref();
     let at_once = libc::timespec { tv_sec: 0, tv_nsec: 0 };
@@ -33,7 +35,9 @@ pub fn exit_if_told_to_stop() {
 
 pub fn take_default_action(signal: Signal) {
     let only = SigSet::from(signal);
-    let _ = (raise(signal), only.thread_unblock(), only.thread_block());
+    raise(signal).or_log("raise a signal");
+    only.thread_unblock().or_log("unblock a signal");
+    only.thread_block().or_log("block a signal again");
 }
 
 /// Ends this process in the way that the worker ended.
@@ -43,10 +47,11 @@ pub fn exit_like(exit: Exit) -> ! {
         Exit::Signal(number) => {
             if let Ok(signal) = Signal::try_from(number) {
                 // The worker's core file is the one that is wanted.
-                let _ = setrlimit(Resource::RLIMIT_CORE, 0, 0);
-                let _ = nix::sys::prctl::set_dumpable(false);
+                setrlimit(Resource::RLIMIT_CORE, 0, 0).or_log("turn off core files");
+                nix::sys::prctl::set_dumpable(false).or_log("turn off core dumps");
                 // SAFETY: the default action runs no handler.
-                let _ = unsafe { nix::sys::signal::signal(signal, SigHandler::SigDfl) };
+                unsafe { nix::sys::signal::signal(signal, SigHandler::SigDfl) }
+                    .or_log("restore a signal's default action");
                 take_default_action(signal);
             }
             128 + number
