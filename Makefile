@@ -44,6 +44,7 @@ lint: $(VENV)/.tools
 	PYO3_PYTHON=$(abspath $(VENV))/bin/python cargo clippy --locked --all-targets -- -D warnings
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
+	PYTHONPATH=python $(VENV)/bin/lint-imports --no-cache
 	$(VENV)/bin/mypy
 
 # All but the slow tests on torch 2.11, and their core on the newest torch.

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import torch
-from rankwatch._state import snapshot
+from rankwatch._state.memory import snapshot
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from rankwatch._doctor import oom
+from rankwatch._cli.doctor import oom
 from support.jobs import RANKWATCH
 
 # Runs a command for which process_vm_readv fails. After EPERM, py-spy would try /proc instead.

@@ -15,8 +15,8 @@ except KeyError:
 """
 FORK_SERVER = """
 import os
-from rankwatch._fork_server.notes import Note, origin_of
-from rankwatch._fork_server.stock import Stock
+from rankwatch._runtime.import_notes import Note, origin_of
+from rankwatch._worker.fork_server.preload import Stock
 
 stock = Stock()
 stock.follow(Note("timm", origin_of("timm"), dict(os.environ), ".", [0], []))

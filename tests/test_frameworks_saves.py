@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from rankwatch._state import settings
-from rankwatch._trainers.settings import of_huggingface, of_lightning
+from rankwatch._integrations.settings import of_huggingface, of_lightning
+from rankwatch._state.compare import settings
 from support.slots import forked
 from support.trainers import SCRIPTS
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from rankwatch._state import trained
+from rankwatch._state.adapters import trained
 from support import non_finite
 from support.slots import on_ranks
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from rankwatch._state import disk
+from rankwatch._state.disk import restore
 from rankwatch._state.errors import StateError
 from support.slots import Slots, assert_same, on_ranks
 from support.training import Net, fingerprint, make, train
@@ -38,9 +38,9 @@ def stock_read(folder, tmp_path):
 def test_no_save_means_a_fresh_start(tmp_path):
     (tmp_path / "notes.txt").touch()
     for folder in (tmp_path, tmp_path / "not" / "made"):
-        assert disk.restore(folder, values := {"step": 0}, 0, 1) == ""
+        assert restore.restore(folder, values := {"step": 0}, 0, 1) == ""
         assert values == {"step": 0}
-        assert 0 < disk.seconds_to_save(folder, 1 << 20) < 100
+        assert 0 < restore.seconds_to_save(folder, 1 << 20) < 100
     assert [it.name for it in tmp_path.iterdir()] == ["notes.txt"]
 
 
@@ -55,7 +55,7 @@ def test_plain_values_reach_both_readers(tmp_path):
         "nested": {"inner": {"rate": 0.1, "steps": [1, 2]}},
     }
     Slots().commit(values).save(tmp_path / "state")
-    disk.restore(tmp_path / "state", found := dict.fromkeys(values), 0, 1)
+    restore.restore(tmp_path / "state", found := dict.fromkeys(values), 0, 1)
     for read in (found, stock_read(tmp_path / "state", tmp_path)):
         assert_same(vars(read["progress"]), vars(values["progress"]))
         for name in values.keys() - {"progress"}:
@@ -78,14 +78,14 @@ def test_a_save_resumes_exactly_or_resharded(how, tmp_path, capfd):
         saved, expected = as_bytes(whole(values)), fingerprint(train(values, 2)["model"])
 
         values = build(rank)
-        assert disk.restore(folder, values, rank, 3) == "job/1"
+        assert restore.restore(folder, values, rank, 3) == "job/1"
         assert (values["own"], values["metrics"]["mine"]) == (10 * rank + 1, rank + 1)
         assert fingerprint(train(values, 2)["model"]) == expected
         return saved
 
     def resized(rank):
         values = build(rank)
-        assert disk.restore(folder, values, rank, size) == "job/1"
+        assert restore.restore(folder, values, rank, size) == "job/1"
         assert (values["step"], values["scheduler"].last_epoch) == (2, 2)
         assert (values["own"], values["metrics"]) == (10 * rank, {"best": 7, "mine": 0})
         assert as_bytes(whole(values)) == saved
@@ -118,12 +118,12 @@ def test_a_save_resumes_exactly_or_resharded(how, tmp_path, capfd):
 def test_shards_move_between_meshes_and_into_a_plain_model(tmp_path):
     def main(rank):
         Slots().commit(values := train(make("hsdp"), 1)).save(tmp_path)
-        disk.restore(tmp_path, flat := make("fsdp"), rank, 4)
+        restore.restore(tmp_path, flat := make("fsdp"), rank, 4)
         assert as_bytes(whole(flat)) == as_bytes(whole(values))
         return as_bytes(whole(values))
 
     saved = on_ranks(4, main)[0]
-    disk.restore(tmp_path, plain := make(), 0, 1)
+    restore.restore(tmp_path, plain := make(), 0, 1)
     assert as_bytes(whole(plain)) == saved
 
 
@@ -134,7 +134,7 @@ def test_weights_that_differ_by_rank_are_not_resharded(tmp_path):
 
     on_ranks(2, main)
     with pytest.raises(StateError, match=r"stage\.first\.bias differed between its ranks"):
-        disk.restore(tmp_path, {"stage": Net()}, 0, 1)
+        restore.restore(tmp_path, {"stage": Net()}, 0, 1)
 
 
 def sample_values(rank):
@@ -146,7 +146,7 @@ def sample_values(rank):
 @pytest.mark.core
 def test_format_1_is_still_read(tmp_path):
     def main(rank):
-        assert disk.restore(tmp_path / "state", values := sample_values(rank), rank, 2)
+        assert restore.restore(tmp_path / "state", values := sample_values(rank), rank, 2)
         assert values["layer"].weight.full_tensor().tolist() == [[0, 1], [2, 3], [4, 5]]
         assert (values["step"], values["own"], values["scale"].item()) == (7, f"rank {rank}", 0.5)
         assert torch.initial_seed() == 100 + rank

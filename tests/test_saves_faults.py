@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from rankwatch._state import disk, saver, saves
+from rankwatch._state.disk import restore, saver, saves
 from rankwatch._state.errors import StateError
 from support.slots import Forked, Slots, forked, on_ranks
 from support.training import Net, make, train
@@ -27,7 +27,7 @@ def commit(step, rank=0):
 def step_in(folder, size=1):
     steps = set()
     for rank in range(size):
-        disk.restore(folder, values := {"step": None, "rows": None}, rank, size)
+        restore.restore(folder, values := {"step": None, "rows": None}, rank, size)
         assert set(values["rows"].tolist()) == {values["step"] + rank}
         steps.add(values["step"])
     (step,) = steps
@@ -191,7 +191,7 @@ def test_any_damage_is_found_and_left_alone(tmp_path):
             for size in (1, 2):
                 with pytest.raises(StateError, match=r"save-00000001.* is damaged"):
                     for rank in range(size):
-                        disk.restore(tmp_path, {"step": None, "rows": None}, rank, size)
+                        restore.restore(tmp_path, {"step": None, "rows": None}, rank, size)
             assert contents(tmp_path) == before
         path.write_bytes(good)
     assert step_in(tmp_path, 2) == 5
@@ -208,18 +208,18 @@ def test_a_save_that_does_not_fit_is_refused(tmp_path, monkeypatch):
         ({}, "it has the keywords"),
     ]:
         with pytest.raises(StateError, match=f"save-00000001 does not fit this job: {words}"):
-            disk.restore(tmp_path, values | {"stage": None}, 0, 1)
+            restore.restore(tmp_path, values | {"stage": None}, 0, 1)
     values = make() | {"stage": None}
     monkeypatch.delattr("support.training.Net")
     with pytest.raises(StateError, match="needs code that is not here"):
-        disk.restore(tmp_path, values, 0, 1)
+        restore.restore(tmp_path, values, 0, 1)
 
 
 def test_only_a_job_that_resumed_from_a_save_replaces_it(tmp_path):
     commit(1).save(tmp_path, job="one")
     with pytest.raises(StateError, match="did not resume from it"):
         commit(2).save(tmp_path, job="two")
-    origin = disk.restore(tmp_path, values := {"step": None, "rows": None}, 0, 1)
+    origin = restore.restore(tmp_path, values := {"step": None, "rows": None}, 0, 1)
     assert values["step"] == 1
     Slots(origin=origin).commit(values).save(tmp_path, job="two")
     assert sorted(os.listdir(tmp_path)) == ["latest", "save-00000002"]
@@ -297,7 +297,7 @@ def test_nothing_of_anyone_elses_is_deleted(is_early, tmp_path):
     theirs = {path: data for path, data in contents(tmp_path).items() if path.parent != first}
     theirs[first / "model.safetensors"] = b"mine"
     for step in range(2, 6):
-        origin = disk.restore(tmp_path, values := {"step": None, "rows": None}, 0, 1)
+        origin = restore.restore(tmp_path, values := {"step": None, "rows": None}, 0, 1)
         assert values["step"] == step - 1
         save(tmp_path, step, keep=1, job=f"job {step}", origin=origin)
     left = contents(tmp_path)
@@ -306,7 +306,7 @@ def test_nothing_of_anyone_elses_is_deleted(is_early, tmp_path):
 
 def test_all_ranks_go_back_when_one_finds_damage(tmp_path, capfd):
     def main(rank):
-        origin = disk.restore(tmp_path, values := {"step": None, "rows": None}, rank, 2)
+        origin = restore.restore(tmp_path, values := {"step": None, "rows": None}, rank, 2)
         return values["step"], origin
 
     for step in (10, 20, 30):

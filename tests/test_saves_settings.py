@@ -6,9 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from rankwatch._state import saver, weights
+from rankwatch._state.compare import weights
+from rankwatch._state.disk import saver
 from rankwatch._state.errors import StateError
-from rankwatch._state.origin import Origin
+from rankwatch._state.start import Origin
 from support.slots import Slots, forked, on_ranks
 from test_saves import SAMPLE, sample_values
 from torch.optim import lr_scheduler as lr

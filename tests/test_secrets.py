@@ -13,7 +13,7 @@ def test_no_secret_is_in_a_file_a_page_a_status_or_a_line(start, tmp_path):
     job = start(
         """
         import os, time, rankwatch
-        from rankwatch._warn import say
+        from rankwatch._util.warn import say
 
         os.environ["DB_PASSWORD"] = "hush-set-later"
         launch, later = os.environ["HF_TOKEN"], os.environ.pop("DB_PASSWORD")

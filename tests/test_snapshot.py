@@ -12,8 +12,9 @@ import threading
 import numpy
 import pytest
 import torch
-from rankwatch._state import buckets, from_memory
+from rankwatch._state.adapters import buckets
 from rankwatch._state.errors import StateError
+from rankwatch._state.memory import from_memory
 from support.slots import Slots, assert_same, forked, on_ranks
 from support.training import Net, fingerprint, make, spread, train
 from torch import nn

@@ -8,7 +8,7 @@ import threading
 import numpy
 import pytest
 import torch
-from rankwatch._state import loaders
+from rankwatch._state.adapters import loaders
 from rankwatch._state.errors import StateError
 from support.slots import Slots
 from torch.utils import data

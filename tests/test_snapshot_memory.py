@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from rankwatch._state import memory
+from rankwatch._state.memory import allocation
 from support.slots import Slots
 
 MIB = 1 << 20
@@ -39,7 +39,7 @@ def limit(tmp_path, monkeypatch):
         for path, text in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(str(text))
-        monkeypatch.setattr(memory, "_PROC", tmp_path)
+        monkeypatch.setattr(allocation, "_PROC", tmp_path)
         monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
 
     return limit

@@ -10,8 +10,9 @@ import warnings
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from rankwatch._state import disk, from_memory
+from rankwatch._state.disk import restore
 from rankwatch._state.errors import NotKept
+from rankwatch._state.memory import from_memory
 from support.slots import Slots, assert_same, forked, on_ranks
 from support.states import Box, Holder, MasterSgd, Script, SlotsBox, Tiny
 from support.training import Net, fingerprint, spread
@@ -40,7 +41,7 @@ def run(seed, kills=(), folder=None):
                 old.restore(script.values)
             else:
                 old.save(folder / f"{seed}-{step}")
-                assert disk.restore(folder / f"{seed}-{step}", script.values, 0, 1)
+                assert restore.restore(folder / f"{seed}-{step}", script.values, 0, 1)
             old.close()
     slots.close()
     return script.outcome()
@@ -361,7 +362,7 @@ def test_nested_objects_and_reduced_gradients_move_to_another_world_size(tmp_pat
 
     def resume(_):
         values = build()
-        assert disk.restore(tmp_path, values, 0, 1)
+        assert restore.restore(tmp_path, values, 0, 1)
         return whole(values["box"])
 
     assert on_ranks(2, save)[:1] == on_ranks(1, resume)

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from rankwatch._state.errors import StateError
-from rankwatch._state.variables import Variables
+from rankwatch._state.values.variables import Variables
 
 
 class State:

@@ -26,7 +26,7 @@ def test_the_keeper_hears_on_after_garbage(run):
     job = run(
         r"""
         import os
-        from rankwatch._handover import launch_environment
+        from rankwatch._util.handover import launch_environment
 
         keeper = int(launch_environment()["_RANKWATCH_SOCKET"])
         for garbage in [b"\1\0\0\0\xff", b"a line for a log\n", b"\0\0\1\0"]:
@@ -58,7 +58,7 @@ def test_a_sidecar_knows_the_end_of_a_worker_that_is_already_reaped(
         f"""
         import os, time, rankwatch
         rankwatch.install()
-        rankwatch._sidecar.start_if_due()
+        rankwatch._runtime.sidecar.start_if_due()
         open("ready", "w").close()
         while not os.path.exists("go"):
             time.sleep(0.01)

@@ -9,11 +9,21 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import huggingface as huggingface
     from . import lightning as lightning
-    from ._api import install, notify, on_fault, phase
-    from ._fault import Fault
-    from ._state import State
+    from ._runtime.api import notify, on_fault, phase
+    from ._runtime.fault import Fault
+    from ._state.state import State
+    from ._worker.boot import install
 
 __all__ = ["Fault", "State", "install", "notify", "on_fault", "phase"]
+
+_DEFINED_IN = {
+    "Fault": "rankwatch._runtime.fault",
+    "State": "rankwatch._state.state",
+    "install": "rankwatch._worker.boot",
+    "notify": "rankwatch._runtime.api",
+    "on_fault": "rankwatch._runtime.api",
+    "phase": "rankwatch._runtime.api",
+}
 
 
 def __getattr__(name: str) -> object:
@@ -24,8 +34,7 @@ def __getattr__(name: str) -> object:
         return import_module(f".{name}", __name__)
     if name not in __all__:
         raise AttributeError(f"module 'rankwatch' has no attribute {name!r}")
-    module = {"Fault": "._fault", "State": "._state"}.get(name, "._api")
-    value = getattr(import_module(module, __name__), name)
+    value = getattr(import_module(_DEFINED_IN[name]), name)
     globals()[name] = value
     return value
 

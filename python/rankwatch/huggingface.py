@@ -1,5 +1,5 @@
 """The callback for Hugging Face's ``Trainer``."""
 
-from ._trainers.huggingface import Callback
+from ._integrations.huggingface import Callback
 
 __all__ = ["Callback"]

@@ -1,5 +1,5 @@
 """The callback for Lightning's ``Trainer``."""
 
-from ._trainers.lightning import Callback
+from ._integrations.lightning import Callback
 
 __all__ = ["Callback"]

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from rankwatch._state import disk, from_memory, staging
+from rankwatch._state.disk import restore
+from rankwatch._state.memory import from_memory, staging
 from support.slots import Slots, assert_same, on_ranks
 from support.training import fingerprint, make, train
 
@@ -60,7 +61,7 @@ def test_training_resumes_from_memory_and_from_disk(how, tmp_path):
         expected = fingerprint(train(values, 2)["model"])
         assert fingerprint(train(slots.restore(make(how, "cuda")), 2)["model"]) == expected
         slots.save(tmp_path)
-        disk.restore(tmp_path, values := make(how, "cuda"), 0, 1)
+        restore.restore(tmp_path, values := make(how, "cuda"), 0, 1)
         assert fingerprint(train(values, 2)["model"]) == expected
 
     on_ranks(1, main, "nccl")

@@ -50,7 +50,7 @@ class Store:
 def serve():
     """Joins, and exits on SIGUSR1 or once it has noted a fault."""
     from rankwatch import Fault
-    from rankwatch._torch import mesh
+    from rankwatch._torch import peers
 
     @rankwatch.on_fault
     def heard(fault):
@@ -61,7 +61,7 @@ def serve():
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
     signal.signal(signal.SIGUSR1, lambda *_: None)
     store = Store()
-    mesh.join(store, rank, size)
+    peers.join(store, rank, size)
     note("pid", worker=os.getpid(), keeper=os.getppid(), requests=store.requests)
     while not (signal.sigtimedwait([signal.SIGUSR1], 1) or _native.fault_is_open()):
         pass

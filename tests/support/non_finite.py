@@ -6,7 +6,7 @@ import os
 import types
 
 import torch
-from rankwatch._state import finite, snapshot
+from rankwatch._state.memory import finite, snapshot
 
 from .slots import Slots
 

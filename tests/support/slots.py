@@ -10,8 +10,9 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from rankwatch._state import from_memory, saver, snapshot
-from rankwatch._state.given import Given
+from rankwatch._state.adapters.given import Given
+from rankwatch._state.disk import saver
+from rankwatch._state.memory import from_memory, snapshot
 
 from .jobs import PATIENCE
 

@@ -30,10 +30,10 @@ def _boot() -> None:
     try:
         if has_keeper:
             _load(os.path.dirname(here))
-            import_module("rankwatch._worker").start()
+            import_module("rankwatch._worker.boot").start()
         elif sys.hexversion >= 0x030A0000:  # A launch line may run a tool with an older Python.
             _load(os.path.dirname(here))
-            import_module("rankwatch._sidecar").expect()
+            import_module("rankwatch._worker.boot").install()
     except Exception as error:
         print(f"rankwatch: warning: this process is not watched: {error!r}", file=sys.stderr)
         if "_RANKWATCH_FORK_SERVER" in os.environ:

@@ -8,29 +8,32 @@ from typing import Any
 
 import torch
 
-from .. import _delivery, _native, _saving, _worker
-from .._warn import warn_once
-from . import disk, finite, lock, objects, preemption, snapshot
+from .. import _native
+from .._runtime import delivery, link, preemption, taint
+from .._util.warn import warn_once
+from .adapters import objects
+from .adapters.given import Given
+from .disk import lock, restore
 from .errors import StateError
-from .given import Given
-from .origin import Origin
+from .memory import finite, snapshot
+from .start import Origin
 
 #: A shorter wait for the count is not worth telling the keeper of.
 _BRIEF = 0.01
 #: Smaller commits are saved in time on any disk that works.
 _WORTH_A_PROBE = 256 << 20
-_SAVERS_IMPORTS = ("torch", "torch.distributed.checkpoint", f"{__package__}.saver")
+_SAVERS_IMPORTS = ("torch", "torch.distributed.checkpoint", "rankwatch._state.disk.saver")
 
 
 class Committer:
     def __init__(self, values: dict[str, Any]) -> None:
         """Resumes into `values`."""
-        assert _worker.connection is not None
-        self._worker_config, _, slots = _worker.connection
+        assert link.connection is not None
+        self._worker_config, _, slots = link.connection
         folder, given = self._worker_config.state_dir, Given(values)
         if folder is not None:
             for module in _SAVERS_IMPORTS:
-                _worker.notebook().note(module)
+                link.notebook().note(module)
             preemption.watch()
         _native.tell_state_made()
         if folder is not None:
@@ -95,7 +98,7 @@ class Committer:
     def _probe(self, folder: Path) -> None:
         self._probes, allowed = None, self._worker_config.seconds_to_save
         with contextlib.suppress(OSError):
-            if allowed and (needed := disk.seconds_to_save(folder, self._writer.size)) > allowed:
+            if allowed and (needed := restore.seconds_to_save(folder, self._writer.size)) > allowed:
                 warn_once(
                     f"a save to {folder} would take about {needed:.1f} s, and a preempted job may "
                     f"have only {allowed:.1f} s for it: give it more time in the launcher and "
@@ -105,9 +108,9 @@ class Committer:
 
 def _raise_any_fault() -> None:
     if _native.fault_is_open() and _native.policy() in ("raise", "teardown"):
-        _delivery.raise_fault()
-    if _native.policy() != "kill" and _saving.is_tainted():
-        _delivery.raise_fault(
+        delivery.raise_fault()
+    if _native.policy() != "kill" and taint.is_tainted():
+        delivery.raise_fault(
             "commit() refuses to keep these values, because a fault may have left garbage in "
             "them. To keep them anyway, call fault.allow_saving() first."
         )

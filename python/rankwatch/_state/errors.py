@@ -1,7 +1,9 @@
 """Why a commit cannot be saved or resumed from."""
 
+from .._util.errors import UnfixableError
 
-class StateError(RuntimeError):
+
+class StateError(UnfixableError):
     """Its text is one line that says what to do."""
 
 

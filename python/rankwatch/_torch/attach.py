@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from .. import _native
-from .._patching import wrap
-from .._warn import warn_once
+from .._util.patching import wrap
+from .._util.warn import warn_once
 
 OLDEST = (2, 8)
 #: The newest torch in which the layout of the option structs has been checked.

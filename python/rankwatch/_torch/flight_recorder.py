@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from .. import _callbacks
+from .._runtime import callbacks
 
 _PREFIXES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
 _YES = ("1", "y", "yes", "t", "true")
@@ -16,7 +16,7 @@ def dump_on_fault_if_asked(rank: int) -> None:
     if os.environ.get("TORCH_NCCL_DUMP_ON_TIMEOUT", "1" if prefix else "0").lower() in _YES:
         cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         path = Path(f"{prefix or f'{cache}/torch/comm_lib_trace_rank_'}{rank}")
-        _callbacks.register(lambda _: _dump(path))
+        callbacks.register(lambda _: _dump(path))
 
 
 def _dump(path: Path) -> None:

@@ -13,9 +13,11 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from .. import _delivery, _native, _sidecar, _stacks, _worker
-from .._patching import is_from_a_handler, wrap
-from .._warn import warn_once
+from .. import _native
+from .._runtime import delivery, link, sidecar
+from .._util import stacks
+from .._util.patching import is_from_a_handler, wrap
+from .._util.warn import warn_once
 
 _SERVER_PATIENCE = 2.0
 
@@ -36,7 +38,7 @@ def install(c10d: ModuleType) -> None:
 
 @functools.cache
 def _attach() -> bool:
-    from .. import _fault  # noqa: F401  (Importing it later, in a signal handler, would be slow.)
+    from .._runtime import fault  # noqa: F401  (Importing it later, in a signal handler, would be slow.)
     from . import attach, world
 
     if attach.watchable_classes():
@@ -50,22 +52,22 @@ def _shown_name(description: str | None, name: str) -> str:
 
 def _epoch() -> str | None:
     """After a warm restart: a name for this attempt that all ranks share."""
-    return _worker.connection.worker_config.epoch if _worker.connection else None
+    return link.connection.worker_config.epoch if link.connection else None
 
 
 def _join(backend: object, store: Any, rank: int, size: int) -> bool:
     """Says whether this default group can be watched."""
-    from . import mesh
+    from . import peers
 
     if str(backend) == "mpi":
         warn_once("rankwatch cannot watch the MPI backend, so it runs as on stock PyTorch")
-    return str(backend) not in ("mpi", "fake") and mesh.join(store, rank, size) and _attach()
+    return str(backend) not in ("mpi", "fake") and peers.join(store, rank, size) and _attach()
 
 
 def adopt() -> None:
     """Watches the groups that were formed before ``install()``."""
     c10d = sys.modules["torch.distributed.distributed_c10d"]
-    if not (_sidecar.is_due and c10d.is_initialized() and _sidecar.start_if_due()):
+    if not (sidecar.is_due and c10d.is_initialized() and sidecar.start_if_due()):
         return
     from . import attach, world
 
@@ -94,7 +96,7 @@ def _begin_world(c10d: Any, call: inspect.BoundArguments) -> None:
         return
     _native.await_echo()
     if _native.fault_is_abandoned() and _native.policy() != "observe":
-        _delivery.raise_fault()
+        delivery.raise_fault()
     notice = _native.notice()
     faults = notice[0] + 1 if notice and _native.policy() != "observe" else 0
     world.current = world.World(f"{faults}.{_begun[faults]}", rank)
@@ -114,7 +116,7 @@ def _form(group: _native.Group | None, is_default: bool, create: Callable[[], An
         return create()
     # With a fault open, nobody else is left to time out an attempt to start again.
     if not group.begin_forming(is_default, not _native.fault_is_open()):
-        _delivery.raise_fault()
+        delivery.raise_fault()
     formed = False
     try:
         result = create()
@@ -130,7 +132,7 @@ def _or_stock() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if _delivery.is_fault(error) or is_from_a_handler(error):
+        if delivery.is_fault(error) or is_from_a_handler(error):
             raise
         warn_once(f"this torch is not as expected, so a group is not watched: {error!r}")
 
@@ -144,11 +146,11 @@ def _is_initializing() -> bool:
 
 
 def _join_early(c10d: Any, given: dict[str, Any]) -> tuple[_native.Group, Any] | None:
-    from . import mesh, world
+    from . import peers, world
 
     size, timeout = given["world_size"], given["timeout"]
     serves = given["rank"] == 0 and not _agent_serves()
-    if not (serves and size > 1 and mesh.place is None):
+    if not (serves and size > 1 and peers.place is None):
         return None
     # The real store then shares this one's server.
     shared = {"multi_tenant": True, "use_libuv": given.get("use_libuv", True)}
@@ -158,7 +160,7 @@ def _join_early(c10d: Any, given: dict[str, Any]) -> tuple[_native.Group, Any] |
         )
     except RuntimeError:
         return None  # The real store fails too, and says why.
-    if not (mesh.join(c10d.PrefixStore("default_pg", _fresh(c10d, store)), 0, size) and _attach()):
+    if not (peers.join(c10d.PrefixStore("default_pg", _fresh(c10d, store)), 0, size) and _attach()):
         return None
     return world.World("0.0", 0).new_group("0", "", list(range(size)), timeout), store
 
@@ -183,7 +185,7 @@ def _await_server(host: str, port: int) -> None:
 def _serve_store(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Where rank 0 serves the store, it waits here for all ranks, and so it joins first."""
     is_initializing = _is_initializing()
-    if not (_sidecar.start_if_due() if is_initializing else _native.is_watched()):
+    if not (sidecar.start_if_due() if is_initializing else _native.is_watched()):
         return real(*args, **kwargs)
     early = None
     with _or_stock():
@@ -191,7 +193,7 @@ def _serve_store(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         early = _join_early(c10d, given) if is_initializing else None
         if _epoch() and given["rank"] != 0 and not _agent_serves():
             _await_server(given["hostname"], given["port"])
-    with _delivery.shield():
+    with delivery.shield():
         return _fresh(c10d, _form(early[0] if early else None, True, lambda: real(*args, **kwargs)))
 
 
@@ -219,7 +221,7 @@ def _innermost(store: Any) -> Any:
 
 
 def _create(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not _sidecar.start_if_due():
+    if not sidecar.start_if_due():
         return real(*args, **kwargs)
     from . import world
 
@@ -242,7 +244,7 @@ def _create(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
             forming = here.new_group(given["group_name"], name, needed, timeout)
 
     after_fault = _native.fault_is_open()
-    with _delivery.shield():
+    with delivery.shield():
         result = _form(forming, is_default, lambda: real(*call.args, **call.kwargs))
         if forming and here:
             with _or_stock():
@@ -266,7 +268,7 @@ def _split(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
             ranks = c10d.get_process_group_ranks(parent)
             limit = given.get("timeout") or here.watched[parent][0].timeout
             forming = here.new_group(f"split {parent.group_name}", "split", ranks, limit)
-    with _delivery.shield():
+    with delivery.shield():
         group = _form(forming, False, lambda: real(*args, **kwargs))
         if forming and isinstance(group, c10d.ProcessGroup) and group not in here.watched:
             with _or_stock():
@@ -292,11 +294,11 @@ def _destroy(c10d: Any, real: Any, /, group: Any = None) -> Any:
     if isinstance(error, SystemExit) and error.code not in (0, None) and everything:
         _native.tell_exiting(True)
     else:
-        own = isinstance(error, Exception | KeyboardInterrupt) and not _delivery.is_fault(error)
+        own = isinstance(error, Exception | KeyboardInterrupt) and not delivery.is_fault(error)
         for watched in doomed:
-            watched.group.announce_destroy(_stacks.of_exception(error) if own and error else None)
+            watched.group.announce_destroy(stacks.of_exception(error) if own and error else None)
 
-    with _delivery.shield():
+    with delivery.shield():
         try:
             return real(group)
         finally:

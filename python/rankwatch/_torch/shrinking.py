@@ -5,8 +5,9 @@ import inspect
 from types import ModuleType
 from typing import Any
 
-from .. import _delivery, _native
-from .._patching import wrap
+from .. import _native
+from .._runtime import delivery
+from .._util.patching import wrap
 from .lifecycle import _form, _or_stock
 
 
@@ -28,7 +29,7 @@ def _shrink(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         return real(*args, **kwargs)  # torch refuses, and says why.
     name = "" if is_default else "shrunk"
     forming = here.new_group("shrink", "shrunk", ranks, old.timeout)
-    with _delivery.shield():
+    with delivery.shield():
         group = _form(forming, False, lambda: real(*args, **kwargs))
         with _or_stock():
             if is_default:

@@ -9,8 +9,10 @@ from typing import Any
 
 from torch.distributed.constants import default_pg_timeout
 
-from .. import _native, _stacks
-from .._warn import warn_once
+from .. import _native
+from .._runtime import events
+from .._util import stacks
+from .._util.warn import warn_once
 from . import attach
 
 NEVER = timedelta(days=3650)
@@ -72,7 +74,7 @@ class World:
 
     def tell_new_group(self, number: int, ranks: list[int]) -> None:
         world = int.from_bytes(hashlib.blake2b(self.label.encode()).digest()[:8], "little")
-        _native.tell_new_group(world, number, self.in_job(ranks), _stacks.of_frame(sys._getframe()))
+        _native.tell_new_group(world, number, self.in_job(ranks), stacks.of_frame(sys._getframe()))
 
     def watch(
         self, process_group: Any, name: str, ranks: list[int], timeout: timedelta, key: str = ""
@@ -123,3 +125,12 @@ def change_timeout(backend: Any, timeout: timedelta, is_extension: bool) -> None
 def release_cancelled() -> None:
     """Joins the backends' threads while Python can still give them the GIL."""
     cancelled.clear()
+
+
+def _release_at_exit() -> None:
+    release_cancelled()
+    _native.await_gloo()
+
+
+events.timeouts_changed.append(apply_timeouts)
+events.exiting.append(_release_at_exit)

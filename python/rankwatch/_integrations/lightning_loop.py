@@ -1,0 +1,226 @@
+"""Commits the steps of a Lightning `Trainer`, and takes it back to the last one.
+
+Lightning is never told that it restarts, since it then takes other paths than an undisturbed
+run does. It begins the epoch as usual, and is moved to its place just before the first batch.
+"""
+
+import copy
+import inspect
+import sys
+from typing import Any
+
+import torch
+
+from .._state.compare import weights
+from .._util.warn import warn_once
+from . import run, settings
+from .lightning_metrics import Metrics
+from .overrides import StandIns
+from .position import Position
+
+_NAMES = ("progress", "moments", "data", "datamodule", "callbacks", "metrics")
+#: The attribute of the trainer's loader that says where its latest iterator stands.
+_POSITION = "_rankwatch_position"
+
+
+def prepare(trainer: Any, standins: StandIns) -> None:
+    """The first epoch's iterator is made before any hook of the training loop runs."""
+    if not run.is_wanted():
+        return
+    package = type(trainer.fit_loop).__module__.partition(".loops")[0]
+    combined = sys.modules[f"{package}.utilities.combined_loader"].CombinedLoader
+
+    def open_epoch(real: Any, loader: Any) -> Any:
+        setattr(loader, _POSITION, Position(loader.flattened))
+        return real(loader)
+
+    standins.wrap(combined, "__iter__", open_epoch)
+
+
+def begin(trainer: Any, standins: StandIns) -> bool:
+    """Says whether this run makes commits."""
+    if not run.can_begin(trainer.strategy.model, _obstacle(trainer)):
+        return False
+    _warn_of_checkpoint_hooks(trainer)
+    Loop(trainer, standins)
+    return True
+
+
+def _obstacle(trainer: Any) -> str | None:
+    fit = trainer.fit_loop
+    is_known = (
+        hasattr(getattr(fit, "_combined_loader", None), _POSITION)
+        and hasattr(fit, "on_iteration_done")
+        and list(inspect.signature(fit.epoch_loop.advance).parameters) == ["data_fetcher"]
+    )
+    if not is_known:
+        return "it does not know the training loop of this Lightning"
+    return None if hasattr(fit._data_fetcher, "batches") else "training_step takes dataloader_iter"
+
+
+def _warn_of_checkpoint_hooks(trainer: Any) -> None:
+    for it in (trainer.lightning_module, *trainer.callbacks):
+        package = getattr(it.on_load_checkpoint, "__module__", "").partition(".")[0]
+        if package not in ("lightning", "pytorch_lightning"):
+            warn_once(
+                f"commits leave out what {type(it).__name__}.on_load_checkpoint would load. To "
+                "have it resumed, keep it in the state_dict."
+            )
+
+
+def _modules_of_callbacks(trainer: Any) -> dict[str, Any]:
+    """Averaged weights, for one, which are not in a callback's `state_dict`."""
+    return {
+        f"{type(callback).__name__} {name}": it
+        for callback in trainer.callbacks
+        for name, it in vars(callback).items()
+        if isinstance(it, torch.nn.Module) and it is not trainer.lightning_module
+    }
+
+
+def _is_stateful(loader: Any) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+class Loop:
+    def __init__(self, trainer: Any, standins: StandIns) -> None:
+        self._trainer, self._fit = trainer, trainer.fit_loop
+        self._epoch = self._fit.epoch_loop
+        self._metrics = Metrics(trainer, standins)
+        objects = {
+            "model": trainer.lightning_module,
+            "optimizers": list(trainer.optimizers),
+            "schedulers": [it.scheduler for it in trainer.lr_scheduler_configs],
+            "scaler": getattr(trainer.precision_plugin, "scaler", None),
+            "modules": _modules_of_callbacks(trainer),
+        }
+        limits = {"max_steps": trainer.max_steps, "max_epochs": trainer.max_epochs}
+        step, first_loader = trainer.global_step, self._position.loaders[0]
+        training = run.describe(settings.of_lightning, trainer, step, weights.is_seeded())
+        # A loader that is made anew may have had another batch size in the epoch that resumes.
+        is_steady = not trainer.reload_dataloaders_every_n_epochs
+        batch = getattr(first_loader, "batch_size", None) if is_steady else None
+        self._run = run.Run(objects, _NAMES, training, limits, batch)
+        self._is_behind = self._run.is_resumed
+        standins.wrap(self._epoch, "advance", self._advance)
+        standins.wrap(self._fit, "on_run_end", self._end)
+        if self._run.is_resumed:
+            self._put_back()
+            ended = self._run.has_ended and self._run.is_warm
+            trainer.should_stop = ended and self._run.saved["progress"]["should_stop"]
+
+    @property
+    def _position(self) -> Position:
+        position: Position = getattr(self._fit._combined_loader, _POSITION)
+        return position
+
+    def _loops(self) -> dict[str, Any]:
+        epoch = self._epoch
+        return {
+            "fit": self._fit,
+            "epoch": epoch,
+            "automatic": epoch.automatic_optimization,
+            "manual": epoch.manual_optimization,
+        }
+
+    def _counters(self) -> dict[str, Any]:
+        return {
+            f"{owner}.{name}": it
+            for owner, loop in self._loops().items()
+            for name, it in vars(loop).items()
+            if name.endswith("progress")
+        }
+
+    def _commit(self, ended: bool) -> None:
+        trainer, position, fetcher = self._trainer, self._position, self._fit._data_fetcher
+        if not self._run.is_due(trainer.global_step, ended):
+            return
+        progress = {
+            "counters": {name: it.state_dict() for name, it in self._counters().items()},
+            "stepped": self._epoch._batches_that_stepped,
+            "reloaded": self._fit._last_train_dl_reload_epoch,
+            "should_stop": bool(trainer.should_stop),
+            "taken": None if ended else position.taken,
+        }
+        data = None
+        if all(map(_is_stateful, position.loaders)) and not ended:
+            data = [it.state_dict() for it in position.loaders], fetcher.batches, fetcher.done
+        self._run.commit(
+            trainer.global_step,
+            ended,
+            progress=progress,
+            moments=position.moments(),
+            data=data,
+            datamodule=trainer.datamodule.state_dict() if trainer.datamodule else None,
+            callbacks={it.state_key: it.state_dict() for it in trainer.callbacks},
+            metrics=self._metrics.take(),
+        )
+
+    def _put_back(self) -> None:
+        trainer, saved = self._trainer, self._run.saved
+        for name, counter in self._counters().items():
+            counter.load_state_dict(saved["progress"]["counters"][name])
+        self._epoch._batches_that_stepped = saved["progress"]["stepped"]
+        # The script may have resumed from a checkpoint of its own as well.
+        for loop in (*self._loops().values(), self._epoch.val_loop):
+            loop.on_iteration_done()
+        if saved["datamodule"]:
+            trainer.datamodule.load_state_dict(copy.deepcopy(saved["datamodule"]))
+        for callback in trainer.callbacks:
+            if state := (saved["callbacks"] or {}).get(callback.state_key):
+                state = copy.deepcopy(state)
+                if "patience" in state and hasattr(callback, "stopping_threshold"):
+                    state["patience"] = callback.patience  # It is a limit, so the script's wins.
+                callback.load_state_dict(state)
+
+    def _catch_up(self, fetcher: Any) -> None:
+        trainer, saved = self._trainer, self._run.saved
+        self._put_back()
+        self._run.put_rates_back()
+        trainer.should_stop = saved["progress"]["should_stop"]  # It may wait for `min_epochs`.
+        self._fit._last_train_dl_reload_epoch = saved["progress"]["reloaded"]
+        if saved["metrics"]:
+            self._metrics.put_back(saved["metrics"])
+        before, position = saved["progress"]["taken"], self._position
+        taken = self._run.batches_now(before, trainer.accumulate_grad_batches)
+        current = self._epoch.batch_progress.current
+        if taken != before:
+            vars(current).update(dict.fromkeys(vars(current), taken))
+        if saved["data"] and not self._run.is_resized:
+            self._load_data(fetcher, *saved["data"])
+            position.taken = taken
+            position.put_back(saved["moments"]["now"])
+        else:
+            position.replay(lambda: iter(fetcher), taken, saved["moments"])
+        setattr(self._fit._combined_loader, _POSITION, position)
+        if fetcher.length is not None:
+            fetcher.fetched = current.ready
+
+    def _load_data(self, fetcher: Any, states: list[Any], ahead: list[Any], done: bool) -> None:
+        for loader, state in zip(self._position.loaders, states, strict=True):
+            loader.load_state_dict(state)
+        # The fetcher's own `__iter__` would load one more batch ahead.
+        fetcher.iterator = iter(self._fit._combined_loader)
+        fetcher.batches, fetcher.done = ahead, done
+
+    def _advance(self, real: Any, fetcher: Any) -> None:
+        if self._is_behind and self._run.saved["progress"]["taken"] is not None:
+            self._catch_up(fetcher)
+        self._is_behind = False
+        self._commit(ended=False)
+        position, progress = self._position, self._epoch.batch_progress.total
+        before, ready = position.dice(), progress.ready
+        real(fetcher)
+        if progress.ready > ready:
+            position.count(before)
+
+    def _end(self, real: Any) -> None:
+        saved = self._run.saved
+        if not self._is_behind:
+            self._commit(ended=True)
+        else:
+            if saved["metrics"]:
+                self._metrics.put_back(saved["metrics"])
+            if saved["moments"]:
+                self._position.put_back(saved["moments"]["now"])
+        real()

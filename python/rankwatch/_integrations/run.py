@@ -1,0 +1,157 @@
+"""The State of one call of `train()` or `fit()`."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from .. import _native
+from .._runtime import link, sidecar
+from .._state.compare.review import Training
+from .._state.compare.settings import Settings
+from .._state.errors import StateError
+from .._state.state import State
+from .._util.warn import say, warn_once
+
+#: Of the keywords and what they hold, which a save keeps.
+_FORMAT = 1
+#: Their `state_dict` gathers from all ranks, or leaves the sharded part out.
+_UNKEPT = {"DeepSpeedEngine": "DeepSpeed", "FullyShardedDataParallel": "FSDP1"}
+
+_begun = False
+
+
+def saves() -> bool:
+    """Whether there is a --state-dir."""
+    connection = link.connection if sidecar.start_if_due() else None
+    return connection is not None and connection.worker_config.state_dir is not None
+
+
+def is_wanted() -> bool:
+    """Without restarts or saves, commits would only cost time and memory."""
+    return saves() or (_native.is_watched() and _worker_config().followed)
+
+
+def can_begin(model: Any, obstacle: str | None = None) -> bool:
+    """Whether this run is to make commits. `model` is in its wrapper."""
+    global _begun
+    if not is_wanted():
+        return False
+    kinds = (kind.__name__ for kind in type(model).__mro__)
+    if sharder := next((_UNKEPT[it] for it in kinds if it in _UNKEPT), None):
+        obstacle = f"it cannot keep the state of {sharder}"
+    # Were a later run to take the State over, a restart would load it into the first.
+    if _begun:
+        obstacle = "only a script's first training run has them"
+    _begun = True
+    if obstacle:
+        warn_once(
+            f"the callback makes no commits, because {obstacle}. After a restart or a preemption, "
+            "this run starts where the script starts it."
+        )
+    return not obstacle
+
+
+def describe(
+    read: Callable[[Any], tuple[Settings, Settings]], trainer: Any, step: int, is_seeded: bool
+) -> Training:
+    """Only a job that may meet a save, or leave the first one, needs its settings."""
+    settings, limits = read(trainer) if saves() and _worker_config().resume is None else ({}, {})
+    return Training(settings, limits, step, is_seeded)
+
+
+def _worker_config() -> _native.WorkerConfig:
+    assert link.connection is not None
+    return link.connection.worker_config
+
+
+class Run:
+    """Resumes the objects at once, and leaves the trainer's own values in `saved`.
+
+    `limits` say where the run ends, and `batch` counts the samples in one batch of a rank.
+    Each of the `names` is a keyword of its own, so that a job of another size loses only those
+    that differed by rank.
+    """
+
+    def __init__(
+        self,
+        objects: dict[str, Any],
+        names: tuple[str, ...],
+        training: Training,
+        limits: dict[str, Any],
+        batch: int | None,
+    ) -> None:
+        size = dist.get_world_size() if dist.is_initialized() else 1
+        self._header: dict[str, Any] = {"format": _FORMAT, "size": size}
+        self._header |= {"limits": limits, "batch": batch}
+        self._optimizers, self._schedulers = objects["optimizers"], objects["schedulers"]
+        self._state = State(**objects, run=training, **dict.fromkeys(names))
+        self.saved = {name: getattr(self._state, name) for name in names}
+        then = None if isinstance(self._state.run, Training) else self._state.run
+        self.is_resumed = then is not None
+        #: The last commit came after the last epoch, under the same limits.
+        self.has_ended = False
+        self._last: tuple[int, bool] | None = None
+        if then is not None:
+            self._check(then)
+            self._old_size, self._old_batch = then["size"], then.get("batch", batch)
+            self.has_ended = then["ended"] and then["limits"] == limits
+            self._last = (then["step"], self.has_ended)
+            self._rates = copy.deepcopy(self._take_rates())
+            if not dist.is_initialized() or dist.get_rank() == 0:
+                say(f"training resumes after step {then['step']}")
+
+    def _check(self, then: dict[str, Any]) -> None:
+        if then["format"] != _FORMAT:
+            raise StateError(
+                f"the save is of the callback's format {then['format']}, and this rankwatch reads "
+                f"{_FORMAT}. Use the version that wrote it, or another --state-dir."
+            )
+
+    @property
+    def is_warm(self) -> bool:
+        """A new job goes on after an early stop, since a limit on its time may have caused that."""
+        return _worker_config().resume is not None
+
+    @property
+    def is_resized(self) -> bool:
+        """Whether the samples fall into other batches than before."""
+        return (self._old_size, self._old_batch) != (self._header["size"], self._header["batch"])
+
+    def batches_now(self, taken: int, per_step: int) -> int:
+        """How many of this job's batches hold the samples that the resumed one had used."""
+        if not self.is_resized:
+            return taken
+        samples = taken * self._old_size * (self._old_batch or 1)
+        batches = samples // (self._header["size"] * (self._header["batch"] or 1))
+        return int(batches // per_step * per_step)
+
+    def _take_rates(self) -> tuple[list[dict[str, Any]], list[Any]]:
+        groups = (group for it in self._optimizers for group in it.param_groups)
+        plain = [
+            {key: it for key, it in group.items() if isinstance(it, float | tuple)}
+            for group in groups
+        ]
+        return plain, [it.state_dict() for it in self._schedulers]
+
+    def put_rates_back(self) -> None:
+        """Undoes what hooks did on running a second time for the epoch that resumes."""
+        groups = (group for it in self._optimizers for group in it.param_groups)
+        for group, rates in zip(groups, self._rates[0], strict=False):
+            group.update(rates)
+        for scheduler, state in zip(self._schedulers, self._rates[1], strict=True):
+            scheduler.load_state_dict(state)
+
+    def is_due(self, step: int, ended: bool = False) -> bool:
+        """The first call only notes where training began."""
+        if self._last is None and not ended:
+            self._last = (step, ended)
+        return self._last != (step, ended)
+
+    def commit(self, step: int, ended: bool, **values: Any) -> None:
+        self._last = (step, ended)
+        vars(self._state).update(values, run={**self._header, "step": step, "ended": ended})
+        self._state.commit()
+        if ended and self._state._committer is not None:
+            self._state._committer.close()

@@ -1,0 +1,1 @@
+"""What runs beside the script: the link to its keeper, the delivery of faults, and its exits."""

@@ -1,0 +1,13 @@
+"""What the native side calls, with the GIL held."""
+
+from . import events
+from .callbacks import run as run_callbacks
+from .delivery import deliver, new_fault, tell_in_flight
+from .stack_sample import look
+
+__all__ = ["apply_timeouts", "deliver", "look", "new_fault", "run_callbacks", "tell_in_flight"]
+
+
+def apply_timeouts() -> None:
+    for listener in events.timeouts_changed:
+        listener()

@@ -1,0 +1,61 @@
+"""This worker's connection to its keeper."""
+
+import faulthandler
+import functools
+import signal
+import socket
+import sys
+import threading
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from .. import _native
+from .._util.handover import receive
+from .._util.patching import after_import
+from . import delivery, gil_tasks
+
+
+class Connection(NamedTuple):
+    worker_config: _native.WorkerConfig
+    #: The descriptors of the list of imports, and of the slots for commits.
+    notebook: int
+    slots: list[int]
+
+
+connection: Connection | None = None
+
+
+@functools.cache
+def notebook() -> Any:
+    from .import_notes import Notebook
+
+    assert connection is not None
+    return Notebook(connection.notebook)
+
+
+def connect(keeper: socket.socket) -> Connection:
+    global connection
+    descriptors = receive(keeper, 1)[1]
+    if not descriptors:
+        raise ConnectionError("its keeper has ended")
+    ring, dump, imports, *slots = descriptors
+    if not faulthandler.is_enabled():
+        faulthandler.enable(dump)
+    if signalled := threading.current_thread() is threading.main_thread():
+        signal.signal(_native.INTERRUPT_SIGNAL, delivery.on_signal)
+        # Lightning sets every signal back to what Python knows of, and the default here kills.
+        signal.signal(_native.DUMP_SIGNAL, lambda *_: faulthandler.dump_traceback(dump))
+    worker_config = _native.connect(keeper.detach(), ring, signalled, gil_tasks)
+    faulthandler.register(_native.DUMP_SIGNAL, dump)
+    _native.set_debugging("pydevd" in sys.modules)
+    connection = Connection(worker_config, imports, slots)
+    if worker_config.state_dir is not None:
+        # A fork server, or persistent loader workers, may start before State().
+        after_import("multiprocessing", _spare_loaders)
+    return connection
+
+
+def _spare_loaders(_: ModuleType) -> None:
+    from . import preemption
+
+    preemption.spare_loaders()

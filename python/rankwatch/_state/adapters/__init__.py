@@ -1,0 +1,1 @@
+"""Knows what each kind of PyTorch object holds beyond its `state_dict`."""

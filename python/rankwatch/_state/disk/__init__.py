@@ -1,0 +1,1 @@
+"""Saves: writes commits to the state folder, and loads them from there."""

@@ -1,0 +1,98 @@
+"""Puts the ranks' parts of a save together: what is shared, what is sharded, and what differs."""
+
+import itertools
+import math
+import pickle
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from ..adapters.objects import Path
+from . import saves
+
+Part = dict[str, Any]
+Entry = dict[str, Any]
+
+
+class Item(NamedTuple):
+    """One key of the checkpoint. Each piece is a rank and its entry."""
+
+    #: The shards of the whole, or else the value of the first rank that has one.
+    pieces: list[tuple[int, Entry]]
+    #: The ranks whose value is another.
+    others: list[tuple[int, Entry]]
+    is_sharded: bool
+    #: Whether `pieces` stands for every rank.
+    is_common: bool
+
+    @property
+    def path(self) -> Path:
+        return tuple(self.pieces[0][1]["path"])
+
+
+def items(parts: list[Part]) -> Iterator[tuple[str, Item]]:
+    for key in dict.fromkeys(itertools.chain.from_iterable(it["entries"] for it in parts)):
+        held = [(rank, it["entries"][key]) for rank, it in enumerate(parts) if key in it["entries"]]
+        pieces = _tiling(held)
+        others = [] if pieces else [it for it in held if it[1]["digest"] != held[0][1]["digest"]]
+        is_common = len(held) == len(parts) and not others
+        yield key, Item(pieces or held[:1], others, bool(pieces), is_common)
+
+
+def _tiling(held: list[tuple[int, Entry]]) -> list[tuple[int, Entry]]:
+    """One copy of each shard, if these are the shards of one tensor."""
+    first = held[0][1]
+    if "whole" not in first:
+        return []
+    shards: dict[tuple[int, ...], tuple[int, Entry]] = {}
+    for rank, entry in held:
+        if (entry.get("whole"), entry.get("dtype")) != (first["whole"], first["dtype"]):
+            return []
+        if math.prod(entry["sizes"]):
+            known = shards.setdefault(tuple(entry["offsets"]), (rank, entry))
+            if known[1]["digest"] != entry["digest"]:
+                return []
+    covered = sum(math.prod(entry["sizes"]) for _, entry in shards.values())
+    return (list(shards.values()) or held[:1]) if covered == math.prod(first["whole"]) else []
+
+
+def holder(own: Part, rank: int, digest: str) -> int:
+    """The rank whose file has this record of `rank`'s."""
+    return rank if digest in own["records"] else 0
+
+
+def metadata(parts: list[Part]) -> bytes:
+    """The file by which torch.distributed.checkpoint reads the save."""
+    from torch.distributed.checkpoint import filesystem
+    from torch.distributed.checkpoint import metadata as dcp
+
+    described, paths, places = {}, {}, {}
+
+    def add(key: str, path: Path, pieces: list[tuple[int, Entry]], is_sharded: bool) -> None:
+        chunks = []
+        for rank, entry in pieces:
+            offsets = None
+            if "sizes" in entry:
+                offsets = torch.Size(entry["offsets"] if is_sharded else [0] * len(entry["sizes"]))
+                chunks.append(dcp.ChunkStorageMetadata(offsets, torch.Size(entry["sizes"])))
+            writer = holder(parts[rank], rank, entry["digest"])
+            offset, length, _ = parts[writer]["records"][entry["digest"]]
+            place = filesystem._StorageInfo(saves.data_file(writer), offset, length)
+            places[dcp.MetadataIndex(key, offsets)] = place
+        paths[key], first = path, pieces[0][1]
+        if chunks:
+            properties = dcp.TensorProperties(dtype=getattr(torch, first["dtype"]))
+            size = torch.Size(first["whole" if is_sharded else "sizes"])
+            described[key] = dcp.TensorStorageMetadata(properties, size, chunks)
+        else:
+            described[key] = dcp.BytesStorageMetadata()
+
+    for key, item in items(parts):
+        add(key, item.path, item.pieces, item.is_sharded)
+        for rank, entry in item.others:
+            # No keyword of a State begins with an underscore.
+            add(f"_rank{rank}.{key}", (f"_rank{rank}", key), [(rank, entry)], False)
+    whole = dcp.Metadata(described, paths, places, dcp.StorageMeta())
+    whole.version = "1.0.0"
+    return pickle.dumps(whole, protocol=4)

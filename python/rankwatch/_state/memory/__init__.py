@@ -1,0 +1,1 @@
+"""Commits: writes them into the keeper's memory, and loads them from there."""

@@ -1,0 +1,111 @@
+"""Where things lie in a slot: the header, GPU tensors, other tensors, the table, the pickles.
+
+The part that can grow at every commit comes last, so that the pinned part stays where it is.
+"""
+
+import json
+import math
+import mmap
+import struct
+from typing import Any, NamedTuple
+
+import torch
+
+from ..serialize.skeleton import Form
+
+#: Follows the seal: where the table starts, its length, and the length of the pickles.
+HEADER = struct.Struct("<3Q")
+SEAL_SIZE = 8
+GPU_START = mmap.PAGESIZE
+#: Buffers grow in such steps, so that a growing list of tensors seldom needs new ones.
+GROWTH = 2 << 20
+_ALIGNMENT = 64
+
+
+class Place(NamedTuple):
+    """One row of the table."""
+
+    dtype: str
+    shape: list[int]
+    stride: list[int]
+    device: str
+    offset: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * int(getattr(torch, self.dtype).itemsize)
+
+    def within(self, memory: Any, start: int = 0) -> Any:
+        """A view of `memory`, a tensor of bytes that begins at `start` in the slot."""
+        return self.shaped(memory[self.offset - start : self.offset - start + self.size])
+
+    def shaped(self, data: Any) -> Any:
+        dtype = getattr(torch, self.dtype)
+        if not self.size:
+            return torch.empty(self.shape, dtype=dtype, device=data.device)
+        return data.view(dtype).as_strided(self.shape, self.stride)
+
+
+class Layout:
+    def __init__(self, forms: list[Form], origin: str) -> None:
+        self.forms = forms
+        #: The one GPU whose copies overlap the next step.
+        self.gpu = next((it[3] for it in forms if it[3].type == "cuda"), None)
+        self.on_gpu = [number for number, it in enumerate(forms) if it[3] == self.gpu]
+        self.on_host = [number for number, it in enumerate(forms) if it[3] != self.gpu]
+        self._places: dict[int, Place] = {}
+        self.gpu_end = self._lay(self.on_gpu, GPU_START)
+        self.end = self._lay(self.on_host, round_up(self.gpu_end, mmap.PAGESIZE))
+        self.places = [self._places[number] for number in range(len(forms))]
+        self.table = json.dumps({"origin": origin, "places": self.places}).encode()
+
+    def _lay(self, numbers: list[int], offset: int) -> int:
+        for number in numbers:
+            dtype, shape, stride, device = self.forms[number]
+            name = str(dtype).removeprefix("torch.")
+            place = Place(name, list(shape), _dense(shape, stride), str(device), offset)
+            self._places[number] = place
+            offset += round_up(place.size, _ALIGNMENT)
+        return offset
+
+
+class Contents:
+    """A sealed slot, for reading."""
+
+    def __init__(self, descriptor: int) -> None:
+        # torch wants a writable buffer, and a private one cannot harm the commit.
+        self._memory = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
+        start, table_size, pickles_size = HEADER.unpack_from(self._memory, SEAL_SIZE)
+        table = json.loads(self._memory[start : start + table_size])
+        self.origin: str = table["origin"]
+        self.places = [Place(*it) for it in table["places"]]
+        self.pickles = self._memory[start + table_size : start + table_size + pickles_size]
+
+    def data(self, number: int) -> memoryview:
+        place = self.places[number]
+        return memoryview(self._memory)[place.offset : place.offset + place.size]
+
+    def view(self, number: int) -> Any:
+        """Its storage holds this tensor alone, so `torch.save` writes nothing more."""
+        place = self.places[number]
+        if not place.size:
+            return place.shaped(torch.empty(0, device="cpu"))
+        return place.shaped(torch.frombuffer(self.data(number), dtype=torch.uint8))
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def is_dense(tensor: Any) -> bool:
+    return list(tensor.stride()) == _dense(tensor.shape, tensor.stride())
+
+
+def _dense(shape: Any, stride: tuple[int, ...]) -> list[int]:
+    """Strides with no gaps or overlaps, in the same order: channels-last stays so."""
+    result, step = list(stride), 1
+    for dim in sorted(range(len(shape)), key=lambda it: (stride[it], -it)):
+        if shape[dim] != 1:
+            result[dim] = step
+            step *= max(shape[dim], 1)
+    return result

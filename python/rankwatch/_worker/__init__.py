@@ -1,0 +1,1 @@
+"""Sets a worker up before its script, in a new process or from the fork server."""

@@ -1,0 +1,98 @@
+"""Keeps the fork server's imports from a new worker until its script imports them.
+
+The script may set variables first, so only then can it be seen whether they fit.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import NoReturn
+
+from ... import _native
+from ..._runtime.import_notes import is_an_import, origin_of
+from .preload import Batch, Stock
+
+#: Compiled code reads such variables as it is loaded, where that cannot be recorded.
+_READ_NATIVELY = tuple(
+    """
+    ARROW_ ATEN_ C10_ CUBLAS CUDA_ CUDNN_ DNNL_ GLOG_ GOMP_ GOTO_ KMP_ MKL_ NCCL_ NPY_ OMP_ ONEDNN_
+    OPENBLAS_ PYTORCH_ TORCH_ TORCHDYNAMO TORCHINDUCTOR_ TRITON_
+    """.split()  # noqa: SIM905
+)
+
+
+class Shelf:
+    def __init__(self, stock: Stock) -> None:
+        self._batches = list(stock.batches)
+        self._set_by_imports = {name for batch in self._batches for name in batch.writes}
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+        for folder in {it for batch in self._batches for it in batch.note.path} - {*sys.path}:
+            _check_shadows(folder, stock.dependencies())
+        _reseed()
+        names = [name for batch in self._batches for name in batch.modules]
+        self._hidden = {name: sys.modules.pop(name) for name in names}
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self._hidden or not is_an_import(sys._getframe(1)):
+            return None
+        return ModuleSpec(name, self)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Python makes an empty module, and later takes whatever has replaced it."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        with self._lock:
+            while module.__name__ in self._hidden:
+                self._hand_out(self._batches.pop(0))
+
+    def _hand_out(self, batch: Batch) -> None:
+        for package, origin in batch.packages.items():
+            if origin_of(package) != origin:
+                self._start_over(f"the script takes {package} from another place")
+        then, now = batch.note.environ, os.environ
+        changed = {name for name in {*then, *now} if then.get(name) != now.get(name)}
+        for name in sorted(changed - self._set_by_imports):
+            if name in batch.reads or name.startswith(_READ_NATIVELY):
+                self._start_over(
+                    f"{name} has another value than when {batch.note.module} was first imported"
+                )
+        sys.modules.update({name: self._hidden.pop(name) for name in batch.modules})
+        for name, value in batch.writes.items():
+            if name not in changed:
+                now[name] = value
+
+    def _start_over(self, why: str) -> None:
+        # A child that the script has forked cannot be replaced, and takes what there is.
+        if os.getpid() == self._pid:
+            _be_replaced(why)
+
+
+def _be_replaced(why: str) -> NoReturn:
+    _native.tell_misfit(why)
+    while True:
+        threading.Event().wait()
+
+
+def _check_shadows(folder: str, dependencies: set[str]) -> None:
+    """The fork server has not looked in the script's folders, so that it runs no user code."""
+    try:
+        own = {name.removesuffix(".py") for name in os.listdir(folder or ".")}
+    except OSError:
+        return
+    for name in sorted(own & dependencies):
+        if any(os.path.isfile(os.path.join(folder, name + it)) for it in (".py", "/__init__.py")):
+            _be_replaced(f"the script's own module {name} hides one that its libraries import")
+
+
+def _reseed() -> None:
+    """Python's own generator does this at each fork."""
+    if numpy := sys.modules.get("numpy.random"):
+        numpy.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
