@@ -3,16 +3,13 @@
 //! A tally that differs brings such a doubt, and so does a script that is about to write a file.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use crate::Time;
 use crate::protocol::view::JobView;
 use crate::protocol::worker_message::ToWorker;
 use crate::types::call::{CallPosition, Channel};
 use crate::types::ranks::RankSet;
-
-/// Ranks that differ in a legal way at every step ask no more often than this.
-const DISPUTE_PACE: Duration = Duration::from_secs(1);
+use crate::types::timers;
 
 #[derive(Default)]
 pub struct Doubts {
@@ -43,7 +40,7 @@ impl Doubts {
             .extend(positions.into_iter().map(|position| (position.channel, position.seq)));
         let is_due = !self.postponed.is_empty() && now >= self.next_dispute;
         if is_due {
-            self.next_dispute = now + DISPUTE_PACE;
+            self.next_dispute = now + timers::DISPUTE_INTERVAL;
             let positions = std::mem::take(&mut self.postponed);
             self.add(positions.into_iter().map(|(channel, seq)| CallPosition { channel, seq }));
         }

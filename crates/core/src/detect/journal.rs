@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::Time;
 use crate::protocol::view::{
-    ChannelView, GroupView, History, JobView, STALL, Stance, Wait, Waiters, least,
+    ChannelView, GroupView, History, JobView, Stance, Wait, Waiters, least,
 };
 use crate::types::call::{
     COMMITS, Call, CallPosition, Channel, FIRST_DIGEST, GpuWait, Group, GroupId, NO_DIGEST, Op,
@@ -14,6 +14,7 @@ use crate::types::call::{
 use crate::types::cause::Raised;
 use crate::types::duration::{Limit, spent};
 use crate::types::ranks::{Cohorts, RankSet};
+use crate::types::timers;
 
 /// How many calls are kept, to find the first one on which ranks disagree.
 const HISTORY: usize = 8192;
@@ -22,8 +23,6 @@ const DESTROYED: usize = 256;
 const RECENT_CHANNELS: usize = 16;
 /// The wait for a commit is no call of the worker's, and sorts after all that are.
 const COMMIT_CALL_ID: u64 = u64::MAX - 1;
-/// For a job that has made no call to take a timeout from.
-const COMMIT_LIMIT: Duration = Duration::from_secs(1800);
 
 /// A call that has not ended, or that a fault or an error cut short.
 #[derive(Clone, Copy, Debug)]
@@ -180,7 +179,10 @@ impl Journal {
             digest: FIRST_DIGEST,
             splits: Default::default(),
             site: 0,
-            limit: self.history.back().map_or(Some(COMMIT_LIMIT), |call| call.limit),
+            limit: self
+                .history
+                .back()
+                .map_or(Some(timers::DEFAULT_COMMIT_TIMEOUT), |call| call.limit),
         };
         self.open.insert(call.call_id, Open { call, status: Progress::Calling.into(), since: now });
     }
@@ -206,9 +208,9 @@ impl Journal {
             if !later.any(|call| call.position.channel == position.channel) {
                 return Some((position, digest));
             }
-            let call = self
-                .recent()
-                .find(|it| it.call_id <= call_id && it.position.channel == position.channel)?;
+            let call = self.recent().find(|earlier| {
+                earlier.call_id <= call_id && earlier.position.channel == position.channel
+            })?;
             Some((call.position, call.digest))
         });
         places.collect()
@@ -271,7 +273,7 @@ impl Journal {
     pub fn latest(&self) -> impl Iterator<Item = (CallPosition, u64)> {
         let comparable = self.channels.iter().filter(|(_, log)| !log.opaque);
         comparable.filter_map(|(&channel, log)| {
-            log.latest.map(|(seq, it)| (CallPosition { channel, seq }, it))
+            log.latest.map(|(seq, digest)| (CallPosition { channel, seq }, digest))
         })
     }
 
@@ -303,7 +305,7 @@ impl Journal {
             matches!(call.signature.op, Op::AllReduce | Op::AllGather | Op::Barrier)
                 && self
                     .group(call.position.channel)
-                    .is_some_and(|it| it.members.len() == u64::from(world_size))
+                    .is_some_and(|group| group.members.len() == u64::from(world_size))
                 && self.channels.get(&call.position.channel).is_some_and(|log| log.done.is_some())
         })
     }
@@ -316,7 +318,7 @@ impl Journal {
             let stance = match status.progress {
                 Progress::Posted => Stance::Posted,
                 Progress::Queued => {
-                    let behind = status.stream.and_then(|it| running_on.get(&it).copied());
+                    let behind = status.stream.and_then(|stream| running_on.get(&stream).copied());
                     Stance::Queued { behind }
                 }
                 _ => Stance::Running,
@@ -331,11 +333,11 @@ impl Journal {
                 signature: call.signature,
                 stance,
                 blocked: self.blocks_a_thread(status),
-                stalled: waited >= STALL && stance != Stance::Posted,
+                stalled: waited >= timers::CALL_STALLED && stance != Stance::Posted,
             };
             let (channel, receives) = (call.position.channel, call.signature.op == Op::Recv);
             let behind_an_unawaited_one = (waits.get(&(channel, receives, false)))
-                .is_some_and(|it| !it.wait.blocked && it.wait.stance != Stance::Posted);
+                .is_some_and(|own| !own.wait.blocked && own.wait.stance != Stance::Posted);
             let key = (channel, receives, wait.blocked && behind_an_unawaited_one);
             let oldest = waits.entry(key).or_insert(OwnWait { wait, call, waited });
             // Calls in a channel are met in order, so waiting for a later one waits for this one.
@@ -358,7 +360,7 @@ impl Journal {
     }
 
     pub fn history_up_to(&self, now: Time, position: CallPosition) -> Option<History> {
-        let firm = |call: &&Call| self.open.get(&call.call_id).is_none_or(|it| it.is_firm(now));
+        let firm = |call: &&Call| self.open.get(&call.call_id).is_none_or(|open| open.is_firm(now));
         let in_channel =
             self.history.iter().filter(|call| call.position.channel == position.channel);
         let calls: Vec<_> =
@@ -435,7 +437,8 @@ impl Journal {
 impl Open {
     /// A backend checks its arguments at once, so a call that has lasted is a real one.
     fn is_firm(&self, now: Time) -> bool {
-        self.status.progress != Progress::Calling || now.saturating_sub(self.since) >= STALL
+        self.status.progress != Progress::Calling
+            || now.saturating_sub(self.since) >= timers::CALL_STALLED
     }
 }
 

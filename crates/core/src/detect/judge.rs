@@ -4,60 +4,19 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use crate::Time;
+use crate::detect::case::{Case, OpenCase};
 use crate::detect::diagnose::deadlock::{self, Cycle};
 use crate::detect::diagnose::{chain, in_flight, left, liveness, mismatch, stall, taint};
 use crate::detect::verdict;
-use crate::protocol::peer_message::{Alarm, Decision, Fate, FaultDecision, Question};
-use crate::protocol::view::{JobView, Lost, Trait};
+use crate::protocol::peer_message::{Decision, Fate, FaultDecision, Question};
+use crate::protocol::view::{Lost, Trait};
 use crate::types::call::CallPosition;
 use crate::types::cause::{Cause, Claim};
-use crate::types::config::{JobConfig, Policy};
+use crate::types::config::Policy;
 use crate::types::duration::spent;
-use crate::types::idle::StallLimits;
 use crate::types::ranks::RankSet;
 use crate::types::stack::Stack;
-
-/// The pause before a query that waits for something to settle.
-const SOON: Duration = Duration::from_millis(50);
-/// How long the other members get to cast their vote in a mismatch.
-const VOTE: Duration = Duration::from_millis(700);
-/// How long a backend error waits for a better explanation.
-const EXPLANATION: Duration = Duration::from_millis(300);
-/// How long a call that has no number must go on waiting for a rank that has left.
-const CONFIRMATION: Duration = Duration::from_millis(500);
-/// How long a rank that others need may take to give its exit status.
-const TEARDOWN: Duration = Duration::from_millis(1200);
-/// The same, where that status is likely to make it `died` and not `left`.
-const FAILING_TEARDOWN: Duration = Duration::from_secs(10);
-/// How long a verdict waits for stacks.
-const EVIDENCE: Duration = Duration::from_millis(1500);
-/// How long a cycle that another thread might break is left alone.
-const RECHECK: Duration = Duration::from_millis(500);
-/// How long finished ranks wait for ranks that have never joined.
-const LATECOMERS: Duration = Duration::from_secs(10);
-/// How long they wait for keepers that do not answer, if those never count as unreachable.
-const UNHEARD: Duration = Duration::from_secs(60);
-
-/// A query and its circumstances.
-pub struct Case<'a> {
-    pub now: Time,
-    pub config: &'a JobConfig,
-    pub world_size: u32,
-    /// Whether any other keeper could still turn up.
-    pub expects_others: bool,
-    pub stall_limits: StallLimits,
-    pub question: Question,
-    pub view: &'a JobView,
-    pub fault: Option<OpenCase<'a>>,
-}
-
-pub struct OpenCase<'a> {
-    pub alarm: &'a Alarm,
-    pub age: Duration,
-    /// The verdict is out, so its kind stays.
-    pub announced: bool,
-    pub fate: Fate,
-}
+use crate::types::timers;
 
 #[derive(Default)]
 pub struct Conclusion {
@@ -142,7 +101,7 @@ impl Judge {
             // The errors that it causes on other ranks must not be taken for a broken link.
             conclusion.decision.given_up = chain::of_own_timeout(case.view);
             if conclusion.decision.given_up.is_some() {
-                finding = Finding::Inquire(SOON, Question::default());
+                finding = Finding::Inquire(timers::FOLLOW_UP_DELAY, Question::default());
             }
         }
         if matches!(finding, Finding::Nothing) {
@@ -169,7 +128,7 @@ impl Judge {
             Some(fault) => {
                 let decision = rule_on_fault(case, fault, disagreement, claim.is_some());
                 if !decision.complete || decision.clean.is_none() {
-                    conclusion.again = Some((SOON, Question::default()));
+                    conclusion.again = Some((timers::FOLLOW_UP_DELAY, Question::default()));
                 }
                 conclusion.decision.fault = Some(decision);
             }
@@ -187,12 +146,12 @@ impl Judge {
         let (view, asked) = (case.view, case.question.history);
         let in_history = || mismatch::find(view, asked?);
         if let Some(found) = mismatch::in_new_group(view).or_else(in_history) {
-            let voted = self.voting.elapsed(case.now, true) >= Some(VOTE);
+            let voted = self.voting.elapsed(case.now, true) >= Some(timers::MISMATCH_VOTE_TIMEOUT);
             if found.all_voted || voted || case.fault.is_some() {
                 self.voting = Since::default();
                 return Finding::Fault(found.claim);
             }
-            return Finding::Inquire(SOON, case.question);
+            return Finding::Inquire(timers::FOLLOW_UP_DELAY, case.question);
         }
         let with_witnesses = |position: CallPosition| {
             let issued = view.channels.get(&position.channel).map(|channel| &channel.issued);
@@ -216,26 +175,27 @@ impl Judge {
         let view = case.view;
         let mut exited = view.with(Trait::Ended);
         let teardown = self.tearing_down.elapsed(case.now, left::needs_an_exiting_rank(view));
-        if teardown >= Some(FAILING_TEARDOWN) {
+        if teardown >= Some(timers::FAILING_EXIT_STATUS_TIMEOUT) {
             exited |= &view.with(Trait::Exiting);
-        } else if teardown >= Some(TEARDOWN) {
+        } else if teardown >= Some(timers::EXIT_STATUS_TIMEOUT) {
             exited |= &(view.with(Trait::Exiting) - &view.with(Trait::Failing));
         }
         let found = left::find(view, &exited);
-        let confirmed = self.leaving.elapsed(case.now, found.is_some()) >= Some(CONFIRMATION);
+        let confirmed =
+            self.leaving.elapsed(case.now, found.is_some()) >= Some(timers::DEPARTURE_DELAY);
         match found {
             Some(found) if found.certain || confirmed => return Finding::Fault(found.claim),
-            Some(_) => return Finding::Inquire(SOON, Question::default()),
+            Some(_) => return Finding::Inquire(timers::FOLLOW_UP_DELAY, Question::default()),
             None => {}
         }
         let failure = left::backend_failure(view);
         let failing = self.failing.elapsed(case.now, failure.is_some());
         match failure {
-            Some(claim) if failing >= Some(EXPLANATION) && teardown.is_none() => {
+            Some(claim) if failing >= Some(timers::BACKEND_ERROR_DELAY) && teardown.is_none() => {
                 Finding::Fault(claim)
             }
             None if teardown.is_none() => Finding::Nothing,
-            _ => Finding::Inquire(SOON, Question::default()),
+            _ => Finding::Inquire(timers::FOLLOW_UP_DELAY, Question::default()),
         }
     }
 
@@ -253,16 +213,18 @@ impl Judge {
             self.cycle_checked_at = Some(case.now);
             return match deadlock::find(view, &view.with(Trait::Alone)) {
                 // Ranks that are about to join the cycle decide which side is the larger.
-                Some(cycle) if cycle.awaits_others(view) && age < Some(VOTE) => {
-                    Finding::Inquire(SOON * 2, LOOK)
+                Some(cycle)
+                    if cycle.awaits_others(view) && age < Some(timers::MISMATCH_VOTE_TIMEOUT) =>
+                {
+                    Finding::Inquire(timers::FOLLOW_UP_DELAY * 2, LOOK)
                 }
                 Some(cycle) => Finding::Fault(cycle.claim(view)),
                 None => Finding::Nothing,
             };
         }
         match self.cycle_checked_at {
-            Some(checked) if case.now < checked + RECHECK => Finding::Nothing,
-            _ => Finding::Inquire(SOON, LOOK),
+            Some(checked) if case.now < checked + timers::DEADLOCK_RECHECK => Finding::Nothing,
+            _ => Finding::Inquire(timers::FOLLOW_UP_DELAY, LOOK),
         }
     }
 
@@ -347,12 +309,16 @@ impl Judge {
             matches!(claim.cause, Cause::KeeperDied | Cause::Unreachable(_))
                 || claim.culprits.overlaps(&unknown)
         });
-        let patience = case.config.grace.map_or(LATECOMERS, |grace| grace.min(LATECOMERS));
+        let timeout = case
+            .config
+            .grace
+            .map_or(timers::LATECOMER_TIMEOUT, |grace| grace.min(timers::LATECOMER_TIMEOUT));
         let expected = case.expects_others && !unknown.is_empty() && !given_up;
         // A goodbye would not reach them, and they would take this side for dead.
         let unheard = !view.awaited().is_empty()
-            && (case.config.unreachable.is_some() || finished < Some(UNHEARD));
-        !unheard && finished.is_some_and(|finished| !expected || finished >= patience)
+            && (case.config.unreachable.is_some()
+                || finished < Some(timers::SILENT_KEEPER_TIMEOUT));
+        !unheard && finished.is_some_and(|finished| !expected || finished >= timeout)
     }
 }
 
@@ -380,13 +346,14 @@ fn rule_on_fault(
     }
 
     let all = |wanted| view.with(wanted) == view.covered;
-    let impatient = fault.age >= EVIDENCE;
+    let timed_out = fault.age >= timers::EVIDENCE_TIMEOUT;
     // Keepers show the call that differed only once they go by the alarm that names it.
     let unchanged = alarm.claim.cause == fault.alarm.claim.cause;
-    let complete = unchanged && (all(Trait::Witnessed) || impatient);
-    let clean = (all(Trait::Armed) || impatient).then(|| agreed && taint::no_garbage_spread(view));
+    let complete = unchanged && (all(Trait::Sampled) || timed_out);
+    let clean = (all(Trait::Armed) || timed_out).then(|| agreed && taint::no_garbage_spread(view));
 
-    let gone = [Trait::Ended, Trait::Exiting, Trait::Frozen, Trait::Stuck].map(|it| view.with(it));
+    let gone =
+        [Trait::Ended, Trait::Exiting, Trait::Frozen, Trait::Stuck].map(|wanted| view.with(wanted));
     let gone = gone.iter().collect::<RankSet>() | &view.gone(Lost::Closed);
     let reformed = view.with(Trait::Reformed).len() == u64::from(case.world_size);
     let grace_is_over = !view.with(Trait::Spinning).is_empty();

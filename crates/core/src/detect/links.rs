@@ -1,21 +1,12 @@
 //! Which keepers are neighbours, and which of them are alive.
 
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
 
 use crate::Time;
 use crate::protocol::view::{JobView, Loss, Lost};
 use crate::types::duration::Limit;
 use crate::types::ranks::{Rank, RankSet};
-
-pub const HEARTBEAT: Duration = Duration::from_millis(250);
-/// A neighbour that has been silent for this long neither leads nor is waited for.
-const QUIET: Duration = Duration::from_millis(1500);
-/// An outage begins up to a heartbeat after the last word, and ends a redial before the next.
-const MARGIN: Duration = Duration::from_millis(500);
-/// How far apart the keepers of one host fall silent.
-const SPREAD: Duration = Duration::from_millis(300);
+use crate::types::timers;
 
 /// The ranks at every power-of-two distance around the ring: about 2 log n of them.
 pub fn neighbours(rank: Rank, world_size: u32) -> Vec<Rank> {
@@ -34,6 +25,23 @@ pub struct Peer {
     pub report_dir: Vec<u8>,
 }
 
+/// Where a keeper is, whichever rank it serves.
+#[derive(PartialEq, Eq)]
+pub(crate) struct Identity {
+    pub host: String,
+    pub report_dir: Vec<u8>,
+}
+
+impl Peer {
+    pub(crate) fn new(rank: Rank, identity: &Identity) -> Self {
+        Self { rank, host: identity.host.clone(), report_dir: identity.report_dir.clone() }
+    }
+
+    pub(crate) fn split(self) -> (Rank, Identity) {
+        (self.rank, Identity { host: self.host, report_dir: self.report_dir })
+    }
+}
+
 /// Why two keepers of one job cannot link up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Obstacle {
@@ -47,30 +55,34 @@ struct Link {
     /// Until when its keeper counts as there, because queries reach it by other links.
     vouched_until: Time,
     ended: Option<Lost>,
-    peer: Box<Peer>,
+    keeper: Box<Identity>,
 }
 
 impl Link {
     fn is_lively(&self, now: Time) -> bool {
-        self.ended.is_none() && now < self.heard_at + QUIET
+        self.ended.is_none() && now < self.heard_at + timers::LINK_QUIET
     }
 
     /// One missed heartbeat is no silence, however short the limit.
     fn is_silent(&self, now: Time, unreachable: Limit) -> bool {
-        unreachable.is_some_and(|limit| now >= self.heard_at + limit.max(QUIET))
+        unreachable.is_some_and(|limit| now >= self.heard_at + limit.max(timers::LINK_QUIET))
     }
 
     /// Whether the outage is proven to be longer than the limit. By then the links to the other
     /// ranks of that host are silent too.
     fn is_overdue(&self, now: Time, unreachable: Limit) -> bool {
         let last_sign = self.heard_at.max(self.vouched_until);
-        unreachable.is_some_and(|limit| now >= last_sign + (limit + MARGIN).max(QUIET + SPREAD))
+        unreachable.is_some_and(|limit| {
+            now >= last_sign
+                + (limit + timers::OUTAGE_MARGIN)
+                    .max(timers::LINK_QUIET + timers::HOST_SILENCE_SPREAD)
+        })
     }
 }
 
 /// In the order of ranks.
 #[derive(Default)]
-pub struct Links(Vec<Link>);
+pub(crate) struct Links(Vec<Link>);
 
 impl Links {
     fn find(&self, rank: Rank) -> Result<usize, usize> {
@@ -78,8 +90,9 @@ impl Links {
     }
 
     pub fn open(&mut self, now: Time, peer: Peer) {
-        let (rank, peer) = (peer.rank, Box::new(peer));
-        let link = Link { rank, heard_at: now, vouched_until: now, ended: None, peer };
+        let (rank, identity) = peer.split();
+        let keeper = Box::new(identity);
+        let link = Link { rank, heard_at: now, vouched_until: now, ended: None, keeper };
         match self.find(rank) {
             Ok(index) => self.0[index] = link,
             Err(index) => self.0.insert(index, link),
@@ -124,9 +137,9 @@ impl Links {
     }
 
     /// Whether a lower rank of the same host writes to the same report folder.
-    pub fn has_spokesman(&self, now: Time, me: &Peer) -> bool {
-        let mut lower = self.0.iter().filter(|link| link.rank < me.rank && link.is_lively(now));
-        lower.any(|link| link.peer.host == me.host && link.peer.report_dir == me.report_dir)
+    pub fn has_spokesman(&self, now: Time, rank: Rank, identity: &Identity) -> bool {
+        let mut lower = self.0.iter().filter(|link| link.rank < rank && link.is_lively(now));
+        lower.any(|link| *link.keeper == *identity)
     }
 
     /// The neighbour that is nearest to `to`, if it is nearer than `me`.
@@ -151,7 +164,7 @@ impl Links {
         for link in self.0.iter().filter(|link| !link.is_lively(now)) {
             let silent = link.is_silent(now, unreachable).then_some(Lost::Silent);
             if let Some(how) = link.ended.or(silent) {
-                let loss = Loss { how, host: link.peer.host.clone() };
+                let loss = Loss { how, host: link.keeper.host.clone() };
                 view.lost.add(loss, &RankSet::one(link.rank));
             }
             if link.ended.is_none() && !link.is_overdue(now, unreachable) {
@@ -164,6 +177,20 @@ impl Links {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::types::commit::{children, parent};
+
+    #[test]
+    fn the_tree_of_commits_spans_the_job_along_links() {
+        for size in [1, 2, 3, 8, 100] {
+            let edges = (0..size).flat_map(|up| children(up, size).map(move |down| (up, down)));
+            let edges: Vec<_> = edges.collect();
+            assert_eq!(edges.len() as u32, size - 1);
+            for (up, down) in edges {
+                assert_eq!(parent(down), Some(up));
+                assert!(neighbours(up, size).contains(&down));
+            }
+        }
+    }
 
     #[test]
     fn neighbourhood_is_mutual_and_logarithmic() {

@@ -1,10 +1,11 @@
 //! Finds what has gone wrong, and who is to blame.
 
-pub mod diagnose;
-pub mod doubts;
+pub(crate) mod case;
+pub(crate) mod diagnose;
+pub(crate) mod doubts;
 pub mod journal;
-pub mod judge;
+pub(crate) mod judge;
 pub mod links;
-pub mod query;
-pub mod tally;
-pub mod verdict;
+pub(crate) mod query;
+pub(crate) mod tally;
+pub(crate) mod verdict;

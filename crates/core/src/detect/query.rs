@@ -12,11 +12,7 @@ use crate::Time;
 use crate::protocol::peer_message::Question;
 use crate::protocol::view::JobView;
 use crate::types::ranks::Rank;
-
-/// How long the leader waits for the whole job.
-pub const BUDGET: Duration = Duration::from_millis(2000);
-/// Each hop gives up this much earlier than its parent, so that a part of an answer gets back.
-const HOP: Duration = Duration::from_millis(30);
+use crate::types::timers;
 
 pub struct Query {
     /// `None` on the leader.
@@ -37,13 +33,13 @@ impl Query {
         budget: Duration,
         awaited: BTreeSet<Rank>,
     ) -> Self {
-        let deadline = now + budget.min(BUDGET);
+        let deadline = now + budget.min(timers::QUERY_TIMEOUT);
         Self { parent, question, started: now, view: JobView::default(), deadline, awaited }
     }
 
     /// The budget to pass on to the children.
     pub fn onward_budget(&self) -> Duration {
-        (self.deadline - self.started).saturating_sub(HOP)
+        (self.deadline - self.started).saturating_sub(timers::QUERY_HOP_MARGIN)
     }
 
     pub fn answered_by(&mut self, rank: Rank) {

@@ -5,30 +5,13 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
 use crate::detect::journal::Journal;
-use crate::types::call::{Call, CallPosition, Channel, NO_DIGEST, Op, Route, Splits, digest_gap};
+use crate::protocol::tally::{Checksum, Tally};
+use crate::types::call::{Call, CallPosition, Channel, NO_DIGEST, Op, Route, digest_gap};
 use crate::types::ranks::Rank;
 
 /// How many tallies of one channel wait for this rank to come as far.
 const AHEAD: usize = 64;
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Tally {
-    pub position: CallPosition,
-    pub count: Count,
-}
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Count {
-    Digest(u64),
-    /// Of the calls that follow place `after`, on the members so far.
-    Splits {
-        after: u64,
-        sum: Splits,
-    },
-}
 
 #[derive(Default)]
 pub struct Tallies {
@@ -70,14 +53,14 @@ impl Tallies {
             let Some(next) = next.filter(|next| *next != me && after != position.seq) else {
                 continue;
             };
-            news.push((next, Tally { position, count: Count::Digest(digest) }));
+            news.push((next, Tally { position, count: Checksum::Digest(digest) }));
             if position.channel.route == Route::All
                 && members.is_some_and(|members| members.first() == Some(me))
                 && let Some(calls) = calls_between(journal, after, position)
                 && calls.iter().any(|call| call.signature.op == Op::AllToAll)
             {
                 let sum = calls.iter().map(|call| call.splits).sum();
-                news.push((next, Tally { position, count: Count::Splits { after, sum } }));
+                news.push((next, Tally { position, count: Checksum::Splits { after, sum } }));
             }
         }
         news
@@ -104,21 +87,21 @@ impl Tallies {
                 continue;
             };
             match count {
-                Count::Digest(theirs) => {
+                Checksum::Digest(theirs) => {
                     let gap = digest_gap(own.digest, theirs);
                     if gap != self.gaps.get(&position.channel).copied().unwrap_or(Some(0)) {
                         self.gaps.insert(position.channel, gap);
                         checked.disputed.push(position);
                     }
                 }
-                Count::Splits { after, sum } => {
+                Checksum::Splits { after, sum } => {
                     let Some(calls) = calls_between(journal, after, position) else { continue };
                     let sum = sum + calls.iter().map(|call| call.splits).sum();
                     let next =
                         journal.group(position.channel).and_then(|group| group.members.after(me));
                     match next.filter(|next| *next > me) {
                         Some(next) => {
-                            let count = Count::Splits { after, sum };
+                            let count = Checksum::Splits { after, sum };
                             checked.onward.push((next, Tally { position, count }));
                         }
                         None if sum.is_zero() => {}

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use crate::detect::case::Case;
 use crate::detect::diagnose::chain::Chain;
 use crate::detect::diagnose::left::waiting_in;
 use crate::detect::diagnose::stall;
-use crate::detect::judge::Case;
 use crate::protocol::peer_message::{Alarm, Warning};
 use crate::protocol::view::{JobView, Lost, Wait, Waiters};
 use crate::types::call::{Route, Signature};
@@ -22,11 +22,12 @@ const NAMED: usize = 4;
 pub fn incident(case: &Case, alarm: &Alarm) -> Incident {
     let (view, claim) = (case.view, &alarm.claim);
     let lost = view.lost.iter().map(|(loss, ranks)| (&loss.host, ranks));
-    let hosts = view.hosts.iter().chain(lost).filter(|(_, it)| it.overlaps(&claim.culprits));
+    let hosts = view.hosts.iter().chain(lost).filter(|(_, ranks)| ranks.overlaps(&claim.culprits));
     let mut culprit_hosts: Vec<_> = hosts.map(|(host, _)| host.clone()).collect();
     culprit_hosts.sort();
     culprit_hosts.dedup();
-    let extras = claim.culprits.first().and_then(|rank| view.activity_of(rank)).map(|it| it.1);
+    let extras =
+        claim.culprits.first().and_then(|rank| view.activity_of(rank)).map(|(_, extras)| extras);
     let is_cuda = matches!(claim.cause, Cause::CudaError(_));
     let mut details = extras.map(|extras| extras.details.clone()).unwrap_or_default();
     if let Cause::Mismatch { position, .. } = &claim.cause

@@ -3,33 +3,17 @@
 use crate::detect::diagnose::origin;
 use crate::protocol::view::{Activity, Extras, Stance};
 use crate::types::call::{Call, Progress};
-use crate::types::cause::{Cause, Exit};
+use crate::types::cause::Cause;
 use crate::types::incident::ShownCall;
 use crate::types::ranks::RankSet;
 use crate::types::stack::{Stack, StackSample};
 
 use super::Node;
 use super::fault::Fault;
+use super::moment::{Doing, Moment};
 
 /// How many of its last calls a cohort shows.
 const SHOWN_CALLS: usize = 6;
-
-/// A rank at one moment, kept because a fault changes it at once.
-pub(super) struct Moment {
-    now_doing: Doing,
-    phase: Option<String>,
-    calls: Vec<(Call, &'static str)>,
-}
-
-enum Doing {
-    Waiting(Call),
-    /// The GPU is in a kernel of the script's, and has not reached this call, if there is one.
-    Kernel(Option<Call>),
-    Python,
-    Frozen,
-    Exiting,
-    Ended(Exit),
-}
 
 impl Node {
     pub(super) fn moment(&self) -> Moment {
@@ -38,7 +22,8 @@ impl Node {
         let running = waits.iter().filter(|own| own.wait.stance == Stance::Running);
         let running = running.min_by_key(|own| !own.wait.blocked).map(|own| own.call);
         let queued = waits.iter().find(|own| matches!(own.wait.stance, Stance::Queued { .. }));
-        let on_gpu = |call: &Call| journal.group(call.position.channel).is_some_and(|it| it.on_gpu);
+        let on_gpu =
+            |call: &Call| journal.group(call.position.channel).is_some_and(|group| group.on_gpu);
         let current = journal.failed().copied().or(running);
         // A call cannot be queued behind one that was made after it.
         let first = waits
@@ -48,18 +33,18 @@ impl Node {
         let in_kernel = first.map(|own| own.call).filter(|call| {
             on_gpu(call) && current.is_none_or(|current| call.call_id < current.call_id)
         });
-        let now_doing = match (self.worker.exit, current, queued) {
+        let now_doing = match (self.attempt.worker.exit, current, queued) {
             (Some(exit), ..) => Doing::Ended(exit),
-            _ if self.worker.frozen => Doing::Frozen,
+            _ if self.attempt.worker.frozen => Doing::Frozen,
             _ if in_kernel.is_some() => Doing::Kernel(in_kernel),
             (_, Some(call), _) => Doing::Waiting(call),
             (_, _, Some(own)) if on_gpu(&own.call) => Doing::Kernel(Some(own.call)),
             (_, _, Some(own)) => Doing::Waiting(own.call),
             _ if journal.gpu_wait.is_some() => Doing::Kernel(None),
-            _ if self.worker.exiting => Doing::Exiting,
+            _ if self.attempt.worker.exiting => Doing::Exiting,
             _ => Doing::Python,
         };
-        let phase = self.worker.phases.last().map(|phase| match self.phase_has_time() {
+        let phase = self.attempt.worker.phases.last().map(|phase| match self.phase_has_time() {
             Some(false) => format!("in phase {:?}, past its timeout", phase.name),
             _ => format!("in phase {:?}", phase.name),
         });
@@ -95,12 +80,13 @@ impl Node {
         stack_sample: Option<&'a StackSample>,
     ) -> Option<&'a String> {
         let in_kernel = matches!(moment.now_doing, Doing::Kernel(_));
-        stack_sample
-            .and_then(|it| it.inside.as_ref().or(it.foreign_kernels.as_ref().filter(|_| in_kernel)))
+        stack_sample.and_then(|sample| {
+            sample.inside.as_ref().or(sample.foreign_kernels.as_ref().filter(|_| in_kernel))
+        })
     }
 
     fn site(&self, call: &Call) -> Option<Stack> {
-        self.worker.sites.get(&call.site).cloned()
+        self.attempt.worker.sites.get(&call.site).cloned()
     }
 
     fn doing(&self, moment: &Moment) -> String {
@@ -126,17 +112,18 @@ impl Node {
         stack_sample: Option<&StackSample>,
         fault: Option<&Fault>,
     ) -> (Activity, Extras) {
-        let seen = stack_sample.map(|it| it.stack.clone()).filter(|stack| !stack.is_empty());
+        let seen =
+            stack_sample.map(|sample| sample.stack.clone()).filter(|stack| !stack.is_empty());
         let last_site = || moment.calls.iter().rev().find_map(|(call, _)| self.site(call));
         let mut stack = seen.or_else(last_site).unwrap_or_default();
         let mut doing = self.doing(moment);
         let mut calls = moment.calls.clone();
-        let mut extras = Extras { ranks: RankSet::one(self.me.rank), ..Extras::default() };
-        let mut handling = stack_sample.and_then(|it| it.handling.as_ref());
+        let mut extras = Extras { ranks: RankSet::one(self.rank), ..Extras::default() };
+        let mut handling = stack_sample.and_then(|sample| sample.handling.as_ref());
 
         let claim = fault.map(|fault| &fault.alarm.claim);
         let blamed =
-            claim.filter(|claim| claim.culprits.contains(self.me.rank)).map(|it| &it.cause);
+            claim.filter(|claim| claim.culprits.contains(self.rank)).map(|claim| &claim.cause);
         let differing = match claim.map(|claim| &claim.cause) {
             Some(Cause::Mismatch { position, .. } | Cause::SplitsMismatch { position, .. }) => {
                 self.journal.call_at(*position)
@@ -162,19 +149,19 @@ impl Node {
                 doing = exit.to_string();
             }
             (_, Some(Cause::CudaError(error))) => {
-                let assertion = self.worker.assertion.as_deref();
+                let assertion = self.attempt.worker.assertion.as_deref();
                 let (origin, details) = origin::find(error, assertion, &self.journal);
                 (doing, handling) = (format!("lost its CUDA context: {}", error.meaning), None);
                 extras.origin = Some(origin);
                 extras.details = details;
                 extras.details.extend(assertion.map(|text| format!("Assertion: {text}")));
-                extras.details.extend(self.worker.gpu_findings.iter().flatten().cloned());
+                extras.details.extend(self.attempt.worker.gpu_findings.iter().flatten().cloned());
             }
             _ => {}
         }
 
         if let Some(Cause::GroupMismatch { name, .. }) = claim.map(|claim| &claim.cause)
-            && let Some(call) = self.worker.formations.named(*name)
+            && let Some(call) = self.attempt.worker.formations.named(*name)
         {
             (doing, stack) = (format!("passed {} to new_group", call.listed), call.stack.clone());
         }
@@ -192,8 +179,8 @@ impl Node {
             aftermath,
         ];
         remarks.into_iter().flatten().for_each(|remark| doing = format!("{doing}, {remark}"));
-        extras.phase = self.worker.phases.last().map(|phase| phase.name.clone());
-        extras.loaders = stack_sample.map(|it| it.children.clone()).unwrap_or_default();
+        extras.phase = self.attempt.worker.phases.last().map(|phase| phase.name.clone());
+        extras.loaders = stack_sample.map(|sample| sample.children.clone()).unwrap_or_default();
         extras.calls = (calls.iter())
             .map(|(call, state)| ShownCall {
                 call: self.journal.describe(call),

@@ -19,36 +19,40 @@ impl Node {
         let made = journal.recent().next().map_or(0, |call| call.call_id);
         let open = journal.unfinished().map(|open| open.call.call_id - 1).min();
         let answer = ToWorker::Checked { request, call_id: open.unwrap_or(made).min(made) };
-        self.doubts.check(self.now, journal.finished_since(self.doubts.checked_at), answer);
+        self.attempt.doubts.check(
+            self.now,
+            journal.finished_since(self.attempt.doubts.checked_at),
+            answer,
+        );
         self.ask();
     }
 
     pub(super) fn follow_checks(&mut self, checked: &Cohorts<u64>) {
-        let own = checked.iter().find(|(_, ranks)| ranks.contains(self.me.rank));
-        if let Some(answer) = own.and_then(|(number, _)| self.doubts.clear(*number)) {
+        let own = checked.iter().find(|(_, ranks)| ranks.contains(self.rank));
+        if let Some(answer) = own.and_then(|(number, _)| self.attempt.doubts.clear(*number)) {
             self.tell(answer);
         }
     }
 
     pub(super) fn hear_new_group(&mut self, formation: Formation) {
-        if formation.involves(self.me.rank) {
+        if formation.involves(self.rank) {
             self.commits.follows_a_new_group = true;
             self.ask();
         }
-        self.worker.formations.add(self.me.rank, formation);
+        self.attempt.worker.formations.add(self.rank, formation);
     }
 
     pub(super) fn draw_checks(&self, asked: Option<CallPosition>, view: &mut JobView) {
-        let (me, journal) = (RankSet::one(self.me.rank), &self.journal);
-        self.doubts.draw(&me, view);
-        view.formations = self.worker.formations.draw(self.me.rank);
-        if let Some((since, raised)) = &self.worker.in_flight {
+        let (me, journal) = (RankSet::one(self.rank), &self.journal);
+        self.attempt.doubts.draw(&me, view);
+        view.formations = self.attempt.worker.formations.draw(self.rank);
+        if let Some((since, raised)) = &self.attempt.worker.in_flight {
             let latest = journal.recent().next().map_or(0, |call| call.call_id);
             if (since + 1..=since + CLEAN_UP_CALLS).contains(&latest) {
                 view.in_flight.add(raised.clone(), &me);
             }
         }
-        if self.fault.is_some() || self.worker.exit.is_some() {
+        if self.attempt.fault.is_some() || self.attempt.worker.exit.is_some() {
             let mut recent = journal.recent().take(LAST_CALLS);
             let last = recent.find(|call| call.signature.op == Op::AllToAll);
             view.doubts.extend(last.map(|call| call.position));

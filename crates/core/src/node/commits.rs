@@ -70,12 +70,7 @@ impl Node {
         }
         let places = self.journal.places_at(call_id);
         let shares = places.iter().filter_map(|&(position, digest)| {
-            Some(commit::share(
-                self.me.rank,
-                self.journal.group(position.channel)?,
-                position,
-                digest,
-            ))
+            Some(commit::share(self.rank, self.journal.group(position.channel)?, position, digest))
         });
         // A sum other than zero makes a query look at the commit before it counts.
         let mut sum = shares.fold(self.commits.follows_a_new_group.into(), u64::wrapping_add);
@@ -111,8 +106,9 @@ impl Node {
     /// The journal must have been brought up to date since the seal was seen.
     pub(super) fn seal(&mut self) {
         // A GPU goes on copying after a cancel, and not every kernel that it cancels is on record.
-        let after_cancel = self.fault.as_ref().is_some_and(|it| it.told && !it.reformed)
-            && self.journal.uses_a_gpu();
+        let after_cancel =
+            self.attempt.fault.as_ref().is_some_and(|it| it.is_told() && !it.reformed)
+                && self.journal.uses_a_gpu();
         let Some(pending) = &mut self.commits.pending else { return };
         let spoiled = after_cancel || self.journal.is_spoiled_at(pending.call_id);
         pending.stage = if spoiled { Stage::Spoiled } else { Stage::Whole };
@@ -138,14 +134,14 @@ impl Node {
         let Commits { pending, from_children, .. } = &mut self.commits;
         let Some(pending) = pending.as_mut().filter(|it| it.stage == Stage::Whole) else { return };
         let mut vote = pending.vote;
-        for child in commit::children(self.me.rank, self.world_size) {
+        for child in commit::children(self.rank, self.world_size) {
             match from_children.get(&child).filter(|it| it.commit_id == vote.commit_id) {
                 Some(theirs) => vote.add(theirs),
                 None => return,
             }
         }
         pending.stage = Stage::Cast;
-        match commit::parent(self.me.rank) {
+        match commit::parent(self.rank) {
             Some(parent) => self.send(parent, Message::Vote(vote)),
             None if vote.sum == 0 => self.accept(vote.count()),
             None => self.ask(),
@@ -171,7 +167,7 @@ impl Node {
         } else {
             self.release_worker(count.resolution);
         }
-        for child in commit::children(self.me.rank, self.world_size) {
+        for child in commit::children(self.rank, self.world_size) {
             self.send(child, Message::Count(count));
         }
         if count.resolution == Resolution::Last {
@@ -227,8 +223,8 @@ impl Node {
     ) -> Option<CommitDecision> {
         let latest = view.commits.latest?;
         if !self.covers_all(view) {
-            let paused =
-                view.awaits_a_commit() && (self.fault.is_none() || !self.config.policy.raises());
+            let paused = view.awaits_a_commit()
+                && (self.attempt.fault.is_none() || !self.config.policy.raises());
             return Some(CommitDecision { latest: self.commits.latest, void_before: None, paused });
         }
         let whole = view.commits.votes.get(&latest).filter(|it| it.ranks == self.world_size);
@@ -238,7 +234,9 @@ impl Node {
             Some(vote) if vote.sum == 0 || (agreed && seen == Some(vote.commit_id)) => {
                 self.accept(vote.count());
             }
-            Some(vote) if self.fault.is_none() && seen != Some(vote.commit_id) => self.ask(),
+            Some(vote) if self.attempt.fault.is_none() && seen != Some(vote.commit_id) => {
+                self.ask()
+            }
             _ => {}
         }
         Some(CommitDecision {

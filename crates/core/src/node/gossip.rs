@@ -1,21 +1,15 @@
 //! What a node does with its links: heartbeats, floods and tallies.
 
-use std::time::Duration;
-
 use crate::Time;
-use crate::detect::links::{self, HEARTBEAT, Obstacle, Peer};
-use crate::detect::tally::Tally;
+use crate::detect::links::{self, Obstacle, Peer};
 use crate::protocol::peer_message::{Decision, Message};
+use crate::protocol::tally::Tally;
 use crate::protocol::view::Lost;
 use crate::protocol::worker_message::ToWorker;
 use crate::types::ranks::{Rank, RankSet};
+use crate::types::timers;
 
-use super::queries::REPEAT;
 use super::{Action, Node};
-
-const TALLY_EVERY: Duration = Duration::from_millis(100);
-/// How long a link may take to form, once its rank is known to have joined.
-const LINK_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct Pace {
@@ -39,7 +33,7 @@ impl Node {
         for news in self.news_of_restart().into_iter().chain(self.news_of_saves()) {
             self.send(rank, news);
         }
-        if let Some(fault) = &self.fault {
+        if let Some(fault) = &self.attempt.fault {
             self.send(rank, Message::Alarm(fault.alarm.clone()));
             self.ask();
         }
@@ -47,8 +41,8 @@ impl Node {
 
     pub(super) fn unlink(&mut self, rank: Rank, how: Lost) {
         self.links.end(rank, how);
-        self.queries.values_mut().for_each(|query| query.answered_by(rank));
-        if !self.over {
+        self.attempt.queries.values_mut().for_each(|query| query.answered_by(rank));
+        if !self.attempt.over {
             self.ask();
         }
     }
@@ -70,7 +64,7 @@ impl Node {
                 self.join_query(Some(from), query_id, question, budget);
             }
             Message::Reply { query_id, view } => {
-                if let Some(query) = self.queries.get_mut(&query_id) {
+                if let Some(query) = self.attempt.queries.get_mut(&query_id) {
                     query.answered_by(from);
                     query.view.merge(*view);
                 }
@@ -105,40 +99,43 @@ impl Node {
     }
 
     fn route(&mut self, to: Rank, tally: Tally) {
-        if to == self.me.rank {
-            self.tallies.receive(tally);
-        } else if let Some(next) = self.links.toward(self.now, self.me.rank, to, self.world_size) {
+        if to == self.rank {
+            self.attempt.tallies.receive(tally);
+        } else if let Some(next) = self.links.toward(self.now, self.rank, to, self.world_size) {
             self.send(next, Message::Tally { to, tally });
         }
     }
 
     pub(super) fn keep_pace(&mut self) {
-        if self.since(self.pace.heartbeat_at) >= HEARTBEAT {
+        if self.since(self.pace.heartbeat_at) >= timers::HEARTBEAT_INTERVAL {
             self.pace.heartbeat_at = self.now;
             self.flood(None, &Message::Heartbeat);
             self.check_links();
         }
-        if self.since(self.pace.tally_at) >= TALLY_EVERY {
+        if self.since(self.pace.tally_at) >= timers::TALLY_INTERVAL {
             self.pace.tally_at = self.now;
-            for (to, tally) in self.tallies.outgoing(self.me.rank, &self.journal) {
+            for (to, tally) in self.attempt.tallies.outgoing(self.rank, &self.journal) {
                 self.route(to, tally);
             }
         }
-        let checked = self.tallies.check(self.me.rank, &self.journal);
+        let checked = self.attempt.tallies.check(self.rank, &self.journal);
         checked.onward.into_iter().for_each(|(to, tally)| self.route(to, tally));
-        if self.doubts.dispute(self.now, checked.disputed) {
+        if self.attempt.doubts.dispute(self.now, checked.disputed) {
             self.ask();
         }
     }
 
     pub(super) fn never_linked(&self) -> RankSet {
-        let expected = links::neighbours(self.me.rank, self.world_size).into_iter();
+        let expected = links::neighbours(self.rank, self.world_size).into_iter();
         expected.filter(|rank| !self.links.was_ever_open(*rank)).collect()
     }
 
     /// Whether a keeper that has not linked up yet may still do so.
     pub(super) fn expects_others(&self) -> bool {
-        let overdue = self.pace.met_everyone_at.is_some_and(|at| self.since(at) >= HEARTBEAT * 4);
+        let overdue = self
+            .pace
+            .met_everyone_at
+            .is_some_and(|at| self.since(at) >= timers::HEARTBEAT_INTERVAL * 4);
         self.joined && !overdue
     }
 
@@ -150,7 +147,7 @@ impl Node {
         if self.pace.met_everyone_at.is_none() && self.journal.has_met_everyone(self.world_size) {
             self.pace.met_everyone_at = Some(self.now);
         }
-        if self.pace.met_everyone_at.is_some_and(|at| self.since(at) >= LINK_PATIENCE) {
+        if self.pace.met_everyone_at.is_some_and(|at| self.since(at) >= timers::LINK_TIMEOUT) {
             self.warn_of_missing_links();
         }
     }
@@ -170,14 +167,14 @@ impl Node {
             self.actions.push(Action::Warn(format!(
                 "rank {} has no mesh link to {missing}, so faults there may only be noticed by a \
                  timeout. {advice}",
-                self.me.rank
+                self.rank
             )));
         }
     }
 
     /// Whether this is the keeper that writes and prints for its host.
     pub(super) fn speaks(&self) -> bool {
-        !self.links.has_spokesman(self.now, &self.me)
+        !self.links.has_spokesman(self.now, self.rank, &self.identity)
     }
 
     pub(super) fn follow(&mut self, from: Option<Rank>, decision: Box<Decision>) {
@@ -187,8 +184,8 @@ impl Node {
         }
         *latest = decision.query_id.number;
         self.flood(from, &Message::Decision(decision.clone()));
-        self.links.vouch(self.now + REPEAT, &decision.vouched);
-        if decision.excused.contains(self.me.rank) {
+        self.links.vouch(self.now + timers::QUERY_RETRY, &decision.vouched);
+        if decision.excused.contains(self.rank) {
             self.journal.excused_at = self.now;
         }
         self.follow_checks(&decision.checked);
@@ -212,6 +209,6 @@ impl Node {
         {
             self.actions.push(Action::Say(remark));
         }
-        self.over |= decision.over && self.worker.reaped_at.is_some();
+        self.attempt.over |= decision.over && self.attempt.worker.reaped_at.is_some();
     }
 }

@@ -7,12 +7,9 @@ use crate::protocol::view::{Activity, JobView};
 use crate::types::call::Op;
 use crate::types::ranks::Rank;
 use crate::types::stack::Stack;
+use crate::types::timers;
 
 use super::{Action, Node};
-
-/// Ranks often start some seconds apart, and looking at one slows its start.
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(super) struct Latecomers {
@@ -23,25 +20,27 @@ pub(super) struct Latecomers {
 
 impl Node {
     pub(super) fn find_latecomers_if_due(&mut self) {
-        if self.fault.is_some() {
+        if self.attempt.fault.is_some() {
             return;
         }
         let first_open = self.journal.unfinished().next().map(|open| open.call);
         let Some(call) = first_open.filter(|call| call.signature.op == Op::InitProcessGroup) else {
-            self.worker.latecomers = Latecomers::default();
+            self.attempt.worker.latecomers = Latecomers::default();
             return;
         };
         let limits = self.config.warn_after.into_iter().chain(call.limit).map(|limit| limit / 3);
-        let pause = limits.fold(LONGEST_PAUSE, Duration::min).max(SHORTEST_PAUSE);
-        let sought_at = *self.worker.latecomers.sought_at.get_or_insert(self.now);
+        let pause = limits
+            .fold(timers::MAX_LATECOMER_INTERVAL, Duration::min)
+            .max(timers::MIN_LATECOMER_INTERVAL);
+        let sought_at = *self.attempt.worker.latecomers.sought_at.get_or_insert(self.now);
         if self.since(sought_at) >= pause && self.speaks() {
-            self.worker.latecomers.sought_at = Some(self.now);
+            self.attempt.worker.latecomers.sought_at = Some(self.now);
             self.actions.push(Action::FindLatecomers);
         }
     }
 
     pub(super) fn draw_latecomers(&self, view: &mut JobView) {
-        for (rank, stack) in &self.worker.latecomers.found {
+        for (rank, stack) in &self.attempt.worker.latecomers.found {
             let activity =
                 Activity { doing: "before init_process_group".to_owned(), stack: stack.clone() };
             view.latecomers.entry(activity).or_default().insert(*rank);

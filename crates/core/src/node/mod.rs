@@ -11,6 +11,7 @@ mod fault;
 mod gossip;
 mod last_save;
 mod latecomers;
+mod moment;
 mod preemption;
 mod queries;
 mod restart;
@@ -28,7 +29,7 @@ use crate::Time;
 use crate::detect::doubts::Doubts;
 use crate::detect::journal::Journal;
 use crate::detect::judge::Judge;
-use crate::detect::links::{Links, Obstacle, Peer};
+use crate::detect::links::{Identity, Links, Obstacle, Peer};
 use crate::detect::query::Query;
 use crate::detect::tally::Tallies;
 use crate::protocol::peer_message::{Message, QueryId, Question, SaveError};
@@ -41,22 +42,16 @@ use crate::types::config::JobConfig;
 use crate::types::incident::Incident;
 use crate::types::ranks::Rank;
 use crate::types::stack::{Stack, StackSample};
+use crate::types::timers;
 
 use fault::Fault;
 use worker::Worker;
 
 const SIGTERM: i32 = 15;
 
-/// How often [`Node::poll`] is due while nothing happens.
-const TICK: Duration = Duration::from_millis(50);
-/// And while a query is under way.
-const BUSY_TICK: Duration = Duration::from_millis(10);
-/// And while the worker is still to be told of a fault, or is copying a commit.
-const URGENT_TICK: Duration = Duration::from_millis(1);
-
 #[derive(Debug)]
 pub enum Event {
-    /// The worker has learnt its true rank, and the mesh is open to its neighbours.
+    /// The worker has learnt its true rank, and its neighbours can link up.
     Joined {
         rank: Rank,
         world_size: u32,
@@ -160,101 +155,96 @@ pub enum Stage {
     Saving,
 }
 
-pub struct Node {
-    me: Peer,
-    world_size: u32,
-    config: JobConfig,
-    /// The config are rank 0's.
-    config_agreed: bool,
-    joined: bool,
-    now: Time,
-    unix_time: f64,
-    actions: Vec<Action>,
-
-    pub journal: Journal,
+/// What is forgotten at a restart, together with the journal.
+#[derive(Default)]
+struct Attempt {
     worker: Worker,
     tallies: Tallies,
     doubts: Doubts,
-    links: Links,
-    pace: gossip::Pace,
+    wait_ratio: WaitRatio,
 
     queries: BTreeMap<QueryId, Query>,
-    /// The latest query of each leader that passed through here.
-    query_ids: BTreeMap<Rank, u64>,
     asking: queries::Asking,
     /// The query that this node will lead next.
     planned: Option<(Time, Question)>,
     judge: Judge,
-    decisions: BTreeMap<Rank, u64>,
-    warned: BTreeSet<String>,
 
     fault: Option<Fault>,
     /// The number of the open fault, or else of the next.
     fault_number: FaultNumber,
     /// When the grace began.
     ending_since: Option<Time>,
+    last_save: last_save::LastSave,
     over: bool,
     finished: bool,
+}
+
+/// All but `journal` and `attempt` lasts as long as the job.
+pub struct Node {
+    /// The calls of this attempt's worker.
+    pub journal: Journal,
+    attempt: Attempt,
+
+    identity: Identity,
+    rank: Rank,
+    world_size: u32,
+    joined: bool,
+    config: JobConfig,
+    /// The config is rank 0's.
+    config_agreed: bool,
+
+    now: Time,
+    unix_time: f64,
+    actions: Vec<Action>,
+    told_to_stop_at: Option<Time>,
+    orphaned_at: Option<Time>,
+
+    links: Links,
+    pace: gossip::Pace,
+    /// The latest query of each leader that passed through here.
+    query_ids: BTreeMap<Rank, u64>,
+    decisions: BTreeMap<Rank, u64>,
+    warned: BTreeSet<String>,
 
     commits: commits::Commits,
     saves: saves::Saves,
-    last_save: last_save::LastSave,
     restarts: restart::Restarts,
-    wait_ratio: WaitRatio,
 }
 
 impl Node {
     /// `me.rank` and `world_size` are guesses until [`Event::Joined`].
     pub fn new(me: Peer, world_size: u32, config: JobConfig) -> Self {
+        let (rank, identity) = me.split();
         Self {
-            me,
+            journal: Journal::default(),
+            attempt: Attempt::default(),
+            identity,
+            rank,
             world_size,
+            joined: false,
             config,
             config_agreed: false,
-            joined: false,
             now: Time::ZERO,
             unix_time: 0.0,
             actions: Vec::new(),
-            journal: Journal::default(),
-            worker: Worker::default(),
-            tallies: Tallies::default(),
-            doubts: Doubts::default(),
+            told_to_stop_at: None,
+            orphaned_at: None,
             links: Links::default(),
             pace: gossip::Pace::default(),
-            queries: BTreeMap::new(),
             query_ids: BTreeMap::new(),
-            asking: queries::Asking::default(),
-            planned: None,
-            judge: Judge::default(),
             decisions: BTreeMap::new(),
             warned: BTreeSet::new(),
-            fault: None,
-            fault_number: 0,
-            ending_since: None,
-            over: false,
-            finished: false,
             commits: Default::default(),
             saves: Default::default(),
-            last_save: Default::default(),
             restarts: Default::default(),
-            wait_ratio: WaitRatio::default(),
         }
     }
 
-    /// Keeps only what outlasts a restart.
-    fn forget_worker(&mut self) {
-        let fresh = Self::new(self.me.clone(), self.world_size, self.config.clone());
-        let old = std::mem::replace(self, fresh);
-        (self.config_agreed, self.joined) = (old.config_agreed, old.joined);
-        (self.now, self.unix_time, self.actions) = (old.now, old.unix_time, old.actions);
-        (self.links, self.pace, self.warned) = (old.links, old.pace, old.warned);
-        (self.query_ids, self.decisions) = (old.query_ids, old.decisions);
-        (self.commits, self.saves, self.restarts) = (old.commits, old.saves, old.restarts);
-        self.worker.told_to_stop_at = old.worker.told_to_stop_at;
-        self.worker.orphaned_at = old.worker.orphaned_at;
+    fn begin_attempt(&mut self) {
+        (self.journal, self.attempt) = Default::default();
         // The order to stop has crossed the order to restart.
         if self.is_stopping() {
-            self.worker.orphaned_at = Some(self.now);
+            self.orphaned_at = Some(self.now);
         }
     }
 
@@ -266,8 +256,8 @@ impl Node {
         self.world_size
     }
 
-    pub fn me(&self) -> &Peer {
-        &self.me
+    pub fn me(&self) -> Peer {
+        Peer::new(self.rank, &self.identity)
     }
 
     pub fn has_joined(&self) -> bool {
@@ -281,7 +271,7 @@ impl Node {
     pub fn handle(&mut self, event: Event) {
         match event {
             Event::Joined { rank, world_size } => {
-                (self.me.rank, self.world_size, self.joined) = (rank, world_size, true);
+                (self.rank, self.world_size, self.joined) = (rank, world_size, true);
                 self.config_agreed |= rank == 0;
             }
             Event::Linked(peer) => self.link(peer),
@@ -296,18 +286,18 @@ impl Node {
             }
             Event::Pulse { silent, traced } => self.feel_pulse(silent, traced),
             Event::Usage { busy } => self.note_usage(busy),
-            Event::Latecomers(found) => self.worker.latecomers.found = found,
+            Event::Latecomers(found) => self.attempt.worker.latecomers.found = found,
             Event::Sampled(stack_sample) => self.sampled(stack_sample),
             Event::Dying { exit, out_of_memory } => {
                 self.worker_dies(exit.map(|exit| self.own_exit(exit)), out_of_memory);
             }
             Event::Reaped { exit, out_of_memory } => {
                 self.worker_dies(Some(self.own_exit(exit)), out_of_memory);
-                self.worker.reaped_at = Some(self.now);
+                self.attempt.worker.reaped_at = Some(self.now);
                 self.ask();
             }
             Event::Signalled(signal) if is_stop_signal(signal) => {
-                self.worker.told_to_stop_at = Some(self.now);
+                self.told_to_stop_at = Some(self.now);
                 if signal == SIGTERM {
                     self.take_notice();
                 }
@@ -322,10 +312,10 @@ impl Node {
 
     /// Does what is due, and returns everything that there is to do.
     pub fn poll(&mut self) -> Vec<Action> {
-        if self.over && !self.finished {
+        if self.attempt.over && !self.attempt.finished {
             self.finish_if_due();
         }
-        if !self.finished {
+        if !self.attempt.finished {
             self.tell_worker_if_due();
             self.keep_pace();
             self.raise_held_claim();
@@ -344,12 +334,16 @@ impl Node {
 
     /// How long the keeper may sleep if no event comes.
     pub fn patience(&self) -> Duration {
-        let busy = !self.queries.is_empty() || self.planned.is_some() || self.worker.held.is_some();
-        match &self.fault {
-            Some(fault) if !fault.told => URGENT_TICK,
-            _ if self.commits.is_copying() && self.worker.exit.is_none() => URGENT_TICK,
-            _ if busy => BUSY_TICK,
-            _ => TICK,
+        let busy = !self.attempt.queries.is_empty()
+            || self.attempt.planned.is_some()
+            || self.attempt.worker.held.is_some();
+        match &self.attempt.fault {
+            Some(fault) if !fault.is_told() => timers::URGENT_TICK,
+            _ if self.commits.is_copying() && self.attempt.worker.exit.is_none() => {
+                timers::URGENT_TICK
+            }
+            _ if busy => timers::BUSY_TICK,
+            _ => timers::TICK,
         }
     }
 

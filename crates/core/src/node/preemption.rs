@@ -1,22 +1,18 @@
 //! How a job stops that has been given notice.
 
-use std::time::Duration;
-
 use crate::protocol::peer_message::Message;
 use crate::protocol::worker_message::ToWorker;
 use crate::types::duration::{Limit, spent};
 use crate::types::ranks::Rank;
+use crate::types::timers;
 
 use super::Node;
-
-/// A job that no commit has stopped so long after SIGTERM handles the signal itself, and goes on.
-const NOTICE_HOLDS: Duration = Duration::from_secs(60);
 
 impl Node {
     /// Whether SIGKILL is to be expected.
     pub fn is_on_notice(&self) -> bool {
         self.saves.preempted_at.is_some()
-            || self.saves.notice_at.is_some_and(|at| self.since(at) < NOTICE_HOLDS)
+            || self.saves.notice_at.is_some_and(|at| self.since(at) < timers::SIGTERM_WINDOW)
     }
 
     /// Whether it may come at any moment.
@@ -42,7 +38,7 @@ impl Node {
 
     pub(super) fn stop_at_commit(&mut self) {
         self.saves.stopped = true;
-        if self.me.rank == 0 {
+        if self.rank == 0 {
             self.save_for_good();
         }
     }

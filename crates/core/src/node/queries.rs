@@ -3,28 +3,16 @@
 use std::time::Duration;
 
 use crate::Time;
-use crate::detect::judge::{Case, OpenCase};
-use crate::detect::query::{BUDGET, Query};
+use crate::detect::case::{Case, OpenCase};
+use crate::detect::query::Query;
 use crate::protocol::peer_message::{Decision, Message, QueryId, Question};
 use crate::protocol::status;
 use crate::protocol::view::{JobView, Trait};
 use crate::types::duration::spent;
 use crate::types::ranks::{Rank, RankSet};
+use crate::types::timers;
 
 use super::{Action, Node};
-
-/// How often a node asks again while something stays wrong.
-pub(super) const REPEAT: Duration = Duration::from_millis(1000);
-/// How often queries may find nothing. In a large job, some rank is always beginning to wait.
-const IDLE_PACE: Duration = Duration::from_millis(200);
-/// So much of that pace can be saved up, so that a small job never waits for it.
-const IDLE_CREDIT: Duration = Duration::from_secs(4);
-/// How long after its last query a leader is expected to lead the next.
-const REIGN: Duration = Duration::from_millis(1500);
-/// How long a query waits for this worker's stack.
-const LOOK_PATIENCE: Duration = Duration::from_millis(1200);
-/// How long a query waits for this worker to cancel.
-const ARM_PATIENCE: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub(super) struct Asking {
@@ -51,48 +39,49 @@ impl Node {
     }
 
     pub(super) fn leads(&self) -> bool {
-        self.links.lively(self.now).next().is_none_or(|lowest| self.me.rank < lowest)
+        self.links.lively(self.now).next().is_none_or(|lowest| self.rank < lowest)
     }
 
-    /// A lower leader that makes a query by this one useless. While the mesh forms, a share of
+    /// A lower leader that makes a query by this one useless. While links form, a share of
     /// all ranks has no lower neighbour yet, and each of them would query all the others.
     fn outranks(&self, leader: Rank) -> Option<Rank> {
-        let (lower, seen_at) = self.asking.last_leader?;
-        let outranked = lower < leader && self.since(seen_at) < REIGN;
+        let (lower, seen_at) = self.attempt.asking.last_leader?;
+        let outranked = lower < leader && self.since(seen_at) < timers::LEADER_LEASE;
         (outranked && !self.never_linked().is_empty()).then_some(lower)
     }
 
     /// Asks for a query that sees this node as it is now.
     pub(super) fn ask(&mut self) {
-        let asked_at = *self.asking.unanswered.get_or_insert(self.now);
-        if self.since(asked_at) >= REPEAT {
+        let asked_at = *self.attempt.asking.unanswered.get_or_insert(self.now);
+        if self.since(asked_at) >= timers::QUERY_RETRY {
             return self.ask_anew();
         }
-        self.asking.quiet_since = self.now;
+        self.attempt.asking.quiet_since = self.now;
         self.pass_ask(None, self.latest_query_id());
     }
 
     /// The last request may have been lost with a leader, so this one must look new.
     fn ask_anew(&mut self) {
-        self.asking.unanswered = Some(self.now);
-        self.asking.quiet_since = self.now;
-        self.pass_ask(None, self.latest_query_id().max(self.asking.wanted));
+        self.attempt.asking.unanswered = Some(self.now);
+        self.attempt.asking.quiet_since = self.now;
+        self.pass_ask(None, self.latest_query_id().max(self.attempt.asking.wanted));
     }
 
     pub(super) fn note_newcomer(&mut self, rank: Rank) {
         if self.latest_query_id() > 0 {
-            self.asking.newcomers.push(rank);
+            self.attempt.asking.newcomers.push(rank);
         }
     }
 
     pub(super) fn hear_ask(&mut self, from: Rank, after: u64) {
-        let missed = if self.asking.newcomers.contains(&from) { self.latest_query_id() } else { 0 };
+        let missed =
+            if self.attempt.asking.newcomers.contains(&from) { self.latest_query_id() } else { 0 };
         self.pass_ask(Some(from), after.max(missed));
     }
 
     fn pass_ask(&mut self, from: Option<Rank>, after: u64) {
-        if after >= self.asking.wanted {
-            self.asking.wanted = after + 1;
+        if after >= self.attempt.asking.wanted {
+            self.attempt.asking.wanted = after + 1;
             self.flood(from, &Message::Ask { after });
         }
     }
@@ -100,32 +89,32 @@ impl Node {
     pub(super) fn ask_if_worried(&mut self) {
         let waits = self.journal.waits(self.now);
         let stalled: Vec<_> = waits.iter().filter(|own| own.wait.stalled).collect();
-        let news = stalled.iter().any(|own| !self.asking.shown.contains(&own.call.call_id));
-        self.asking.shown = stalled.iter().map(|own| own.call.call_id).collect();
+        let news = stalled.iter().any(|own| !self.attempt.asking.shown.contains(&own.call.call_id));
+        self.attempt.asking.shown = stalled.iter().map(|own| own.call.call_id).collect();
 
-        let quiet = self.since(self.asking.quiet_since);
+        let quiet = self.since(self.attempt.asking.quiet_since);
         let deadline_passed = stalled.iter().any(|own| {
             let limit = own.limit(self.config.timeout);
             // An excuse must be renewed well before the limit runs out.
             let renew = spent(limit.map(|limit| limit / 4), quiet);
             let crossed =
-                |it| spent(it, own.waited) && !spent(it, own.waited.saturating_sub(quiet));
+                |limit| spent(limit, own.waited) && !spent(limit, own.waited.saturating_sub(quiet));
             renew || crossed(limit) || crossed(self.config.warn_after)
         });
         let missed = self.links.missed(self.now, self.config.unreachable);
-        let bereaved = missed > std::mem::replace(&mut self.asking.missed, missed);
+        let lost_a_neighbour = missed > std::mem::replace(&mut self.attempt.asking.missed, missed);
         let worried = !stalled.is_empty()
-            || self.asking.unanswered.is_some()
+            || self.attempt.asking.unanswered.is_some()
             || self.commits.paused
-            || (self.doubts.are_open() && self.fault.is_none())
+            || (self.attempt.doubts.are_open() && self.attempt.fault.is_none())
             || self.journal.failed().is_some()
             || missed > 0
             || self.links.quiet(self.now).next().is_some()
-            || self.worker.reaped_at.is_some()
-            || self.fault.as_ref().is_some_and(|fault| !fault.complete);
-        if bereaved || (self.worker.exit.is_none() && (news || deadline_passed)) {
+            || self.attempt.worker.reaped_at.is_some()
+            || self.attempt.fault.as_ref().is_some_and(|fault| !fault.is_complete());
+        if lost_a_neighbour || (self.attempt.worker.exit.is_none() && (news || deadline_passed)) {
             self.ask();
-        } else if worried && quiet >= REPEAT {
+        } else if worried && quiet >= timers::QUERY_RETRY {
             self.ask_anew();
         }
     }
@@ -138,7 +127,7 @@ impl Node {
         budget: Duration,
     ) {
         if self.query_ids.get(&query_id.leader) >= Some(&query_id.number) {
-            if let (Some(query), Some(from)) = (self.queries.get_mut(&query_id), parent) {
+            if let (Some(query), Some(from)) = (self.attempt.queries.get_mut(&query_id), parent) {
                 query.answered_by(from);
             }
             return;
@@ -150,31 +139,36 @@ impl Node {
             return self.send(from, Message::Reply { query_id, view });
         }
         if query_id.number >= self.latest_query_id() {
-            self.asking.newcomers.clear();
+            self.attempt.asking.newcomers.clear();
         }
         self.query_ids.insert(query_id.leader, query_id.number);
         if !question.status {
-            self.asking.unanswered = None;
-            self.asking.quiet_since = self.now;
-            self.asking.last_leader = Some((query_id.leader, self.now));
+            self.attempt.asking.unanswered = None;
+            self.attempt.asking.quiet_since = self.now;
+            self.attempt.asking.last_leader = Some((query_id.leader, self.now));
         }
         let awaited = self.links.lively(self.now).filter(|rank| Some(*rank) != parent).collect();
         let query = Query::new(self.now, parent, question, budget, awaited);
         self.flood(parent, &Message::Query { query_id, question, budget: query.onward_budget() });
-        self.queries.insert(query_id, query);
-        if question.look && self.fault.is_none() && self.worker.exit.is_none() {
+        self.attempt.queries.insert(query_id, query);
+        if question.look && self.attempt.fault.is_none() && self.attempt.worker.exit.is_none() {
             self.actions.push(Action::Look);
         }
     }
 
     /// Any node can lead this one.
     pub(super) fn query_for_status(&mut self) {
-        if !self.queries.values().any(|it| it.parent.is_none() && it.question.status) {
-            let query_id = QueryId { number: self.latest_query_id() + 1, leader: self.me.rank };
+        if !self
+            .attempt
+            .queries
+            .values()
+            .any(|query| query.parent.is_none() && query.question.status)
+        {
+            let query_id = QueryId { number: self.latest_query_id() + 1, leader: self.rank };
             let question = Question { look: true, history: None, status: true };
-            self.join_query(None, query_id, question, BUDGET);
+            self.join_query(None, query_id, question, timers::QUERY_TIMEOUT);
             // A request that this query has overtaken is still to be met.
-            if self.asking.wanted >= query_id.number {
+            if self.attempt.asking.wanted >= query_id.number {
                 self.ask();
             }
         }
@@ -184,12 +178,13 @@ impl Node {
         // A lone node finishes each query at once, and may plan the next for right away.
         for _ in 0..4 {
             self.start_query_if_due();
-            for query in self.queries.values_mut() {
+            for query in self.attempt.queries.values_mut() {
                 self.links.quiet(self.now).for_each(|rank| query.answered_by(rank));
             }
-            let done = |(_, it): &(&QueryId, &Query)| it.is_done(self.now, self.is_ready_for(it));
+            let done =
+                |(_, query): &(&QueryId, &Query)| query.is_done(self.now, self.is_ready_for(query));
             let done: Vec<_> =
-                self.queries.iter().filter(done).map(|(query_id, _)| *query_id).collect();
+                self.attempt.queries.iter().filter(done).map(|(query_id, _)| *query_id).collect();
             if done.is_empty() {
                 return;
             }
@@ -198,45 +193,53 @@ impl Node {
     }
 
     fn start_query_if_due(&mut self) {
-        if !self.leads() || self.outranks(self.me.rank).is_some() {
-            self.planned = None;
+        if !self.leads() || self.outranks(self.rank).is_some() {
+            self.attempt.planned = None;
             return;
         }
-        let own = self.query_ids.get(&self.me.rank).copied().unwrap_or_default();
-        let affordable = self.fault.is_some() || self.asking.paid_at <= self.now + IDLE_CREDIT;
-        let asked = self.asking.wanted > own && affordable;
-        let due = self.planned.is_some_and(|(at, _)| at <= self.now);
-        if (asked || due) && self.queries.values().all(|query| query.parent.is_some()) {
-            let question = self.planned.take().map(|(_, question)| question).unwrap_or_default();
-            let number = (self.latest_query_id() + 1).max(self.asking.wanted);
-            self.join_query(None, QueryId { number, leader: self.me.rank }, question, BUDGET);
+        let own = self.query_ids.get(&self.rank).copied().unwrap_or_default();
+        let affordable = self.attempt.fault.is_some()
+            || self.attempt.asking.paid_at <= self.now + timers::IDLE_QUERY_BURST;
+        let asked = self.attempt.asking.wanted > own && affordable;
+        let due = self.attempt.planned.is_some_and(|(at, _)| at <= self.now);
+        if (asked || due) && self.attempt.queries.values().all(|query| query.parent.is_some()) {
+            let question =
+                self.attempt.planned.take().map(|(_, question)| question).unwrap_or_default();
+            let number = (self.latest_query_id() + 1).max(self.attempt.asking.wanted);
+            self.join_query(
+                None,
+                QueryId { number, leader: self.rank },
+                question,
+                timers::QUERY_TIMEOUT,
+            );
         }
     }
 
     fn is_ready_for(&self, query: &Query) -> bool {
         let waited = self.since(query.started);
-        match &self.fault {
-            Some(fault) => self.is_armed(fault) || waited >= ARM_PATIENCE,
-            None if query.question.look && self.worker.exit.is_none() => {
-                self.worker.sampled_at >= Some(query.started) || waited >= LOOK_PATIENCE
+        match &self.attempt.fault {
+            Some(fault) => self.is_armed(fault) || waited >= timers::CANCEL_TIMEOUT,
+            None if query.question.look && self.attempt.worker.exit.is_none() => {
+                self.attempt.worker.sampled_at >= Some(query.started)
+                    || waited >= timers::STACK_SAMPLE_TIMEOUT
             }
             None => true,
         }
     }
 
     fn finish_query(&mut self, query_id: QueryId) {
-        let Some(query) = self.queries.remove(&query_id) else { return };
+        let Some(query) = self.attempt.queries.remove(&query_id) else { return };
         let mut view = self.draw(&query);
         view.merge(query.view);
         match query.parent {
             Some(parent) => self.send(parent, Message::Reply { query_id, view: Box::new(view) }),
             None if query.question.status => {
-                let fault = self.fault.as_ref().map(|fault| fault.alarm.claim.headline());
+                let fault = self.attempt.fault.as_ref().map(|fault| fault.alarm.claim.headline());
                 let status = status::of(&view, &self.config, self.world_size, fault);
                 self.actions.push(Action::Status(status));
             }
-            // A mesh that is still forming can have two leaders, and the lower one rules.
-            None if view.covered.first() < Some(self.me.rank) => {}
+            // While links are still forming there can be two leaders, and the lower one rules.
+            None if view.covered.first() < Some(self.rank) => {}
             None => {
                 view.admit_latecomers();
                 self.rule(query_id, query.question, &view);
@@ -245,47 +248,48 @@ impl Node {
     }
 
     fn draw(&self, query: &Query) -> JobView {
-        let me = RankSet::one(self.me.rank);
+        let me = RankSet::one(self.rank);
         let mut view = JobView {
             covered: me.clone(),
-            backend_error: self.worker.backend_error.clone(),
+            backend_error: self.attempt.worker.backend_error.clone(),
             commits: self.draw_commits(),
-            timed_out: self.worker.own_timeouts.draw(self.me.rank),
+            timed_out: self.attempt.worker.own_timeouts.draw(self.rank),
             ..JobView::default()
         };
-        if let Some(percent) = self.wait_ratio.percent().filter(|_| query.question.status) {
+        if let Some(percent) = self.attempt.wait_ratio.percent().filter(|_| query.question.status) {
             view.wait_ratios.add(percent, &me);
         }
         self.links.draw(self.now, self.config.unreachable, &mut view);
         self.journal.draw(self.now, &me, self.config.timeout, &mut view);
-        let observed_fault = self.fault.is_some() && !self.config.policy.raises();
-        if self.worker.exit.is_some() || observed_fault {
+        let observed_fault = self.attempt.fault.is_some() && !self.config.policy.raises();
+        if self.attempt.worker.exit.is_some() || observed_fault {
             view.waits.clear();
-        } else if self.worker.exiting {
+        } else if self.attempt.worker.exiting {
             // Python's exit does not wait for Gloo, or for a daemon thread that does.
             let on_gpu = |channel| self.journal.group(channel).is_some_and(|group| group.on_gpu);
             view.waits.retain(|wait, _| on_gpu(wait.position.channel));
         }
         self.draw_checks(query.question.history, &mut view);
         let fresh = self
+            .attempt
             .worker
             .stack_sample
             .as_ref()
-            .filter(|_| self.worker.sampled_at >= Some(query.started));
-        if self.fault.is_some() || query.question.look {
+            .filter(|_| self.attempt.worker.sampled_at >= Some(query.started));
+        if self.attempt.fault.is_some() || query.question.look {
             self.draw_latecomers(&mut view);
         }
         let mut traits = self.worker_traits();
-        if let Some(fault) = &self.fault {
+        if let Some(fault) = &self.attempt.fault {
             self.draw_fault(fault, &mut traits, &mut view);
         } else if query.question.look {
             let moment = self.moment();
             let (activity, extras) = self.activity(&moment, fresh, None);
             view.activities.insert(activity, extras);
-            traits.extend(fresh.filter(|it| it.alone).map(|_| Trait::Alone));
+            traits.extend(fresh.filter(|sample| sample.alone).map(|_| Trait::Alone));
             traits.extend(self.foreign_library(&moment, fresh).map(|_| Trait::Foreign));
         }
-        if self.fault.is_none() {
+        if self.attempt.fault.is_none() {
             view.idleness = self.draw_idleness(fresh, &mut traits);
         }
         traits.into_iter().for_each(|found| view.traits.add(found, &me));
@@ -301,29 +305,31 @@ impl Node {
             stall_limits: self.stall_limits(),
             question,
             view,
-            fault: self.fault.as_ref().map(|fault| OpenCase {
+            fault: self.attempt.fault.as_ref().map(|fault| OpenCase {
                 alarm: &fault.alarm,
                 age: self.now.saturating_sub(fault.heard_at),
-                announced: fault.announced,
+                announced: fault.is_announced(),
                 fate: fault.fate,
             }),
         };
-        let conclusion = self.judge.decide(&case);
-        self.planned = conclusion.again.map(|(pause, question)| (self.now + pause, question));
+        let conclusion = self.attempt.judge.decide(&case);
+        self.attempt.planned =
+            conclusion.again.map(|(pause, question)| (self.now + pause, question));
         let mut decision = conclusion.decision;
         decision.commits = self.commit_decision(view, conclusion.agreed);
         let restarts = decision.over && self.rule_on_sequel(view, &mut decision);
         if decision != Decision::default() {
             self.follow(None, Box::new(Decision { query_id, ..decision }));
-        } else if self.planned.is_none() {
-            self.asking.paid_at = self.asking.paid_at.max(self.now) + IDLE_PACE;
+        } else if self.attempt.planned.is_none() {
+            self.attempt.asking.paid_at =
+                self.attempt.asking.paid_at.max(self.now) + timers::IDLE_QUERY_INTERVAL;
         }
         if restarts {
             self.restart();
         }
         if let Some(claim) = conclusion.claim {
-            let side = (!view.cut_off().is_empty()).then_some(self.me.rank);
-            self.raise(self.fault_number, claim, side);
+            let side = (!view.cut_off().is_empty()).then_some(self.rank);
+            self.raise(self.attempt.fault_number, claim, side);
         }
     }
 }

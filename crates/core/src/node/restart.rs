@@ -1,7 +1,6 @@
 //! What follows once every worker has ended: a warm restart, the last save, or the job's end.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use crate::Time;
 use crate::protocol::peer_message::{Decision, Message};
@@ -11,13 +10,12 @@ use crate::types::cause::{Cause, Claim};
 use crate::types::commit::Count;
 use crate::types::ranks::{Rank, RankSet};
 use crate::types::stack::Stack;
+use crate::types::timers;
 
 use super::{Action, Node};
 
 /// A job that fails in the same way this many times in a row is not started again.
 const MOST_REPEATS: u32 = 3;
-/// How long a keeper that does not answer is waited for, if it never counts as unreachable.
-const STRAGGLERS: Duration = Duration::from_secs(60);
 
 /// An exception, the calls that its rank had made, and how many commits had counted.
 type Failure = (Cause, u64, u64);
@@ -60,7 +58,7 @@ impl Node {
     pub fn welcome(&mut self, state_dir: Option<Vec<u8>>) -> ToWorker {
         let (round, config) = (self.restarts.round, &self.config);
         let worker_config = WorkerConfig {
-            report_dir: self.me.report_dir.clone(),
+            report_dir: self.identity.report_dir.clone(),
             policy: config.policy,
             sidecar: config.sidecar,
             followed: config.restarts > 0 && !config.sidecar,
@@ -134,8 +132,8 @@ impl Node {
     fn awaits_stragglers(&mut self, view: &JobView) -> bool {
         let since = *self.restarts.incomplete_since.get_or_insert(self.now);
         let unknown = RankSet::all(self.world_size) - &view.covered - &view.lost.ranks();
-        let patience = self.config.unreachable.unwrap_or(STRAGGLERS);
-        self.joined && !unknown.is_empty() && self.since(since) < patience
+        let timeout = self.config.unreachable.unwrap_or(timers::RESTART_KEEPER_TIMEOUT);
+        self.joined && !unknown.is_empty() && self.since(since) < timeout
     }
 
     fn was_short_of_gpu_memory(&self, view: &JobView, decision: &Decision) -> bool {
@@ -191,7 +189,7 @@ impl Node {
         good: Option<Count>,
         spares_gpu_memory: bool,
     ) {
-        if round > self.restarts.round && self.worker.reaped_at.is_some() {
+        if round > self.restarts.round && self.attempt.worker.reaped_at.is_some() {
             good.into_iter().for_each(|count| self.accept(count));
             self.restarts.spares_gpu_memory = spares_gpu_memory;
             self.restart();
@@ -209,7 +207,7 @@ impl Node {
         self.news_of_restart().into_iter().for_each(|news| self.flood(None, &news));
         self.announce_restart();
         self.actions.push(Action::Restart);
-        self.forget_worker();
+        self.begin_attempt();
     }
 
     fn announce_restart(&mut self) {

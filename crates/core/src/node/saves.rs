@@ -3,20 +3,15 @@
 //! Rank 0 orders a save, and each keeper starts a saver. The save has succeeded when rank 0's
 //! saver has, and has failed when any saver has.
 
-use std::time::Duration;
-
 use crate::Time;
 use crate::protocol::peer_message::{Message, SaveError, SaveOrder};
 use crate::types::commit::{CommitId, Resolution, Slot};
 use crate::types::duration::{show, spent};
 use crate::types::ranks::Rank;
+use crate::types::timers;
 
 use super::{Action, Node};
 
-/// A file system that hangs must not keep the job from ending.
-const LONGEST_SAVE: Duration = Duration::from_secs(3600);
-/// A script that has made no `State` by then probably has none.
-const LONGEST_SET_UP: Duration = Duration::from_secs(1800);
 const MOST_RETRIES: u8 = 2;
 
 struct Save {
@@ -95,13 +90,17 @@ impl Node {
     }
 
     pub(super) fn save_if_due(&mut self) {
-        if self.me.rank != 0 {
+        if self.rank != 0 {
             return;
         }
-        if self.saves.running().is_some_and(|save| self.since(save.begun_at) >= LONGEST_SAVE) {
-            self.fail_save(format!("it has not ended in {}", show(LONGEST_SAVE)));
+        if self
+            .saves
+            .running()
+            .is_some_and(|save| self.since(save.begun_at) >= timers::SAVE_TIMEOUT)
+        {
+            self.fail_save(format!("it has not ended in {}", show(timers::SAVE_TIMEOUT)));
         }
-        if self.last_save.is_due {
+        if self.attempt.last_save.is_due {
             return self.order_last_save();
         }
         if self.saves.running().is_some() {
@@ -112,13 +111,15 @@ impl Node {
         let is_due = is_time || self.saves.is_urgent || self.saves.wants_retry();
         if is_due && self.has_unsaved_commit() {
             self.order_save();
-        } else if self.now >= LONGEST_SET_UP && self.journal.recent().next().is_some() {
+        } else if self.now >= timers::NO_STATE_WARNING_DELAY
+            && self.journal.recent().next().is_some()
+        {
             self.warn_of_nothing_to_save();
         }
     }
 
     pub(super) fn warn_of_nothing_to_save(&mut self) {
-        let is_idle = self.me.rank == 0 && self.config.saves && !self.commits.in_use;
+        let is_idle = self.rank == 0 && self.config.saves && !self.commits.in_use;
         if is_idle && self.warned.insert("nothing to save".to_owned()) {
             let text = "the script has made no rankwatch.State, so nothing is saved to --state-dir";
             self.actions.push(Action::Warn(text.to_owned()));
@@ -150,7 +151,7 @@ impl Node {
 
     pub(super) fn saver_ends(&mut self, error: Option<SaveError>) {
         let Some(save) = self.saves.latest.as_mut().filter(|it| it.ended.is_none()) else { return };
-        let (me, number) = (self.me.rank, save.order.number);
+        let (me, number) = (self.rank, save.order.number);
         save.slot = None;
         if me == 0 || error.is_some() {
             let error = error
@@ -176,7 +177,7 @@ impl Node {
             self.release_worker(Resolution::Last);
         }
         self.flood(from, &Message::Saved { number, error: error.clone() });
-        if self.worker.reaped_at.is_some() {
+        if self.attempt.worker.reaped_at.is_some() {
             self.ask();
         }
         let warning = match (error, self.config.time_to_save()) {
@@ -188,7 +189,7 @@ impl Node {
             }
             (None, allowed) => {
                 self.saves.saved = Some(commit_id);
-                let calm = !self.worker.exiting && self.saves.preempted_at.is_none();
+                let calm = !self.attempt.worker.exiting && self.saves.preempted_at.is_none();
                 let Some(allowed) = allowed.filter(|it| calm && took > *it) else { return };
                 if !self.warned.insert("slow saves".to_owned()) {
                     return;

@@ -6,27 +6,25 @@ use crate::protocol::view::Trait;
 use crate::types::duration::{Limit, spent};
 use crate::types::idle::{Idleness, StallLimits};
 use crate::types::stack::StackSample;
+use crate::types::timers;
 
 use super::{Action, Node};
-
-/// torch's, for a job that has no group to take a timeout from.
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1800);
-/// A phase that has worked past its timeout is not stuck the moment that it sleeps.
-const IDLE_IN_A_PHASE: Duration = Duration::from_secs(30);
 
 impl Node {
     pub(super) fn measure_usage_if_due(&mut self) {
         let call = self.journal.recent().next().map_or(0, |call| call.call_id);
-        let phase = self.worker.phases.last().map(|phase| phase.entered_at);
-        let is_watched = self.fault.is_none() && self.worker.exit.is_none();
-        if is_watched && self.worker.idle.is_due(self.now, (call, self.commits.counted, phase)) {
+        let phase = self.attempt.worker.phases.last().map(|phase| phase.entered_at);
+        let is_watched = self.attempt.fault.is_none() && self.attempt.worker.exit.is_none();
+        if is_watched
+            && self.attempt.worker.idle.is_due(self.now, (call, self.commits.counted, phase))
+        {
             self.actions.push(Action::MeasureUsage);
         }
     }
 
     pub(super) fn note_usage(&mut self, busy: bool) {
-        let busy = busy || self.journal.gpu_wait.is_some() || self.worker.stopped;
-        self.worker.idle.note(self.now, busy);
+        let busy = busy || self.journal.gpu_wait.is_some() || self.attempt.worker.stopped;
+        self.attempt.worker.idle.note(self.now, busy);
         let Some(Idleness { shortest, overrun }) = self.idleness() else { return };
         let is_late = spent(self.config.warn_after, shortest) || spent(self.idle_limit(), shortest);
         if (is_late || overrun > 0) && !self.is_exempt() {
@@ -35,18 +33,21 @@ impl Node {
     }
 
     fn phase_limit(&self) -> Option<(Limit, Duration)> {
-        let mut phases = self.worker.phases.iter().rev();
+        let mut phases = self.attempt.worker.phases.iter().rev();
         phases.find_map(|phase| Some((phase.timeout?, self.since(phase.entered_at))))
     }
 
     fn is_exempt(&self) -> bool {
-        self.worker.debugging || self.worker.traced || matches!(self.phase_limit(), Some((None, _)))
+        self.attempt.worker.debugging
+            || self.attempt.worker.traced
+            || matches!(self.phase_limit(), Some((None, _)))
     }
 
     fn idleness(&self) -> Option<Idleness> {
-        let shortest = self.worker.idle.idle_for().filter(|_| self.worker.exit.is_none())?;
+        let shortest =
+            self.attempt.worker.idle.idle_for().filter(|_| self.attempt.worker.exit.is_none())?;
         let overrun = match self.phase_limit() {
-            Some((Some(limit), lasted)) if shortest >= limit.min(IDLE_IN_A_PHASE) => {
+            Some((Some(limit), lasted)) if shortest >= limit.min(timers::PHASE_IDLE_TIMEOUT) => {
                 lasted.div_duration_f64(limit.max(Duration::from_millis(1))) as u32
             }
             _ => 0,
@@ -62,7 +63,7 @@ impl Node {
                 |channel| self.journal.group(channel).is_some_and(|group| group.name.is_empty());
             calls
                 .find(|call| is_default(call.position.channel))
-                .map_or(Some(DEFAULT_TIMEOUT), |call| call.limit)
+                .map_or(Some(timers::DEFAULT_GROUP_TIMEOUT), |call| call.limit)
         };
         let can_resume = self.commits.good.is_some() && self.has_restarts_left();
         self.config.timeout.unwrap_or_else(|| can_resume.then(groups_own).flatten())

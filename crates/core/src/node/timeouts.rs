@@ -42,13 +42,13 @@ impl OwnTimeouts {
 
 impl Node {
     pub(super) fn give_up(&mut self, group: GroupId, claim: Claim) {
-        let timeouts = &mut self.worker.own_timeouts;
+        let timeouts = &mut self.attempt.worker.own_timeouts;
         timeouts.unannounced.take_if(|(call, _)| call.position.channel.group == group);
         let channel = Channel { group, route: Route::All };
         if self.journal.group(channel).is_some() {
             timeouts.latest = Some(claim);
             self.journal.give_up(group);
-            self.worker.backend_error.take_if(|_| self.journal.failed().is_none());
+            self.attempt.worker.backend_error.take_if(|_| self.journal.failed().is_none());
             self.tell(ToWorker::GivenUp(group));
         }
     }

@@ -13,23 +13,11 @@ use crate::types::formations::Formations;
 use crate::types::idle::IdleWatch;
 use crate::types::ranks::RankSet;
 use crate::types::stack::{Stack, StackSample};
+use crate::types::timers;
 
 use super::Node;
 use super::latecomers::Latecomers;
 use super::timeouts::OwnTimeouts;
-
-/// A heartbeat that is this late counts as stopped.
-const STOPPED: Duration = Duration::from_millis(500);
-/// For how long after a stop signal the end of a worker is put down to it.
-const STOPPING: Duration = Duration::from_secs(60);
-/// How long the end of a stopped worker is kept back, for the signal to reach the other ranks.
-const SIGNAL_SPREAD: Duration = Duration::from_millis(100);
-/// How long an abort is kept back, for a query to find a mismatch behind it.
-const ABORT_INQUIRY: Duration = Duration::from_millis(30);
-/// The same, where that takes the split sizes of ranks that may not have arrived yet.
-const SPLITS_INQUIRY: Duration = Duration::from_millis(700);
-/// Failures that are further apart did not happen together.
-const TOGETHER: Duration = Duration::from_secs(2);
 
 pub(super) struct Phase {
     id: u64,
@@ -61,8 +49,6 @@ pub(super) struct Worker {
     retired: bool,
     pub exit: Option<Exit>,
     pub reaped_at: Option<Time>,
-    pub told_to_stop_at: Option<Time>,
-    pub orphaned_at: Option<Time>,
     pub terminated_at: Option<Time>,
     pub killed: bool,
     pub stack_sample: Option<StackSample>,
@@ -80,7 +66,7 @@ impl Node {
         {
             return;
         }
-        let worker = &mut self.worker;
+        let worker = &mut self.attempt.worker;
         match message {
             // The keeper deals with these, as they need I/O.
             FromWorker::Join { .. }
@@ -95,13 +81,18 @@ impl Node {
             }
             FromWorker::Destroyed(group, raised) => {
                 let destroyed = self.journal.group(Channel { group, route: Route::All });
-                worker.retired |= destroyed.is_some_and(|it| it.name.is_empty());
+                worker.retired |= destroyed.is_some_and(|group| group.name.is_empty());
                 self.journal.destroy_group(group, raised);
             }
             FromWorker::NewGroup(formation) => self.hear_new_group(formation),
             FromWorker::InFlight(call_id, raised) => {
                 // What a handler does after the fault is no cause of it.
-                if self.fault.as_ref().is_none_or(|fault| !fault.told || fault.reformed) {
+                if self
+                    .attempt
+                    .fault
+                    .as_ref()
+                    .is_none_or(|fault| !fault.is_told() || fault.reformed)
+                {
                     worker.in_flight = raised.map(|raised| (call_id, raised));
                 }
             }
@@ -140,7 +131,7 @@ impl Node {
             FromWorker::Failing => worker.failing = true,
             FromWorker::Exiting => {
                 worker.exiting = true;
-                if self.fault.is_some() {
+                if self.attempt.fault.is_some() {
                     self.ask();
                 }
             }
@@ -153,9 +144,9 @@ impl Node {
     }
 
     pub(super) fn feel_pulse(&mut self, silent: Duration, traced: bool) {
-        let worker = &mut self.worker;
+        let worker = &mut self.attempt.worker;
         worker.traced = traced;
-        worker.stopped = traced || silent >= STOPPED;
+        worker.stopped = traced || silent >= timers::HEARTBEAT_STOPPED;
         let frozen = worker.stopped && !traced && spent(self.config.unresponsive, silent);
         if frozen && !std::mem::replace(&mut worker.frozen, true) && worker.exit.is_none() {
             self.worker_fails(self.worker_fault_number(), Cause::Unresponsive(silent));
@@ -163,14 +154,18 @@ impl Node {
     }
 
     pub(super) fn worker_dies(&mut self, exit: Option<Exit>, out_of_memory: bool) {
-        self.worker.exiting = true;
-        let (None, Some(exit)) = (self.worker.exit, exit) else { return };
-        self.worker.exit = Some(exit);
-        let ours = self.worker.killed || self.worker.terminated_at.is_some();
+        self.attempt.worker.exiting = true;
+        let (None, Some(exit)) = (self.attempt.worker.exit, exit) else { return };
+        self.attempt.worker.exit = Some(exit);
+        let ours = self.attempt.worker.killed || self.attempt.worker.terminated_at.is_some();
         let preempted = self.saves.preempted_at.is_some() && (ours || exit == Exit::PREEMPTED);
         // Ray ends the processes that have done their work by force.
-        let dismissed = self.config.sidecar && self.worker.retired;
-        if exit != Exit::SUCCESS && (!ours || self.fault.is_none()) && !preempted && !dismissed {
+        let dismissed = self.config.sidecar && self.attempt.worker.retired;
+        if exit != Exit::SUCCESS
+            && (!ours || self.attempt.fault.is_none())
+            && !preempted
+            && !dismissed
+        {
             self.worker_fails(self.worker_fault_number(), Cause::Died { exit, out_of_memory });
         }
         self.ask();
@@ -178,12 +173,13 @@ impl Node {
 
     /// The fault that a failure of the worker belongs to, if it happens now.
     fn worker_fault_number(&self) -> FaultNumber {
-        self.fault_number + u32::from(self.fault.as_ref().is_some_and(|fault| fault.reformed))
+        self.attempt.fault_number
+            + u32::from(self.attempt.fault.as_ref().is_some_and(|fault| fault.reformed))
     }
 
     pub(super) fn is_stopping(&self) -> bool {
         self.saves.preempted_at.is_some()
-            || self.worker.told_to_stop_at.is_some_and(|at| self.since(at) < STOPPING)
+            || self.told_to_stop_at.is_some_and(|at| self.since(at) < timers::STOP_SIGNAL_WINDOW)
     }
 
     fn worker_fails(&mut self, number: FaultNumber, cause: Cause) {
@@ -191,36 +187,39 @@ impl Node {
             self.spoil_unsealed_commit();
         }
         // A sidecar gets none of the job's signals, and only sees what they do.
-        if self.config.sidecar && self.fault.is_none() && cause.is_a_stop() {
-            self.worker.told_to_stop_at = Some(self.now);
+        if self.config.sidecar && self.attempt.fault.is_none() && cause.is_a_stop() {
+            self.told_to_stop_at = Some(self.now);
         }
         let mut open = self.journal.unfinished();
         let in_all_to_all = open.any(|open| open.call.signature.op == Op::AllToAll);
         drop(open);
         let pause = match cause {
-            _ if self.fault.is_some() => Duration::ZERO,
-            _ if self.is_stopping() && cause.follows_from_a_stop() => SIGNAL_SPREAD,
-            Cause::Died { exit: Exit::ABORT, .. } if in_all_to_all => SPLITS_INQUIRY,
-            Cause::Died { exit: Exit::ABORT, .. } => ABORT_INQUIRY,
+            _ if self.attempt.fault.is_some() => Duration::ZERO,
+            _ if self.is_stopping() && cause.follows_from_a_stop() => timers::STOP_SIGNAL_DELAY,
+            Cause::Died { exit: Exit::ABORT, .. } if in_all_to_all => {
+                timers::ALL_TO_ALL_ABORT_DELAY
+            }
+            Cause::Died { exit: Exit::ABORT, .. } => timers::ABORT_DELAY,
             _ => Duration::ZERO,
         };
         // The first failure is the cause of any that follow it.
-        self.worker.held.get_or_insert((self.now + pause, number, cause));
+        self.attempt.worker.held.get_or_insert((self.now + pause, number, cause));
         self.raise_held_claim();
     }
 
     pub(super) fn raise_held_claim(&mut self) {
-        let (now, in_fault) = (self.now, self.fault.is_some());
-        let due = self.worker.held.take_if(|(at, ..)| *at <= now || in_fault);
+        let (now, in_fault) = (self.now, self.attempt.fault.is_some());
+        let due = self.attempt.worker.held.take_if(|(at, ..)| *at <= now || in_fault);
         let Some((_, number, cause)) = due else { return };
         // A collective carries a NaN to all ranks, so finding one proves nothing of its source.
         let is_found_only = matches!(cause, Cause::NonFinite { .. }) && self.world_size > 1;
-        let culprits = if is_found_only { RankSet::default() } else { RankSet::one(self.me.rank) };
-        let claim = self.worker.own_timeouts.behind(&cause);
+        let culprits = if is_found_only { RankSet::default() } else { RankSet::one(self.rank) };
+        let claim = self.attempt.worker.own_timeouts.behind(&cause);
         let claim = claim.unwrap_or(Claim { culprits, cause: cause.clone() });
         self.raise(number, claim, None);
         let cancelled = self.journal.unfinished().any(|open| open.status.cancelled);
-        let Some(fault) = self.fault.as_mut().filter(|fault| fault.alarm.number == number) else {
+        let Some(fault) = self.attempt.fault.as_mut().filter(|fault| fault.alarm.number == number)
+        else {
             return;
         };
         let follows_from_the_fault = match cause {
@@ -228,12 +227,13 @@ impl Node {
             Cause::Died { exit: Exit::Status(_), .. } | Cause::Declared(_) => fault.delivered,
             // Nothing holds a sidecar's launcher back from ending the survivors.
             Cause::Died { .. } if self.config.sidecar => {
-                let blamed = fault.alarm.claim.culprits.contains(self.me.rank);
+                let blamed = fault.alarm.claim.culprits.contains(self.rank);
                 !blamed && (fault.delivered || cause.is_a_stop())
             }
             _ => false,
         };
-        let together = now.saturating_sub(fault.heard_at) < TOGETHER && !follows_from_the_fault;
+        let together = now.saturating_sub(fault.heard_at) < timers::JOINT_FAILURE_WINDOW
+            && !follows_from_the_fault;
         match (together, &fault.own, &fault.aftermath) {
             (true, None, _) => fault.own = Some(cause),
             (false, None, None) => fault.aftermath = Some(cause),
@@ -244,23 +244,23 @@ impl Node {
 
     pub(super) fn sample_wait_ratio(&mut self) {
         if let Some(call) =
-            self.journal.recent().next().filter(|_| self.wait_ratio.is_due(self.now))
+            self.journal.recent().next().filter(|_| self.attempt.wait_ratio.is_due(self.now))
         {
             let mut open = self.journal.unfinished();
             let waiting =
-                open.any(|it| it.status.blocked || it.status.progress == Progress::Running);
-            self.wait_ratio.sample(self.now, call.call_id, waiting);
+                open.any(|open| open.status.blocked || open.status.progress == Progress::Running);
+            self.attempt.wait_ratio.sample(self.now, call.call_id, waiting);
         }
     }
 
     /// Whether the innermost phase with a timeout has time left.
     pub(super) fn phase_has_time(&self) -> Option<bool> {
-        let mut phases = self.worker.phases.iter().rev();
+        let mut phases = self.attempt.worker.phases.iter().rev();
         phases.find_map(|phase| Some(!spent(phase.timeout?, self.since(phase.entered_at))))
     }
 
     pub(super) fn worker_traits(&self) -> Vec<Trait> {
-        let worker = &self.worker;
+        let worker = &self.attempt.worker;
         let (alive, phase) = (worker.exit.is_none(), self.phase_has_time());
         // A dying worker that holds much memory is slow to go, but its status is known.
         let ended = worker.reaped_at.is_some() && worker.held.is_none();
@@ -275,6 +275,6 @@ impl Node {
             (Trait::Overran, phase == Some(false)),
             (Trait::Unfixable, worker.unfixable),
         ];
-        traits.into_iter().filter_map(|(it, holds)| holds.then_some(it)).collect()
+        traits.into_iter().filter_map(|(found, holds)| holds.then_some(found)).collect()
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod peer_message;
 pub mod status;
+pub(crate) mod tally;
 pub mod view;
 pub mod wire;
 pub mod worker_message;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::detect::tally::Tally;
+use crate::protocol::tally::Tally;
 use crate::protocol::view::JobView;
 use crate::protocol::worker_message::FaultNumber;
 use crate::types::call::{CallPosition, GroupId};

@@ -1,7 +1,6 @@
 //! What `rankwatch status` shows of a running job.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -10,8 +9,8 @@ use crate::protocol::view::{JobView, Stance};
 use crate::types::config::JobConfig;
 use crate::types::ranks::RankSet;
 use crate::types::stack::Stack;
+use crate::types::timers;
 
-const SAMPLE_EVERY: Duration = Duration::from_millis(45);
 const SAMPLES: usize = 160;
 const FEWEST_SAMPLES: usize = 40;
 /// One long wait, or one long stretch of work, is no wait ratio.
@@ -54,7 +53,7 @@ pub struct WaitRatio {
 
 impl WaitRatio {
     pub fn is_due(&self, now: Time) -> bool {
-        now >= self.sampled_at + SAMPLE_EVERY
+        now >= self.sampled_at + timers::WAIT_SAMPLE_INTERVAL
     }
 
     /// `call_id` names the latest call.
@@ -96,9 +95,9 @@ pub fn of(view: &JobView, config: &JobConfig, world_size: u32, fault: Option<Str
         Cohort {
             ranks: extras.ranks.clone(),
             doing: activity.doing.clone(),
-            collective: extras.calls.last().map(|it| it.call.clone()),
+            collective: extras.calls.last().map(|shown| shown.call.clone()),
             phase: extras.phase.clone(),
-            wait: waits.map(|(_, it)| it.longest).max().unwrap_or_default().as_secs_f64(),
+            wait: waits.map(|(_, waiters)| waiters.longest).max().unwrap_or_default().as_secs_f64(),
             stack: activity.stack.clone(),
         }
     });

@@ -15,9 +15,6 @@ use crate::types::incident::ShownCall;
 use crate::types::ranks::{Cohorts, Rank, RankSet};
 use crate::types::stack::Stack;
 
-/// A call that makes no progress for this long is worth a query.
-pub const STALL: Duration = Duration::from_millis(200);
-
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct JobView {
     /// The ranks that answered.
@@ -99,7 +96,7 @@ pub enum Trait {
     /// It has cancelled its collectives for the open fault, or has none left to cancel.
     Armed,
     /// Its evidence for the open fault is in.
-    Witnessed,
+    Sampled,
     /// It has made a new default group since the open fault.
     Reformed,
     /// Its script will never get to make one.
@@ -149,7 +146,7 @@ pub struct Wait {
     pub stance: Stance,
     /// A thread cannot go on until this call ends.
     pub blocked: bool,
-    /// It has lasted for [`STALL`].
+    /// It has lasted for `timers::CALL_STALLED`.
     pub stalled: bool,
 }
 

@@ -162,7 +162,9 @@ mod tests {
     #[test]
     fn tables_are_in_the_order_of_their_numbers() {
         assert!(Op::ALL.iter().enumerate().all(|(index, (op, _))| *op as usize == index));
-        assert!(Progress::ALL.iter().enumerate().all(|(index, it)| *it as usize == index));
+        assert!(
+            Progress::ALL.iter().enumerate().all(|(index, progress)| *progress as usize == index)
+        );
     }
 
     #[test]

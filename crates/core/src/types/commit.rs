@@ -109,7 +109,7 @@ impl Poll {
         self.places.append(&mut other.places);
         self.exchanges.append(&mut other.exchanges);
         for (commit_id, vote) in other.votes {
-            self.votes.entry(commit_id).and_modify(|it| it.add(&vote)).or_insert(vote);
+            self.votes.entry(commit_id).and_modify(|known| known.add(&vote)).or_insert(vote);
         }
     }
 
@@ -134,34 +134,20 @@ pub struct CommitDecision {
     pub paused: bool,
 }
 
-/// The rank to which this one passes its vote. It is a neighbour in the mesh.
+/// The rank to which this one passes its vote. It is one of its neighbours.
 pub fn parent(rank: Rank) -> Option<Rank> {
     rank.checked_ilog2().map(|highest| rank ^ 1 << highest)
 }
 
 pub fn children(rank: Rank, world_size: u32) -> impl Iterator<Item = Rank> {
     let first = rank.checked_ilog2().map_or(0, |highest| highest + 1);
-    (first..Rank::BITS).map(move |bit| rank | 1 << bit).take_while(move |it| *it < world_size)
+    (first..Rank::BITS).map(move |bit| rank | 1 << bit).take_while(move |child| *child < world_size)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::detect::links::neighbours;
     use crate::types::call::Channel;
-
-    #[test]
-    fn the_tree_spans_the_job_along_links_of_the_mesh() {
-        for size in [1, 2, 3, 8, 100] {
-            let edges = (0..size).flat_map(|up| children(up, size).map(move |down| (up, down)));
-            let edges: Vec<_> = edges.collect();
-            assert_eq!(edges.len() as u32, size - 1);
-            for (up, down) in edges {
-                assert_eq!(parent(down), Some(up));
-                assert!(neighbours(up, size).contains(&down));
-            }
-        }
-    }
 
     #[test]
     fn shares_cancel_out_only_where_ranks_agree() {
@@ -170,9 +156,11 @@ mod tests {
         let position = CallPosition { channel: Channel { group: 1, route: Route::All }, seq: 7 };
         let sum = |digests: [u64; 3]| {
             let shares = group.members.iter().zip(digests);
-            shares.fold(0u64, |sum, (me, it)| sum.wrapping_add(share(me, &group, position, it)))
+            shares.fold(0u64, |sum, (me, digest)| {
+                sum.wrapping_add(share(me, &group, position, digest))
+            })
         };
         assert_eq!(sum([3, 3, 3]), 0);
-        assert!([[5, 3, 3], [3, 5, 3], [3, 5, 5]].into_iter().all(|it| sum(it) != 0));
+        assert!([[5, 3, 3], [3, 5, 3], [3, 5, 5]].into_iter().all(|digests| sum(digests) != 0));
     }
 }

@@ -7,8 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::types::duration::Limit;
-
-const LONG_NOTICE: Duration = Duration::from_secs(20);
+use crate::types::timers;
 
 /// What happens to the workers when there is a fault.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -99,7 +98,7 @@ impl JobConfig {
 
     /// Whether a preempted job can count on the time to reach a commit before it saves.
     pub fn has_long_notice(&self) -> bool {
-        self.notice_is_certain && self.notice.is_none_or(|notice| notice >= LONG_NOTICE)
+        self.notice_is_certain && self.notice.is_none_or(|notice| notice >= timers::LONG_NOTICE)
     }
 }
 

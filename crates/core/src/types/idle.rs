@@ -7,10 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::Time;
 use crate::types::duration::Limit;
 use crate::types::stack::Stack;
+use crate::types::timers;
 
-/// The kernel counts CPU time in hundredths of a second, so a shorter window says little.
-const SHORTEST_WINDOW: Duration = Duration::from_secs(1);
-const LONGEST_WINDOW: Duration = Duration::from_secs(10);
 /// A window is this part of the time without progress.
 const WINDOWS: u32 = 16;
 
@@ -34,8 +32,10 @@ impl IdleWatch {
             *self = Self { progress, progressed_at: now, ..Self::default() };
         }
         let window = (now.saturating_sub(self.progressed_at) / WINDOWS)
-            .clamp(SHORTEST_WINDOW, LONGEST_WINDOW);
-        now >= self.measured_at.map_or(self.progressed_at + SHORTEST_WINDOW / 2, |at| at + window)
+            .clamp(timers::MIN_USAGE_WINDOW, timers::MAX_USAGE_WINDOW);
+        now >= self
+            .measured_at
+            .map_or(self.progressed_at + timers::MIN_USAGE_WINDOW / 2, |at| at + window)
     }
 
     pub fn note(&mut self, now: Time, busy: bool) {

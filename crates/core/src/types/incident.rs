@@ -84,7 +84,7 @@ impl Incident {
             [host] => format!(" [on {host}]"),
             hosts => format!(" [on {} hosts]", hosts.len()),
         };
-        let others = self.cohorts.iter().filter(|it| !it.ranks.overlaps(&self.culprits));
+        let others = self.cohorts.iter().filter(|cohort| !cohort.ranks.overlaps(&self.culprits));
         let others = others.take(ANNOUNCED_COHORTS).map(|cohort| {
             format!("{}{}: {}", cohort.ranks, stack::at(&cohort.stack), cohort.doing)
         });
@@ -96,21 +96,25 @@ impl Incident {
     /// Adds what one more rank found by itself, before the keepers had met.
     pub fn absorb(&mut self, other: &Self) {
         let Some(own) = other.cohorts.first() else { return };
-        let first = self.cohorts.first().filter(|it| it.ranks.overlaps(&self.culprits));
+        let first = self.cohorts.first().filter(|cohort| cohort.ranks.overlaps(&self.culprits));
         let place = |cohort: &Cohort| stack::at(&cohort.stack);
-        if self.kind == other.kind && first.is_some_and(|it| place(it) == place(own)) {
+        if self.kind == other.kind && first.is_some_and(|cohort| place(cohort) == place(own)) {
             let before = self.culprits.to_string();
             self.culprits |= &other.culprits;
             self.summary = self.summary.replacen(&before, &self.culprits.to_string(), 1);
         }
-        self.cohorts.iter_mut().for_each(|it| it.ranks = &it.ranks - &own.ranks);
-        match self.cohorts.iter_mut().find(|it| (&it.doing, &it.stack) == (&own.doing, &own.stack))
+        self.cohorts.iter_mut().for_each(|cohort| cohort.ranks = &cohort.ranks - &own.ranks);
+        match self
+            .cohorts
+            .iter_mut()
+            .find(|cohort| (&cohort.doing, &cohort.stack) == (&own.doing, &own.stack))
         {
             Some(same) => same.ranks |= &own.ranks,
             None => self.cohorts.push(own.clone()),
         }
-        self.cohorts.retain(|it| !it.ranks.is_empty());
-        self.cohorts.sort_by_key(|it| (!it.ranks.overlaps(&self.culprits), it.ranks.first()));
+        self.cohorts.retain(|cohort| !cohort.ranks.is_empty());
+        self.cohorts
+            .sort_by_key(|cohort| (!cohort.ranks.overlaps(&self.culprits), cohort.ranks.first()));
     }
 
     pub fn from_json(bytes: &[u8]) -> Result<Self, Unreadable> {

@@ -185,7 +185,7 @@ impl Fleet {
             deliveries.sort_by_key(|(rank, _)| *rank);
             let mut deliveries = deliveries.into_iter().peekable();
             while let Some(&(rank, _)) = deliveries.peek() {
-                let own = std::iter::from_fn(|| deliveries.next_if(|it| it.0 == rank));
+                let own = std::iter::from_fn(|| deliveries.next_if(|delivery| delivery.0 == rank));
                 self.turn(rank, own.map(|(_, delivery)| delivery).collect());
             }
         }
@@ -273,12 +273,12 @@ impl Fleet {
     }
 
     fn turn(&mut self, rank: Rank, deliveries: Vec<Delivery>) {
-        if deliveries.iter().any(|it| matches!(it, Delivery::Join)) {
+        if deliveries.iter().any(|delivery| matches!(delivery, Delivery::Join)) {
             self.join(rank);
         }
         let keeper = &mut self.keepers[rank as usize];
-        let idle =
-            keeper.due > self.now && deliveries.iter().all(|it| matches!(it, Delivery::Wake));
+        let idle = keeper.due > self.now
+            && deliveries.iter().all(|delivery| matches!(delivery, Delivery::Wake));
         let Some(mut node) = keeper.node.take_if(|_| !keeper.lost && !idle) else { return };
         let now = self.now.max(keeper.busy_until);
         let began = self.plan.charged.then(processor_time);

@@ -19,8 +19,9 @@ fn plan(world_size: u32) -> Plan {
 #[test]
 fn squaring_the_size_of_a_healthy_job_little_more_than_doubles_a_keepers_costs() {
     let (small, large) = (healthy(plan(48)), healthy(plan(48 * 48)));
-    let costs = |it: &trials::Upkeep| {
-        [it.links.into(), it.traffic.messages, it.traffic.bytes, it.memory].map(|it| it as f64)
+    let costs = |upkeep: &trials::Upkeep| {
+        [upkeep.links.into(), upkeep.traffic.messages, upkeep.traffic.bytes, upkeep.memory]
+            .map(|cost| cost as f64)
     };
     for (before, after) in costs(&small).into_iter().zip(costs(&large)) {
         assert!(0.0 < before && after <= 2.25 * before, "{small:?} {large:?}");

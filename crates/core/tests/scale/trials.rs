@@ -68,7 +68,7 @@ pub fn faulty(plan: Plan, mishap: Mishap) -> Response {
     assert_eq!((kind.as_str(), culprits), expected);
     assert_eq!(culprit_hosts.len() as u64, expected.1.len().div_ceil(8));
     assert!(cohorts.len() <= 4, "{cohorts:?}");
-    let seen = cohorts.iter().filter(|it| !it.stack.is_empty()).map(|it| &it.ranks);
+    let seen = cohorts.iter().filter(|cohort| !cohort.stack.is_empty()).map(|cohort| &cohort.ranks);
     assert_eq!(seen.collect::<RankSet>(), everyone - &lost);
 
     let told = fleet.survivors().map(|keeper| keeper.told_at.expect("a rank was not told"));

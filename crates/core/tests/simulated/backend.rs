@@ -87,7 +87,7 @@ impl Backend {
     }
 
     fn at<'a>(&self, workers: &'a [Worker], place: CallPosition, rank: Rank) -> Option<&'a Record> {
-        let (_, index) = self.meetings.get(&place)?.iter().find(|(it, _)| *it == rank)?;
+        let (_, index) = self.meetings.get(&place)?.iter().find(|(member, _)| *member == rank)?;
         Some(&workers[rank as usize].records[*index])
     }
 
@@ -151,7 +151,7 @@ impl Backend {
         let gone = |rank: &Rank| {
             let made = self.at(workers, record.place, *rank);
             workers[*rank as usize].has_closed(group.id)
-                && made.is_none_or(|it| it.status.progress != Progress::Done)
+                && made.is_none_or(|made| made.status.progress != Progress::Done)
         };
         match record.place.channel.route {
             Route::AnySource { .. } => partners(me, record, group).iter().all(gone),
@@ -178,14 +178,15 @@ impl Backend {
 /// Whether a queued call's stream, or one of Gloo's threads, is free for it.
 fn is_next(now: Time, worker: &Worker, index: usize) -> bool {
     let record = &worker.records[index];
-    let earlier = worker.open.iter().filter(|it| **it < record.batch);
-    let mut earlier = earlier.map(|it| &worker.records[*it]);
+    let earlier = worker.open.iter().filter(|index| **index < record.batch);
+    let mut earlier = earlier.map(|index| &worker.records[*index]);
     match record.status.stream {
         Some(stream) => {
-            record.not_before <= now && earlier.all(|it| it.status.stream != Some(stream))
+            record.not_before <= now && earlier.all(|other| other.status.stream != Some(stream))
         }
         None => {
-            earlier.filter(|it| it.place.channel == record.place.channel).count() < GLOO_THREADS
+            earlier.filter(|other| other.place.channel == record.place.channel).count()
+                < GLOO_THREADS
         }
     }
 }

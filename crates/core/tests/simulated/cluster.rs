@@ -1,4 +1,4 @@
-//! A keeper for each worker, and the mesh between them.
+//! A keeper for each worker, and the links between them.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -57,7 +57,7 @@ pub struct Cluster<'a> {
     /// Keeps every message, once it is `Some`.
     pub recording: Option<Vec<Message>>,
     pub warnings: Vec<String>,
-    /// What the first alarm on the mesh said, and what the last decision made of it.
+    /// What the first alarm between keepers said, and what the last decision made of it.
     pub first_claim: Option<Claim>,
     pub last_claim: Option<Claim>,
     /// No message passes between the two sides of each.
@@ -125,7 +125,8 @@ impl<'a> Cluster<'a> {
     pub fn link_late(&mut self, rank: Rank, at: Time) {
         for other in neighbours(rank, self.world.program.world_size()) {
             for (one, to) in [(rank, other), (other, rank)] {
-                let is_link = |event: &Event| matches!(event, Event::Linked(it) if it.rank == to);
+                let is_link =
+                    |event: &Event| matches!(event, Event::Linked(peer) if peer.rank == to);
                 self.keepers[one as usize].inbox.retain(|event| !is_link(event));
                 self.post(at, one, Some(Event::Linked(peer(to))));
             }
@@ -162,8 +163,8 @@ impl<'a> Cluster<'a> {
         let workers = self.world.workers.iter_mut().zip(&old.workers);
         for (keeper, (worker, last)) in self.keepers.iter_mut().zip(workers) {
             let ToWorker::Welcome(worker_config) = keeper.node.welcome(None) else { panic!() };
-            worker.ledger = last.ledger.hand_on(&worker_config);
-            let whole = |slot| worker.ledger.slots[usize::from(slot)].expect("the slot is torn");
+            worker.snapshots = last.snapshots.hand_on(&worker_config);
+            let whole = |slot| worker.snapshots.slots[usize::from(slot)].expect("the slot is torn");
             keeper.resumed.push(worker_config.resume.map(whole));
             (keeper.restarting, keeper.seen, keeper.open) = (false, 0, Vec::new());
         }
@@ -177,7 +178,10 @@ impl<'a> Cluster<'a> {
 
     /// How each keeper ended, if it did.
     pub fn exits(&self) -> Vec<Option<Exit>> {
-        self.keepers.iter().map(|keeper| keeper.outcome.as_ref().map(|it| it.exit)).collect()
+        self.keepers
+            .iter()
+            .map(|keeper| keeper.outcome.as_ref().map(|outcome| outcome.exit))
+            .collect()
     }
 
     /// Sends a signal to a keeper, which passes it on to a worker that has no handler.
@@ -274,9 +278,9 @@ impl<'a> Cluster<'a> {
         keeper.node.journal.gpu_wait = worker.gpu_wait();
         keeper.inbox.drain(..).for_each(|event| keeper.node.handle(event));
         if worker.exit.is_none() {
-            worker.ledger.finish_copy(&worker.open);
+            worker.snapshots.finish_copy(&worker.open);
         }
-        if keeper.node.awaited_seal().is_some_and(|awaited| worker.ledger.is_sealed(awaited)) {
+        if keeper.node.awaited_seal().is_some_and(|awaited| worker.snapshots.is_sealed(awaited)) {
             keeper.node.handle(Event::Sealed);
         }
         let actions = keeper.node.poll();
@@ -298,7 +302,8 @@ impl<'a> Cluster<'a> {
                         self.first_claim = Some(alarm.claim.clone());
                     }
                     Message::Decision(decision) if decision.fault.is_some() => {
-                        self.last_claim = decision.fault.as_ref().map(|it| it.alarm.claim.clone());
+                        self.last_claim =
+                            decision.fault.as_ref().map(|fault| fault.alarm.claim.clone());
                     }
                     _ => {}
                 }
@@ -320,7 +325,7 @@ impl<'a> Cluster<'a> {
             }
             Action::Tell(ToWorker::Settled { clean, .. }) => keeper.settled.push(clean),
             Action::Tell(message) => {
-                if worker.ledger.hear(&message) {
+                if worker.snapshots.hear(&message) {
                     self.world_due = Some(self.now);
                 }
             }

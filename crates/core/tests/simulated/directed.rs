@@ -165,7 +165,11 @@ fn a_long_wait_is_a_warning_that_names_the_end_of_the_chain() {
     let cluster = run(&program);
     assert_untouched(&cluster);
     assert!(!cluster.warnings.is_empty());
-    assert!(cluster.warnings.iter().all(|it| it.contains(": rank 0 is")), "{:?}", cluster.warnings);
+    assert!(
+        cluster.warnings.iter().all(|warning| warning.contains(": rank 0 is")),
+        "{:?}",
+        cluster.warnings
+    );
 }
 
 #[test]
@@ -266,7 +270,7 @@ fn a_second_fault_is_an_incident_of_its_own() {
         let mut verdicts: Vec<_> = cluster
             .announced
             .iter()
-            .map(|it| (it.fault, it.kind.as_str(), it.culprits.first()))
+            .map(|incident| (incident.fault, incident.kind.as_str(), incident.culprits.first()))
             .collect();
         verdicts.sort();
         verdicts.dedup();
@@ -287,7 +291,8 @@ fn the_grace_is_followed_by_sigterm_and_then_sigkill() {
     let cluster = run(&program);
     assert_verdict(&cluster, "died", &[0]);
     let whole = |at: Option<Duration>| at.map(|at| at.as_secs());
-    let ends = cluster.keepers.iter().map(|it| (whole(it.terminated_at), whole(it.killed_at)));
+    let ends =
+        cluster.keepers.iter().map(|keeper| (whole(keeper.terminated_at), whole(keeper.killed_at)));
     let expected = [(None, None), (None, None), (Some(30), None), (Some(30), Some(35))];
     assert_eq!(ends.collect::<Vec<_>>(), expected);
     assert_eq!(cluster.exits(), [Some(Exit::Status(7)), FAILED, FAILED, FAILED]);
@@ -342,7 +347,7 @@ fn settles_clean(on_gpu: bool, others_enter: bool) -> bool {
     cluster.latency = 20_000..20_001;
     cluster.run_until(seconds(5));
     let settled = &cluster.keepers[0].settled;
-    assert!(settled.len() == 1 && cluster.keepers.iter().all(|it| it.settled == *settled));
+    assert!(settled.len() == 1 && cluster.keepers.iter().all(|keeper| keeper.settled == *settled));
     settled[0]
 }
 

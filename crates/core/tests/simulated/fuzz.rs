@@ -32,7 +32,9 @@ fn corpus() -> (Vec<Message>, Vec<Incident>) {
         incidents.append(&mut cluster.announced);
     }
     let mut seen = HashSet::new();
-    messages.retain(|it| seen.insert((discriminant(it), wire::encode(it).unwrap().len())));
+    messages.retain(|message| {
+        seen.insert((discriminant(message), wire::encode(message).unwrap().len()))
+    });
     (messages, incidents)
 }
 

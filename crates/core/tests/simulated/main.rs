@@ -1,19 +1,19 @@
 //! Whole jobs in simulated time, with a real `Node` for each rank.
 //!
 //! A [`program`] says what each rank does. The [`world`] runs it on [`worker`]s and a model of
-//! the [`backend`]s, and the [`cluster`] adds the keepers and their mesh.
+//! the [`backend`]s, and the [`cluster`] adds the keepers and their links.
 
 mod backend;
 mod cluster;
 mod directed;
 mod fuzz;
 mod generate;
-mod ledger;
 mod network;
 mod plant;
 mod program;
 mod property;
+mod restart_limits;
 mod restarts;
-mod sequels;
+mod snapshots;
 mod worker;
 mod world;

@@ -142,7 +142,8 @@ fn each_side_of_a_long_partition_ends_with_a_report_of_its_own() {
         cluster.heal();
         cluster.run_until(seconds(100));
         assert_eq!(cluster.exits(), [FAILED; 6]);
-        let files = cluster.files.iter().map(|(name, it)| (&name[..], it.culprits.clone()));
+        let files =
+            cluster.files.iter().map(|(name, incident)| (&name[..], incident.culprits.clone()));
         let expected = [
             ("-attempt0-fault0-side0.json", RankSet::from_iter([2, 3])),
             ("-attempt0-fault0-side2.json", RankSet::from_iter([0, 1, 4, 5])),
@@ -169,7 +170,8 @@ fn a_death_during_a_short_partition_reaches_the_other_side_afterwards() {
         assert!(cluster.exits().iter().all(Option::is_some));
         let [incident] = cluster.files.values().collect::<Vec<_>>()[..] else { panic!() };
         assert_eq!((&incident.kind[..], &incident.culprits), ("died", &RankSet::one(3)));
-        let unseen: Vec<_> = incident.cohorts.iter().filter(|it| it.calls.is_empty()).collect();
+        let unseen: Vec<_> =
+            incident.cohorts.iter().filter(|cohort| cohort.calls.is_empty()).collect();
         assert!(unseen.is_empty(), "with {host:?} cut off: {unseen:?}");
     }
 }

@@ -106,19 +106,22 @@ impl Generator {
     }
 
     fn alter(&mut self, flaw: Flaw, request: &mut Request) {
-        let it = &mut request.signature;
+        let signature = &mut request.signature;
         match flaw {
-            Flaw::Dtype => it.dtype = Some(if self.rng.bool() { INT32 } else { FLOAT16 }),
+            Flaw::Dtype => signature.dtype = Some(if self.rng.bool() { INT32 } else { FLOAT16 }),
             // On Gloo a receive may be the larger.
-            Flaw::Size if it.op == Op::Send => it.count = it.count.map(|count| count * 2),
-            Flaw::Size => it.count = it.count.map(|count| count / 2),
-            Flaw::Reduction => it.reduction = Some(MAX),
+            Flaw::Size if signature.op == Op::Send => {
+                signature.count = signature.count.map(|count| count * 2)
+            }
+            Flaw::Size => signature.count = signature.count.map(|count| count / 2),
+            Flaw::Reduction => signature.reduction = Some(MAX),
             Flaw::Root => {
-                it.root = self.members(request.group).into_iter().find(|r| Some(*r) != it.root);
+                signature.root =
+                    self.members(request.group).into_iter().find(|r| Some(*r) != signature.root);
             }
             _ => {
-                let op = if it.op == Op::AllGather { Op::AllReduce } else { Op::AllGather };
-                *it = Request::new(request.group, Route::All, op, LARGE).signature;
+                let op = if signature.op == Op::AllGather { Op::AllReduce } else { Op::AllGather };
+                *signature = Request::new(request.group, Route::All, op, LARGE).signature;
             }
         }
     }
@@ -140,7 +143,7 @@ impl Generator {
         let waits = !self.one_in(3);
         for other in (0..self.program.world_size()).filter(|other| *other != rank) {
             let mut mine = requests.to_vec();
-            mine.retain(|it| self.program.group(it.group).members.contains(other));
+            mine.retain(|request| self.program.group(request.group).members.contains(other));
             self.append(other, mine, waits);
         }
         requests.reverse();
@@ -149,7 +152,8 @@ impl Generator {
     }
 
     fn both_send(&mut self, rank: Rank, group: GroupId) -> Rank {
-        let peer = self.members(group).into_iter().find(|it| *it != rank).expect("two members");
+        let peer =
+            self.members(group).into_iter().find(|member| *member != rank).expect("two members");
         let request =
             |from, to, op| Request::new(group, Route::Pair { from, to, tag: 0 }, op, LARGE);
         for (me, other) in [(rank, peer), (peer, rank)] {

@@ -33,8 +33,9 @@ fn attempt(shape: (u32, bool), mishap: Option<(Mishap, u64)>, random: &mut Rng) 
     let (world_size, on_gpu) = shape;
     let (mut program, culprit) = (job(world_size, on_gpu), random.u32(..world_size));
     program.config.restarts = RESTARTS as u32;
-    for (rank, step) in (0..world_size).flat_map(|rank| (1..=STEPS).map(move |it| (rank, it))) {
-        let own = mishap.filter(|it| (rank, step) == (culprit, it.1)).map(|it| it.0);
+    for (rank, step) in (0..world_size).flat_map(|rank| (1..=STEPS).map(move |step| (rank, step))) {
+        let own =
+            mishap.filter(|mishap| (rank, step) == (culprit, mishap.1)).map(|mishap| mishap.0);
         let mut request = Request::new(0, Route::All, Op::AllReduce, LARGE);
         if own == Some(Mishap::Mismatch) {
             request.signature.dtype = Some(INT32);
@@ -59,9 +60,12 @@ fn assert_sound(commit_id: CommitId, world: &World, mishap: (Mishap, u64)) {
         "{commit_id:?} follows a mismatch"
     );
     for worker in &world.workers {
-        let before = &worker.records[..worker.ledger.calls_before[commit_id.count as usize - 1]];
+        let before = &worker.records[..worker.snapshots.calls_before[commit_id.count as usize - 1]];
         let mut statuses = before.iter().map(|record| record.status);
-        assert!(statuses.all(|it| it.progress == Progress::Done && !it.cancelled), "{commit_id:?}");
+        assert!(
+            statuses.all(|status| status.progress == Progress::Done && !status.cancelled),
+            "{commit_id:?}"
+        );
     }
 }
 
@@ -77,7 +81,7 @@ fn trial(seed: u64) -> Vec<Mishap> {
     let mut cluster = Cluster::new(&programs[0], seed);
     let (mut last, mut advanced) = (None, Vec::new());
     for (round, mishap) in mishaps.into_iter().enumerate() {
-        // The mesh fails for a while in some attempts, and the collectives do not.
+        // The links fail for a while in some attempts, and the collectives do not.
         let stalls = random.u8(..4) == 0;
         cluster.run_until(cluster.now + ms(random.u64(1..30)));
         if stalls {
@@ -99,7 +103,7 @@ fn trial(seed: u64) -> Vec<Mishap> {
         let old = cluster.restart_with(&programs[round + 1]);
         let resumed = cluster.keepers[0].resumed[round];
         assert!(cluster.keepers.iter().all(|keeper| keeper.resumed[round] == resumed));
-        let promised = old.workers.iter().map(|worker| worker.ledger.counted).max().flatten();
+        let promised = old.workers.iter().map(|worker| worker.snapshots.counted).max().flatten();
         assert!(resumed >= promised.max(last), "{resumed:?} is before {promised:?} or {last:?}");
         if let Some(commit_id) = resumed.filter(|_| resumed != last) {
             assert_sound(commit_id, &old, mishap);
@@ -117,7 +121,9 @@ fn all_ranks_resume_from_one_commit_and_none_follows_a_cancel_or_a_mismatch() {
     let (mut advanced, mut failed) = (BTreeMap::<Mishap, u32>::new(), Vec::new());
     for seed in chosen_seeds().unwrap_or(0..120) {
         match std::panic::catch_unwind(|| trial(seed)) {
-            Ok(mishaps) => mishaps.into_iter().for_each(|it| *advanced.entry(it).or_default() += 1),
+            Ok(mishaps) => {
+                mishaps.into_iter().for_each(|mishap| *advanced.entry(mishap).or_default() += 1)
+            }
             Err(_) => failed.push(seed),
         }
     }

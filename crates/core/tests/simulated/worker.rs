@@ -13,8 +13,8 @@ use rankwatch_core::types::cause::Exit;
 use rankwatch_core::types::stack::{Frame, StackSample};
 
 use crate::backend::Record;
-use crate::ledger::Ledger;
 use crate::program::{FOREVER, Program, Request, Script, Step, ms};
+use crate::snapshots::Snapshots;
 
 /// Added to a group's id, this names the act of forming it.
 const FORMING: GroupId = 1 << 32;
@@ -39,7 +39,7 @@ pub struct Worker {
     pub outbox: Vec<Event>,
     pub exit: Option<Exit>,
     pub script: Script,
-    pub ledger: Ledger,
+    pub snapshots: Snapshots,
     threads: [Thread; 2],
     /// Each channel's count and digest.
     channels: BTreeMap<Channel, (u64, u64)>,
@@ -97,7 +97,7 @@ impl Worker {
         let call = record.call;
         if !progress.is_open() {
             record.status.blocked = false;
-            self.open.retain(|it| *it != index);
+            self.open.retain(|open| *open != index);
         }
         if progress == Progress::Failed {
             self.say(FromWorker::BackendError { call, text: "Connection closed by peer".into() });
@@ -118,7 +118,7 @@ impl Worker {
         let done = match &step {
             Step::Wait => self.wait(now, thread, program),
             Step::Start(batch) => self.groups.contains_key(&batch[0].group),
-            Step::Commit => self.ledger.commit(self.records.len(), &mut self.outbox),
+            Step::Commit => self.snapshots.commit(self.records.len(), &mut self.outbox),
             _ => true,
         };
         match step {
@@ -205,7 +205,9 @@ impl Worker {
             request,
             place,
             batch,
-            not_before: stream.and_then(|it| self.kernels.get(&it).copied()).unwrap_or_default(),
+            not_before: stream
+                .and_then(|stream| self.kernels.get(&stream).copied())
+                .unwrap_or_default(),
             started: false,
             ends_at: None,
         });
@@ -217,7 +219,9 @@ impl Worker {
     fn wait(&mut self, now: Time, thread: usize, program: &Program) -> bool {
         let Thread { started, gpu_wait, .. } = &mut self.threads[thread];
         started.retain(|index| self.records[*index].status.progress != Progress::Done);
-        if let Some(&index) = started.iter().find(|it| self.records[**it].status.stream.is_none()) {
+        if let Some(&index) =
+            started.iter().find(|open| self.records[**open].status.stream.is_none())
+        {
             let status = &mut self.records[index].status;
             status.blocked = status.progress.is_open();
             if status.progress == Progress::Posted {
@@ -254,7 +258,7 @@ impl Worker {
                 if self.exiting { self.threads[0].busy_until } else { FOREVER };
             return;
         }
-        self.ledger.stop_waiting(&mut self.outbox);
+        self.snapshots.stop_waiting(&mut self.outbox);
         let uncaught = vec![Step::Say(FromWorker::Exiting), Step::Exit(Exit::Status(1))];
         let handler = self.script.handlers.get(number as usize).cloned().unwrap_or(uncaught);
         let steps = [Step::Say(FromWorker::Delivered)].into_iter().chain(handler).collect();

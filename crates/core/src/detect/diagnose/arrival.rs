@@ -19,7 +19,7 @@ pub fn waits_in(view: &JobView, channel: Channel) -> impl Iterator<Item = (&Wait
 /// The ranks whose call a wait needs. For a receive from any source, one of them is enough.
 pub fn partners(view: &JobView, wait: &Wait) -> RankSet {
     let members =
-        || view.group(wait.position.channel).map(|it| it.members.clone()).unwrap_or_default();
+        || view.group(wait.position.channel).map(|group| group.members.clone()).unwrap_or_default();
     match wait.position.channel.route {
         Route::All => members(),
         Route::Pair { to, .. } if wait.signature.op == Op::Send => RankSet::one(to),
@@ -37,13 +37,15 @@ pub fn finished(view: &JobView, wait: &Wait) -> RankSet {
     let CallPosition { channel, seq } = wait.position;
     let open = waits_in(view, channel).filter(|(other, _)| other.position.seq <= seq);
     let open: RankSet = open.map(|(_, waiters)| &waiters.ranks).collect();
-    let issued = view.channels.get(&channel).map(|it| it.issued.matching(|issued| *issued >= seq));
+    let issued =
+        view.channels.get(&channel).map(|known| known.issued.matching(|issued| *issued >= seq));
     issued.unwrap_or_default() - &open
 }
 
 /// The ranks that will make no further call in this wait's group.
 pub fn departed(view: &JobView, wait: &Wait) -> RankSet {
-    let destroyed = view.groups.get(&wait.position.channel.group).map(|it| it.destroyed.ranks());
+    let destroyed =
+        view.groups.get(&wait.position.channel.group).map(|known| known.destroyed.ranks());
     view.with(Trait::Ended) | &destroyed.unwrap_or_default()
 }
 
@@ -119,6 +121,6 @@ pub fn held_up<'a>(view: &'a JobView, wait: &Wait) -> Vec<(&'a Wait, &'a Waiters
 
 /// The partners that have not started the matching call, for either reason.
 pub fn missing(view: &JobView, wait: &Wait) -> RankSet {
-    let held_up: RankSet = held_up(view, wait).iter().map(|(_, it)| &it.ranks).collect();
+    let held_up: RankSet = held_up(view, wait).iter().map(|(_, waiters)| &waiters.ranks).collect();
     absent(view, wait) | &held_up
 }

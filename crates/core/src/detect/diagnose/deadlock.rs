@@ -134,7 +134,7 @@ pub fn find(view: &JobView, alone: &RankSet) -> Option<Cycle> {
         wait.stalled && awaits_partners && known && !wait.signature.op.forms_a_group()
     };
     let stalled = view.waits.iter().filter(|(wait, _)| provable(wait));
-    let mut cycle = Cycle(stalled.map(|(wait, it)| (*wait, it.ranks.clone())).collect());
+    let mut cycle = Cycle(stalled.map(|(wait, waiters)| (*wait, waiters.ranks.clone())).collect());
     loop {
         let silent = cycle.blocked(view) & alone;
         let remaining = cycle.0.iter().filter_map(|(wait, waiters)| {

@@ -17,7 +17,8 @@ pub struct Departure {
 pub fn find(view: &JobView, exited: &RankSet) -> Option<Departure> {
     let exited = exited | &view.gone(Lost::Goodbye);
     let live = &view.covered - &exited;
-    let stalled = view.waits.iter().filter(|(wait, it)| wait.stalled && it.ranks.overlaps(&live));
+    let stalled =
+        view.waits.iter().filter(|(wait, waiters)| wait.stalled && waiters.ranks.overlaps(&live));
     stalled.into_iter().find_map(|(wait, waiters)| {
         let group = view.groups.get(&wait.position.channel.group)?;
         let departed = &exited | &group.destroyed.ranks();
@@ -30,7 +31,8 @@ pub fn find(view: &JobView, exited: &RankSet) -> Option<Departure> {
         let certain = wait.stance == Stance::Failed || (all_counted && is_numbered(view, wait));
         // `finally: destroy_process_group()` runs before the exception can be seen as uncaught.
         let mut in_flight = group.destroyed.iter().filter(|(_, ranks)| ranks.overlaps(&culprits));
-        if let Some((raised, ranks)) = in_flight.find_map(|(it, ranks)| Some((it.clone()?, ranks)))
+        if let Some((raised, ranks)) =
+            in_flight.find_map(|(raised, ranks)| Some((raised.clone()?, ranks)))
         {
             let claim = Claim { culprits: ranks & &culprits, cause: Cause::Exception(raised) };
             return Some(Departure { claim, certain });
@@ -67,7 +69,7 @@ fn needed(view: &JobView, wait: &Wait, departed: &RankSet) -> RankSet {
 pub fn waiting_in(view: &JobView, wait: &Wait) -> RankSet {
     let same =
         |other: &Wait| other.position == wait.position && other.signature.op == wait.signature.op;
-    view.waits.iter().filter(|(other, _)| same(other)).map(|(_, it)| &it.ranks).collect()
+    view.waits.iter().filter(|(other, _)| same(other)).map(|(_, waiters)| &waiters.ranks).collect()
 }
 
 /// Whether a stalled call needs a rank whose exit status is about to be known.
@@ -101,11 +103,11 @@ fn crossed_connections(view: &JobView, wait: &Wait, ranks: &RankSet) -> Option<C
     let Route::Pair { from, to, tag } = wait.position.channel.route else { return None };
     let channel =
         Channel { route: Route::Pair { from: to, to: from, tag }, ..wait.position.channel };
-    let is_first = |it: &Wait| it.position.seq == 1 && it.signature.op == wait.signature.op;
-    let (mirror, others) = waits_in(view, channel).find(|(it, _)| is_first(it))?;
-    let unmet = [wait, mirror].iter().all(|it| !absent(view, it).is_empty());
-    let step = |it: &Wait, ranks: &RankSet| {
-        (view.describe(it.position, it.signature.op), ranks.clone(), partners(view, it))
+    let is_first = |one: &Wait| one.position.seq == 1 && one.signature.op == wait.signature.op;
+    let (mirror, others) = waits_in(view, channel).find(|(one, _)| is_first(one))?;
+    let unmet = [wait, mirror].iter().all(|one| !absent(view, one).is_empty());
+    let step = |one: &Wait, ranks: &RankSet| {
+        (view.describe(one.position, one.signature.op), ranks.clone(), partners(view, one))
     };
     let crossed = is_on_gpu(view, wait) && is_first(wait) && unmet;
     crossed.then(|| Cause::Deadlock(vec![step(wait, ranks), step(mirror, &others.ranks)]))

@@ -13,8 +13,9 @@ pub fn find(view: &JobView, unreachable: Limit) -> Option<Claim> {
     }
     let limit = unreachable?;
     let mut silent = view.gone(Lost::Silent);
-    // A rank with which calls still finish is there, whatever has happened to the mesh.
-    for (channel, _) in view.channels.iter().filter(|(_, it)| it.idle.is_some_and(|it| it < limit))
+    // A rank with which calls still finish is there, whatever has happened to the links.
+    for (channel, _) in
+        view.channels.iter().filter(|(_, seen)| seen.idle.is_some_and(|idle| idle < limit))
     {
         silent = match (channel.route, view.group(*channel)) {
             _ if silent.is_empty() => return None,

@@ -15,7 +15,8 @@ pub fn find(
     assertion: Option<&str>,
     journal: &Journal,
 ) -> (Origin, Vec<String>) {
-    let on_gpu = |call: &&Call| journal.group(call.position.channel).is_some_and(|it| it.on_gpu);
+    let on_gpu =
+        |call: &&Call| journal.group(call.position.channel).is_some_and(|group| group.on_gpu);
     let running: Vec<_> = (journal.unfinished())
         .filter(|open| on_gpu(&&open.call))
         .filter(|open| matches!(open.status.progress, Progress::Running | Progress::Calling))

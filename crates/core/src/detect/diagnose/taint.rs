@@ -9,8 +9,8 @@ use crate::types::call::UNNUMBERED;
 
 /// Whether it is proven that no rank finished a call that another rank cancelled.
 pub fn no_garbage_spread(view: &JobView) -> bool {
-    let on_gpu = || view.groups.values().filter(|it| it.group.on_gpu);
-    let all_known = on_gpu().all(|it| it.group.members.is_subset(&view.covered));
+    let on_gpu = || view.groups.values().filter(|known| known.group.on_gpu);
+    let all_known = on_gpu().all(|known| known.group.members.is_subset(&view.covered));
     let spread = view.channels.iter().any(|(channel, drawn)| {
         let overtaken = |cancelled| cancelled == UNNUMBERED || Some(cancelled) <= drawn.last_done;
         view.group(*channel).is_some_and(|group| group.on_gpu)

@@ -5,7 +5,7 @@ use rankwatch_core::protocol::worker_message::{Commit, FromWorker, ToWorker, Wor
 use rankwatch_core::types::commit::{CommitId, Resolution, Slot};
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct Snapshots {
     /// `None` while it is empty or being written.
     pub slots: [Option<CommitId>; 2],
     /// The last commit that this worker was told to be good.
@@ -19,7 +19,7 @@ pub struct Ledger {
     waiting: bool,
 }
 
-impl Ledger {
+impl Snapshots {
     pub fn hand_on(&self, worker_config: &WorkerConfig) -> Self {
         Self {
             slots: self.slots,
