@@ -34,11 +34,12 @@ pub fn exec(
         }
     }
     let is_first =
-        env::var("LOCAL_RANK").or_else(|_| env::var("RANK")).ok().is_none_or(|it| it == "0");
+        env::var("LOCAL_RANK").or_else(|_| env::var("RANK")).ok().is_none_or(|rank| rank == "0");
     let announces = env::var_os(ANNOUNCED).is_none() && is_first;
     let worker_source = match (adopted, words.split_first()) {
         (Some(pid), _) => {
-            let socket = io::stdin().as_fd().try_clone_to_owned().map_err(|it| it.to_string())?;
+            let socket =
+                io::stdin().as_fd().try_clone_to_owned().map_err(|error| error.to_string())?;
             let mut python = Command::new(&installation.python);
             python.args(["-c", ""]).env("PYTHONPATH", boot_path(installation)).env_remove(ADOPT);
             WorkerSource::Adopt { pid, socket: socket.into(), python }
@@ -72,7 +73,7 @@ pub fn exec(
     }
     let settings = Settings {
         config,
-        launch: place.and_then(|it| it.launch()),
+        launch: place.and_then(|place| place.launch()),
         report_dir: options.report_dir(),
         ports: options.ports(),
         token: env::var_os("RANKWATCH_TOKEN"),

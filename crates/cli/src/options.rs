@@ -27,7 +27,7 @@ fn absolute(path: &Path) -> PathBuf {
 
 fn can_run(program: &Path) -> bool {
     let is_program = |path: PathBuf| {
-        path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
+        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
     };
     if program.components().count() > 1 {
         return is_program(program.to_owned());
@@ -173,7 +173,9 @@ impl Options {
                 warn(&format!("there is no --state-dir, so {option} has no effect"));
             }
         }
-        if let Some(program) = self.on_incident().first().map(Path::new).filter(|it| !can_run(it)) {
+        if let Some(program) =
+            self.on_incident().first().map(Path::new).filter(|program| !can_run(program))
+        {
             warn(&format!(
                 "the --on-incident command {} is not a program that can be run",
                 program.display()
@@ -194,7 +196,8 @@ impl Options {
 
     /// The variables that give `rankwatch exec` these options.
     pub fn variables(&self) -> Vec<(String, OsString)> {
-        let text = |option: &Option<Typed<Limit>>| option.as_ref().map(|it| it.text.clone().into());
+        let text =
+            |option: &Option<Typed<Limit>>| option.as_ref().map(|typed| typed.text.clone().into());
         let values: [(&str, Option<OsString>); 15] = [
             ("POLICY", Some(self.policy().name().into())),
             ("TIMEOUT", text(&self.timeout)),
@@ -203,13 +206,13 @@ impl Options {
             ("UNREACHABLE", text(&self.unreachable)),
             ("GRACE", text(&self.grace)),
             ("REPORT_DIR", Some(self.report_dir().into())),
-            ("ON_INCIDENT", self.on_incident.as_ref().map(|it| it.text.clone().into())),
-            ("RESTARTS", self.restarts.map(|it| it.to_string().into())),
-            ("STATE_DIR", self.state_dir.as_deref().map(|it| absolute(it).into())),
+            ("ON_INCIDENT", self.on_incident.as_ref().map(|typed| typed.text.clone().into())),
+            ("RESTARTS", self.restarts.map(|count| count.to_string().into())),
+            ("STATE_DIR", self.state_dir.as_deref().map(|folder| absolute(folder).into())),
             ("SAVE_EVERY", text(&self.save_every)),
-            ("KEEP_SAVES", self.keep_saves.map(|it| it.to_string().into())),
+            ("KEEP_SAVES", self.keep_saves.map(|count| count.to_string().into())),
             ("RESUME_ANYWAY", self.resume_anyway.then(|| "1".into())),
-            ("PORTS", self.ports.as_ref().map(|it| it.text.clone().into())),
+            ("PORTS", self.ports.as_ref().map(|typed| typed.text.clone().into())),
             ("SHARE_GPU", self.share_gpu.then(|| "1".into())),
         ];
         let set = values

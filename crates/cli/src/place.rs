@@ -17,7 +17,7 @@ struct Variables(BTreeMap<String, String>);
 
 impl Variables {
     fn text(&self, name: &str) -> Option<&str> {
-        self.0.get(name).map(|it| it.trim()).filter(|it| !it.is_empty())
+        self.0.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
     }
 
     fn number(&self, name: &str) -> Option<u32> {
@@ -55,7 +55,7 @@ pub struct Place {
 impl Place {
     /// `None` unless this process is one of several tasks, and that makes it a rank.
     pub fn find() -> Option<Self> {
-        let text = |it: std::ffi::OsString| it.into_string().ok();
+        let text = |text: std::ffi::OsString| text.into_string().ok();
         let all = env::vars_os().filter_map(|(name, value)| Some((text(name)?, text(value)?)));
         Self::given(Variables(all.collect()))
     }
@@ -66,7 +66,8 @@ impl Place {
             .or_else(|| slurm::task(&variables))
             .or_else(|| mpi::bare_task(&variables))?;
         // Another world is that of a launcher which this task has started.
-        let is_other = variables.text("WORLD_SIZE").is_some_and(|it| it != task.size.to_string());
+        let is_other =
+            variables.text("WORLD_SIZE").is_some_and(|size| size != task.size.to_string());
         let is_rank = task.size > 1 && !is_other && variables.text("TORCHELASTIC_RUN_ID").is_none();
         is_rank.then_some(Self { variables, task })
     }
@@ -94,7 +95,7 @@ impl Place {
         let lacks = |name| variables.text(name).is_none();
         let mut missing: Vec<_> = numbers
             .into_iter()
-            .filter_map(|(name, it)| Some((name, it.filter(|_| lacks(name))?.to_string())))
+            .filter_map(|(name, value)| Some((name, value.filter(|_| lacks(name))?.to_string())))
             .collect();
         if lacks("MASTER_ADDR") {
             missing.push(("MASTER_ADDR", self.master()?));
@@ -135,11 +136,11 @@ mod tests {
         OMPI_COMM_WORLD_LOCAL_RANK=1 OMPI_COMM_WORLD_LOCAL_SIZE=2 OMPI_MCA_ess_base_jobid=9";
 
     fn filled(line: &str) -> Result<String, String> {
-        let pairs = line.split_whitespace().filter_map(|it| it.split_once('='));
+        let pairs = line.split_whitespace().filter_map(|pair| pair.split_once('='));
         let variables = Variables(pairs.map(|(a, b)| (a.to_owned(), b.to_owned())).collect());
         let Some(place) = Place::given(variables) else { return Ok(String::new()) };
         let missing = place.missing()?;
-        Ok(missing.iter().map(|(name, it)| format!("{name}={it} ")).collect())
+        Ok(missing.iter().map(|(name, value)| format!("{name}={value} ")).collect())
     }
 
     #[test]
@@ -180,7 +181,8 @@ mod tests {
         let steps = (4_000_000..4_000_100).flat_map(|job| (0..100).map(move |step| (job, step)));
         let lines =
             steps.map(|(job, step)| format!("{STEP} SLURM_JOB_ID={job} SLURM_STEP_ID={step}"));
-        let found: std::collections::BTreeSet<_> = lines.map(|it| filled(&it).unwrap()).collect();
+        let found: std::collections::BTreeSet<_> =
+            lines.map(|line| filled(&line).unwrap()).collect();
         assert_eq!(found.len(), 10_000);
     }
 

@@ -22,7 +22,8 @@ pub fn show(job: Option<&str>, json: bool) -> Result<(), String> {
     let print = |text: String| io::stdout().write_all(text.as_bytes()).is_ok();
     if json {
         print(serde_json::to_string(&status).map_err(|error| error.to_string())? + "\n");
-    } else if !io::stdout().is_terminal() || std::env::var_os("TERM").is_some_and(|it| it == "dumb")
+    } else if !io::stdout().is_terminal()
+        || std::env::var_os("TERM").is_some_and(|term| term == "dumb")
     {
         print(render(&status));
     } else {
@@ -48,7 +49,7 @@ fn find(wanted: Option<&str>) -> Result<Vec<StatusSocket>, String> {
     }
     let mut listing = String::new();
     for (job, keepers) in &mut jobs {
-        keepers.sort_by_key(|it| (!it.greeting.joined, it.greeting.rank));
+        keepers.sort_by_key(|keeper| (!keeper.greeting.joined, keeper.greeting.rank));
         let greeting = &keepers[0].greeting;
         let size = if greeting.joined { "world size" } else { "not yet joined, world size" };
         let command = clip(&printable(&greeting.command), 200);
@@ -87,7 +88,7 @@ fn render(status: &Status) -> String {
 
 fn describe(cohort: &Cohort, lines: &mut Vec<String>) {
     lines.push(format!("{}: {}", cohort.ranks, cohort.doing));
-    let wait = Duration::try_from_secs_f64(cohort.wait).ok().filter(|it| it.as_millis() > 0);
+    let wait = Duration::try_from_secs_f64(cohort.wait).ok().filter(|wait| wait.as_millis() > 0);
     let own = cohort.stack.iter().rev().filter(|frame| !stack::is_library(&frame.file));
     let inside = cohort.stack.last().filter(|frame| stack::is_library(&frame.file));
     let facts = [

@@ -81,7 +81,8 @@ fn name(launch: Option<String>, report_dir: &Path, attempt: u32) -> String {
     loop {
         let name: String = digest[..4].iter().map(|byte| format!("{byte:02x}")).collect();
         let written = report_dir.join(incident::file_name(&name, attempt, 0)).metadata();
-        let age = written.and_then(|it| it.modified()).ok().and_then(|it| it.elapsed().ok());
+        let age =
+            written.and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
         // torchrun does not count a restart that another host caused.
         if age.is_none_or(|age| age < EARLIER_RUN) {
             return name;

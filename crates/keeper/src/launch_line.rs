@@ -146,7 +146,7 @@ pub fn run(mut command: Command) -> io::Result<Exit> {
         signals.forward(now, &mut sentinel, &mut child);
         sidecars.hear();
         // The only error is an interruption, after a stop and a continue.
-        poll.poll(&mut ready, Some(signals.patience().unwrap_or(TICK))).or_log("wait for signals");
+        poll.poll(&mut ready, Some(signals.timeout().unwrap_or(TICK))).or_log("wait for signals");
     };
     sentinel.guard(None);
     children::end(&[sentinel.pid]);

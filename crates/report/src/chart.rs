@@ -51,20 +51,22 @@ pub fn chart(incident: &Incident) -> Option<Chart> {
     let mut tracks = track::tracks(incident);
     let divergence = divergence::find(&tracks);
     // The reference stays out of every merge and cut, since the other rows line up on it.
-    let reference = divergence.as_ref().map(|it| tracks.remove(it.reference));
+    let reference = divergence.as_ref().map(|found| tracks.remove(found.reference));
     let distinct = tracks.len();
     if distinct >= ROWS {
         tracks = track::merge_similar(tracks);
     }
     let blended = tracks.len() < distinct;
-    let (tracks, rest) = roster::split(tracks, ROWS - 1, |it| it.culprit);
+    let (tracks, rest) = roster::split(tracks, ROWS - 1, |track| track.culprit);
     let mut shown: Vec<_> = tracks.iter().collect();
     if let Some(reference) = &reference {
-        shown.insert(shown.partition_point(|it| it.culprit), reference);
+        shown.insert(shown.partition_point(|track| track.culprit), reference);
     }
 
-    let placed: Vec<_> = shown.iter().map(|it| (*it, anchor(it, reference.as_ref()))).collect();
-    let is_used = |column: &isize| placed.iter().any(|(it, at)| call_at(it, at + column).is_some());
+    let placed: Vec<_> =
+        shown.iter().map(|track| (*track, anchor(track, reference.as_ref()))).collect();
+    let is_used =
+        |column: &isize| placed.iter().any(|(track, at)| call_at(track, at + column).is_some());
     let first = (-BEFORE..=AFTER).find(is_used)?;
     let last = (-BEFORE..=AFTER).rfind(is_used)?;
     let rows = placed.iter().map(|&(track, anchor)| Row {
@@ -79,9 +81,9 @@ pub fn chart(incident: &Incident) -> Option<Chart> {
             })
             .collect(),
     });
-    let hidden: u64 = rest.iter().map(|it| it.ranks.len()).sum();
+    let hidden: u64 = rest.iter().map(|track| track.ranks.len()).sum();
     Some(Chart {
-        divergence: divergence.map(|it| safe(&it.sentence, 1000)),
+        divergence: divergence.map(|found| safe(&found.sentence, 1000)),
         columns: (first..=last).count(),
         marked: reference.as_ref().map(|_| first.unsigned_abs()),
         rows: rows.collect(),
@@ -114,14 +116,14 @@ impl Cell {
         let (name, scope) = call.call.split_at(end);
         let scope = scope.split(" (").next().unwrap_or(scope).trim_start();
         // The name already says which operation it is.
-        let arguments = call.signature.split_once('(').and_then(|(_, it)| it.strip_suffix(')'));
+        let arguments = call.signature.split_once('(').and_then(|(_, rest)| rest.strip_suffix(')'));
         let bare = if name.starts_with(&call.signature) { "" } else { &call.signature };
         Self {
             name: safe(name, 60),
             scope: safe(scope.strip_prefix("of ").unwrap_or(scope), 60),
             signature: safe(arguments.unwrap_or(bare), 80),
             state: safe(&call.state, 20),
-            class: STATES.into_iter().find(|it| *it == call.state).unwrap_or("queued"),
+            class: STATES.into_iter().find(|state| *state == call.state).unwrap_or("queued"),
         }
     }
 
@@ -143,7 +145,7 @@ mod tests {
     use crate::testing::{call, many_groups, minimal};
 
     fn names(row: &Row) -> Vec<&str> {
-        row.cells.iter().map(|cell| cell.as_ref().map_or("", |it| &it.name)).collect()
+        row.cells.iter().map(|cell| cell.as_ref().map_or("", |cell| &cell.name)).collect()
     }
 
     #[test]

@@ -16,12 +16,14 @@ pub struct Divergence {
 
 /// A call that differs, or else the one in which others wait while the culprits' calls stop.
 pub fn find(tracks: &[Track]) -> Option<Divergence> {
-    let culprit = tracks.iter().find(|it| it.culprit);
+    let culprit = tracks.iter().find(|track| track.culprit);
     // Most of a large job waits for other waiters. Those next to the culprit share its calls.
-    let is_near = |track: &Track| culprit.is_some_and(|it| it.shared_call(track).is_some());
-    let waiting = tracks.iter().enumerate().filter(|(_, it)| it.open.is_some());
-    let (reference, track) = waiting
-        .min_by_key(|(_, it)| (!it.differs(), it.culprit, !is_near(it), Reverse(it.ranks.len())))?;
+    let is_near =
+        |track: &Track| culprit.is_some_and(|culprit| culprit.shared_call(track).is_some());
+    let waiting = tracks.iter().enumerate().filter(|(_, track)| track.open.is_some());
+    let (reference, track) = waiting.min_by_key(|(_, track)| {
+        (!track.differs(), track.culprit, !is_near(track), Reverse(track.ranks.len()))
+    })?;
     let sentence = match track.differs() {
         true => disagreement(tracks),
         false => standstill(tracks, track, culprit)?,
@@ -33,7 +35,7 @@ fn disagreement(tracks: &[Track]) -> String {
     const NAMED: usize = 3;
     let mut sides: Vec<(&str, RankSet)> = Vec::new();
     let mut more = "";
-    for track in tracks.iter().filter(|it| it.differs()) {
+    for track in tracks.iter().filter(|track| track.differs()) {
         let Some(call) = track.open_call() else { continue };
         let name = if call.signature.is_empty() { &call.call } else { &call.signature };
         let known = sides.iter().position(|(other, _)| other == name);
@@ -50,12 +52,12 @@ fn disagreement(tracks: &[Track]) -> String {
 
 fn standstill(tracks: &[Track], reference: &Track, culprit: Option<&Track>) -> Option<String> {
     let call = reference.open_call()?;
-    let is_in_it = |track: &Track| track.open_call().is_some_and(|it| it.call == call.call);
+    let is_in_it = |track: &Track| track.open_call().is_some_and(|open| open.call == call.call);
     let is_beside = |track: &&Track| track.culprit == reference.culprit && is_in_it(track);
-    let ranks: RankSet = tracks.iter().filter(is_beside).map(|it| &it.ranks).collect();
+    let ranks: RankSet = tracks.iter().filter(is_beside).map(|track| &track.ranks).collect();
     let verb = if call.state == "failed" { "failed" } else { ranks.verb("waits", "wait") };
     let wait = format!("{ranks} {verb} in {}", call.call);
-    let other_side = || tracks.iter().find(|it| it.culprit && !is_in_it(it));
+    let other_side = || tracks.iter().find(|track| track.culprit && !is_in_it(track));
     let Some(culprit) = (if reference.culprit { other_side() } else { culprit }) else {
         return Some(wait);
     };
@@ -77,7 +79,7 @@ mod tests {
     use crate::track::tracks;
 
     fn sentence(incident: &Incident) -> Option<String> {
-        find(&tracks(incident)).map(|it| it.sentence)
+        find(&tracks(incident)).map(|divergence| divergence.sentence)
     }
 
     #[test]

@@ -63,7 +63,7 @@ fn candidates(folder: &Path) -> io::Result<Vec<PathBuf>> {
         let (name, path) = (entry.file_name(), entry.path());
         let name = name.as_encoded_bytes();
         if !name.starts_with(b".") && name.ends_with(b".json") && !path.is_dir() {
-            let modified = fs::metadata(&path).and_then(|it| it.modified());
+            let modified = fs::metadata(&path).and_then(|file| file.modified());
             files.push((modified.unwrap_or(SystemTime::UNIX_EPOCH), path));
         }
     }
@@ -74,7 +74,7 @@ fn candidates(folder: &Path) -> io::Result<Vec<PathBuf>> {
 /// Goes by the time in each incident, since a copy of a folder has new modification times.
 fn newest(folder: &Path) -> Result<Found, Error> {
     let files = candidates(folder).map_err(|source| Error::Read { path: folder.into(), source })?;
-    let age = |it: &Incident| (it.time, it.attempt, it.fault);
+    let age = |incident: &Incident| (incident.time, incident.attempt, incident.fault);
     let mut best: Option<(PathBuf, Incident)> = None;
     let (mut readable, mut skipped) = (0, Vec::new());
     for path in files {
@@ -126,8 +126,10 @@ mod tests {
     fn assert_kept(written: &serde_json::Value, read: &serde_json::Value) {
         use serde_json::Value::{Array, Object};
         match written {
-            Object(fields) => fields.iter().for_each(|(key, it)| assert_kept(it, &read[key])),
-            Array(items) => items.iter().enumerate().for_each(|(i, it)| assert_kept(it, &read[i])),
+            Object(fields) => fields.iter().for_each(|(key, field)| assert_kept(field, &read[key])),
+            Array(items) => {
+                items.iter().enumerate().for_each(|(i, item)| assert_kept(item, &read[i]))
+            }
             _ => assert_eq!(written, read),
         }
     }

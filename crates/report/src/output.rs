@@ -32,8 +32,8 @@ pub fn write_page(path: &Path, page: &str) -> Result<(), Error> {
 
 /// Whether printing would add to the page at this path.
 pub fn is_stdout(path: &Path) -> bool {
-    let identity = |path: &Path| fs::metadata(path).ok().map(|it| (it.dev(), it.ino()));
-    identity(path).is_some_and(|it| Some(it) == identity(Path::new("/dev/stdout")))
+    let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+    identity(path).is_some_and(|page| Some(page) == identity(Path::new("/dev/stdout")))
 }
 
 /// A reader such as `head` leaves once it has what it wants.
@@ -53,7 +53,7 @@ mod tests {
     fn a_page_replaces_a_page_but_never_an_incident() {
         let folder = tempfile::tempdir().unwrap();
         let [incident, link, page] =
-            ["a.json", "b.html", "c.html"].map(|it| folder.path().join(it));
+            ["a.json", "b.html", "c.html"].map(|name| folder.path().join(name));
         fs::write(&incident, MINIMAL).unwrap();
         fs::hard_link(&incident, &link).unwrap();
         for path in [&incident, &link] {

@@ -97,10 +97,11 @@ fn page(incident: &Incident) -> Page {
     let (shown, rest) = roster::split(entries, CARDS, Entry::is_culprit);
     let (listed, rest) = roster::split(rest, LISTED, Entry::is_culprit);
     let mut details: Vec<_> =
-        incident.details.iter().take(DETAILS).map(|it| safe(it, 2000)).collect();
+        incident.details.iter().take(DETAILS).map(|detail| safe(detail, 2000)).collect();
     let hidden = more(incident.details.len() - details.len(), "more finding");
     details.extend(hidden.map(|hidden| format!("The incident file has {hidden}.")));
-    let error = incident.error.as_ref().map(|it| words::error_lines(it, ERROR_LINES).join("\n"));
+    let error =
+        incident.error.as_ref().map(|error| words::error_lines(error, ERROR_LINES).join("\n"));
     Page {
         kind: safe(&incident.kind, 60),
         job: safe(&incident.job, 80),
@@ -135,7 +136,9 @@ fn heading(entry: &Entry) -> Heading {
         count: words::size(&entry.ranks),
         blame: entry.blame(),
         doing: safe(&entry.doing, 500),
-        place: leading(&entry.first.stack).map(|it| safe(&it.to_string(), 120)).unwrap_or_default(),
+        place: leading(&entry.first.stack)
+            .map(|frame| safe(&frame.to_string(), 120))
+            .unwrap_or_default(),
     }
 }
 
@@ -146,7 +149,11 @@ fn card(entry: &Entry) -> Card {
         merged: entry.merged(),
         stack: trace(&entry.first.stack),
         more_loaders: more(loaders.len().saturating_sub(LOADERS), "more loader stack"),
-        loaders: loaders.into_iter().take(LOADERS).map(|(label, it)| (label, trace(it))).collect(),
+        loaders: loaders
+            .into_iter()
+            .take(LOADERS)
+            .map(|(label, stack)| (label, trace(stack)))
+            .collect(),
     }
 }
 

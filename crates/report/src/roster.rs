@@ -70,9 +70,15 @@ pub fn entries(incident: &Incident, room: usize) -> Vec<Entry<'_>> {
             entries.push(Entry { ranks, doing, culprits, cohorts: 1, first: cohort });
         }
     }
-    let near = divergence::find(&track::tracks(incident)).map(|it| it.ranks).unwrap_or_default();
-    entries.sort_by_cached_key(|it| {
-        (!it.is_culprit(), !it.ranks.overlaps(&near), Reverse(it.ranks.len()), it.ranks.first())
+    let near =
+        divergence::find(&track::tracks(incident)).map(|found| found.ranks).unwrap_or_default();
+    entries.sort_by_cached_key(|entry| {
+        (
+            !entry.is_culprit(),
+            !entry.ranks.overlaps(&near),
+            Reverse(entry.ranks.len()),
+            entry.ranks.first(),
+        )
     });
     entries
 }
@@ -89,9 +95,9 @@ pub fn split<T>(items: Vec<T>, room: usize, is_culprit: impl Fn(&T) -> bool) -> 
 
 /// Reads "96 ranks in 12 cohorts, 3 culprits among them".
 pub fn tally(entries: &[Entry]) -> String {
-    let cohorts = count(entries.iter().map(|it| it.cohorts).sum(), "cohort");
-    let ranks = count(entries.iter().map(|it| it.ranks.len()).sum(), "rank");
-    match entries.iter().map(|it| it.culprits.len()).sum() {
+    let cohorts = count(entries.iter().map(|entry| entry.cohorts).sum(), "cohort");
+    let ranks = count(entries.iter().map(|entry| entry.ranks.len()).sum(), "rank");
+    match entries.iter().map(|entry| entry.culprits.len()).sum() {
         0 => format!("{ranks} in {cohorts}"),
         culprits => format!("{ranks} in {cohorts}, {} among them", count(culprits, "culprit")),
     }
@@ -123,7 +129,7 @@ mod tests {
         let mut incident = scattered();
         incident.culprits = (0..4000).collect();
         let (shown, rest) = split(entries(&incident, 9), 9, Entry::is_culprit);
-        assert_eq!(shown.iter().map(Entry::is_culprit).filter(|it| *it).count(), 6);
+        assert_eq!(shown.iter().map(Entry::is_culprit).filter(|is_culprit| *is_culprit).count(), 6);
         assert_eq!(tally(&rest), "9,982 ranks in 4,991 cohorts, 3,988 culprits among them");
     }
 

@@ -82,7 +82,7 @@ fn verdict(incident: &Incident) -> Block {
     }
     let details = &incident.details[..incident.details.len().min(DETAILS)];
     if let Some(origin) = incident.origin.map(words::origin)
-        && !details.iter().any(|it| it.starts_with(&format!("Origin {origin}")))
+        && !details.iter().any(|detail| detail.starts_with(&format!("Origin {origin}")))
     {
         block.add(PLAIN, 0, &format!("Origin: {origin}"), 1);
     }
@@ -92,7 +92,8 @@ fn verdict(incident: &Incident) -> Block {
         block.add(DIM, 0, &format!("... {more}, which --html shows"), 1);
     }
     // The summary quotes a short error whole.
-    if let Some(error) = incident.error.as_ref().filter(|it| !incident.summary.contains(it.trim()))
+    if let Some(error) =
+        incident.error.as_ref().filter(|error| !incident.summary.contains(error.trim()))
     {
         for line in words::error_lines(error, ERROR_LINES) {
             block.add(PLAIN, 0, &format!("| {line}"), 1);
@@ -107,7 +108,7 @@ fn cohorts(incident: &Incident, room: usize) -> Block {
     const LEFT_OUT: usize = 2;
     let entries = roster::entries(incident, ROOMY);
     // The first culprit's stack matters more than the names of further cohorts.
-    let reserved = entries.first().map_or(0, |it| full(it).len().saturating_sub(BRIEF));
+    let reserved = entries.first().map_or(0, |entry| full(entry).len().saturating_sub(BRIEF));
     let named = (room.saturating_sub(reserved + LEFT_OUT) / BRIEF).max(2);
     let (shown, rest) = roster::split(entries, named, Entry::is_culprit);
     let mut blocks: Vec<_> = shown.iter().map(brief).collect();
@@ -182,7 +183,7 @@ fn full(entry: &Entry) -> Block {
     }
     let loaders = frames::loaders(&entry.first.loaders);
     for (label, stack) in loaders.iter().take(LOADERS) {
-        let place = frames::fold(stack).map(|it| format!("at {}", with_source(it.lead)));
+        let place = frames::fold(stack).map(|folded| format!("at {}", with_source(folded.lead)));
         block.add(CYAN, 2, &format!("{label} {}", place.as_deref().unwrap_or("with no stack")), 1);
     }
     if let more @ 1.. = loaders.len().saturating_sub(LOADERS) {

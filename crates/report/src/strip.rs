@@ -16,7 +16,7 @@ pub struct Strip {
 pub fn strip(ranks: &RankSet, world_size: u32) -> Strip {
     let world = u64::from(world_size).max(1);
     let slots = world.min(MOST_SLOTS);
-    let mut filled: Vec<_> = ranks.iter().map(|it| u64::from(it) * slots / world).collect();
+    let mut filled: Vec<_> = ranks.iter().map(|rank| u64::from(rank) * slots / world).collect();
     filled.dedup();
     filled.retain(|slot| *slot < slots);
     let runs = filled.chunk_by(|a, b| a + 1 == *b);

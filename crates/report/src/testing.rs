@@ -48,7 +48,8 @@ pub fn many_groups() -> Incident {
 /// 10,000 ranks in 5,000 cohorts, each on a line of its own.
 pub fn scattered() -> Incident {
     let pair = |number: u32| RankSet::from_iter([number * 2, number * 2 + 1]);
-    let cohorts = (0..5000).map(|it| cohort(pair(it), "running Python".into(), it, Vec::new()));
+    let cohorts =
+        (0..5000).map(|index| cohort(pair(index), "running Python".into(), index, Vec::new()));
     Incident { world_size: 10_000, culprits: pair(4500), cohorts: cohorts.collect(), ..minimal() }
 }
 

@@ -26,8 +26,9 @@ impl Track {
             let (call, state) = (call.to_owned(), "running".to_owned());
             calls.push(ShownCall { call, signature: String::new(), state });
         }
-        let with = |state| calls.iter().position(|it| it.state == state);
-        let named = calls.iter().rposition(|it| it.state != "done" && awaited == Some(&it.call));
+        let with = |state| calls.iter().position(|call| call.state == state);
+        let named =
+            calls.iter().rposition(|call| call.state != "done" && awaited == Some(&call.call));
         let open = with("differs").or(with("failed")).or(named);
         let open = open.or(with("running")).or(with("queued"));
         Self { ranks: cohort.ranks.clone(), culprit: cohort.ranks.overlaps(culprits), calls, open }
@@ -44,7 +45,7 @@ impl Track {
     /// The latest call that both have made, as its index here and there. Only a number makes a
     /// call's name unique.
     pub fn shared_call(&self, other: &Self) -> Option<(usize, usize)> {
-        let numbered = self.calls.iter().enumerate().filter(|(_, it)| it.call.contains('#'));
+        let numbered = self.calls.iter().enumerate().filter(|(_, call)| call.call.contains('#'));
         numbered.rev().find_map(|(here, ours)| {
             Some((here, other.calls.iter().rposition(|theirs| theirs.call == ours.call)?))
         })
@@ -56,7 +57,8 @@ pub fn tracks(incident: &Incident) -> Vec<Track> {
     // A culprit belongs in the picture even if no cohort lists it.
     let listed: RankSet = incident.cohorts.iter().map(|cohort| &cohort.ranks).collect();
     let unlisted = Cohort { ranks: &incident.culprits - &listed, ..Cohort::default() };
-    let cohorts = incident.cohorts.iter().chain([&unlisted]).filter(|it| !it.ranks.is_empty());
+    let cohorts =
+        incident.cohorts.iter().chain([&unlisted]).filter(|cohort| !cohort.ranks.is_empty());
     let tracks = cohorts.map(|cohort| Track::new(cohort, &incident.culprits));
     merge(tracks, str::to_owned)
 }
@@ -70,8 +72,10 @@ fn merge(tracks: impl Iterator<Item = Track>, key: fn(&str) -> String) -> Vec<Tr
     let mut merged: Vec<Track> = Vec::new();
     let mut places = HashMap::new();
     for track in tracks {
-        let calls =
-            track.calls.iter().map(|it| (key(&it.call), key(&it.signature), it.state.clone()));
+        let calls = track
+            .calls
+            .iter()
+            .map(|call| (key(&call.call), key(&call.signature), call.state.clone()));
         let key = (track.culprit, track.open, calls.collect::<Vec<_>>());
         let place = *places.entry(key).or_insert(merged.len());
         let Some(same) = merged.get_mut(place) else {
@@ -84,6 +88,6 @@ fn merge(tracks: impl Iterator<Item = Track>, key: fn(&str) -> String) -> Vec<Tr
             blend(&mut ours.signature, &theirs.signature);
         }
     }
-    merged.sort_by_key(|it| (!it.culprit, Reverse(it.ranks.len()), it.ranks.first()));
+    merged.sort_by_key(|track| (!track.culprit, Reverse(track.ranks.len()), track.ranks.first()));
     merged
 }

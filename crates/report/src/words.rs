@@ -87,7 +87,7 @@ mod tests {
 
     #[test]
     fn numbers_and_times_read_well() {
-        let counts = [1, 999, 1000, 1_234_567].map(|it| count(it, "rank"));
+        let counts = [1, 999, 1000, 1_234_567].map(|number| count(number, "rank"));
         assert_eq!(counts, ["1 rank", "999 ranks", "1,000 ranks", "1,234,567 ranks"]);
         assert_eq!(time(1798185600.25), "2026-12-25 08:00:00 UTC");
         assert_eq!(time(1e300), "an unknown time");

@@ -18,20 +18,22 @@ const TORCHRUN_VALUED: &str = "--nnodes --nproc-per-node --rdzv-backend --rdzv-e
 
 /// Checks the variables first, so that a bad one is named, and takes an empty one for unset.
 pub fn check_variables(mut command: clap::Command) -> Result<clap::Command, String> {
-    let plain = || Options::augment_args(clap::Command::new("")).mut_args(|it| it.env(None));
+    let plain =
+        || Options::augment_args(clap::Command::new("")).mut_args(|option| option.env(None));
     for option in Options::augment_args(clap::Command::new("")).get_arguments() {
-        let Some((name, value)) = option.get_env().and_then(|it| Some((it, env::var_os(it)?)))
+        let Some((name, value)) =
+            option.get_env().and_then(|name| Some((name, env::var_os(name)?)))
         else {
             continue;
         };
         if value.is_empty() {
             for subcommand in ["run", "exec"] {
-                command = command.mut_subcommand(subcommand, |it| {
-                    it.mut_arg(option.get_id(), |it| it.env(None))
+                command = command.mut_subcommand(subcommand, |subcommand| {
+                    subcommand.mut_arg(option.get_id(), |option| option.env(None))
                 });
             }
         } else if let Err(error) = plain()
-            .mut_arg(option.get_id(), |it| it.env(name.to_owned()))
+            .mut_arg(option.get_id(), |option| option.env(name.to_owned()))
             .try_get_matches_from([""])
         {
             let why = std::error::Error::source(&error)

@@ -23,7 +23,7 @@ pub fn limit(text: &str) -> Result<Typed<Limit>, duration::BadDuration> {
 /// Zero would make a fault of every job.
 pub fn positive_limit(text: &str) -> Result<Typed<Limit>, String> {
     match limit(text) {
-        Ok(typed) if typed.value.is_some_and(|it| it.is_zero()) => {
+        Ok(typed) if typed.value.is_some_and(|limit| limit.is_zero()) => {
             Err("the limit must be above zero: for no limit, write never".to_owned())
         }
         parsed => parsed.map_err(|error| error.to_string()),

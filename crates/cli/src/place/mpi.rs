@@ -20,7 +20,7 @@ fn open_mpi(variables: &Variables) -> Option<Task> {
         size: variables.number("OMPI_COMM_WORLD_SIZE")?,
         local_rank: variables.number("OMPI_COMM_WORLD_LOCAL_RANK"),
         local_size: variables.number("OMPI_COMM_WORLD_LOCAL_SIZE"),
-        launch: Some(variables.joined(&names)).filter(|it| !it.is_empty()).map(launch),
+        launch: Some(variables.joined(&names)).filter(|name| !name.is_empty()).map(launch),
     })
 }
 
@@ -34,7 +34,10 @@ fn address_in(variables: &Variables, name: &str) -> Option<String> {
 pub fn bare_task(variables: &Variables) -> Option<Task> {
     let (rank, size) = (variables.number("PMI_RANK")?, variables.number("PMI_SIZE")?);
     let control = hydras_control_port();
-    let head = control.as_ref().and_then(|it| it.rsplit_once(':')).map(|it| it.0.to_owned());
+    let head = control
+        .as_ref()
+        .and_then(|address| address.rsplit_once(':'))
+        .map(|(host, _)| host.to_owned());
     let job = variables.joined(&["I_MPI_HYDRA_UUID", "PMI_JOBID", "PMI_KVSNAME"]);
     Some(Task {
         launcher: Launcher::Mpi(head),
@@ -42,7 +45,7 @@ pub fn bare_task(variables: &Variables) -> Option<Task> {
         size,
         local_rank: variables.number("MPI_LOCALRANKID"),
         local_size: variables.number("MPI_LOCALNRANKS"),
-        launch: control.or(Some(job).filter(|it| !it.is_empty())).map(launch),
+        launch: control.or(Some(job).filter(|job| !job.is_empty())).map(launch),
     })
 }
 
@@ -82,7 +85,7 @@ pub fn first_host(task: &Task, head: Option<&str>, variables: &Variables) -> Opt
                 "warning: rank 0 has left no usable note in the home folder in {} s, so it is \
                  taken to be where mpirun is, on {head}. If it is not, the ranks cannot meet. \
                  Set MASTER_ADDR for all ranks.",
-                note::PATIENCE.as_secs()
+                note::TIMEOUT.as_secs()
             )]);
         }
         Some(head.to_owned())

@@ -10,7 +10,7 @@ use std::{env, fs, io, thread};
 
 use super::Variables;
 
-pub const PATIENCE: Duration = Duration::from_secs(15);
+pub const TIMEOUT: Duration = Duration::from_secs(15);
 /// An older note is from an earlier job.
 const LIFE: Duration = Duration::from_secs(3600);
 
@@ -20,13 +20,13 @@ pub struct Note {
 }
 
 fn is_old(file: &fs::DirEntry) -> bool {
-    let written = file.metadata().and_then(|it| it.modified());
-    written.is_ok_and(|it| it.elapsed().is_ok_and(|age| age > LIFE))
+    let written = file.metadata().and_then(|metadata| metadata.modified());
+    written.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > LIFE))
 }
 
 /// The first of a host's names and addresses that means something here.
 pub fn usable(names: &str) -> Option<String> {
-    names.split_whitespace().find(|it| (*it, 0).to_socket_addrs().is_ok()).map(str::to_owned)
+    names.split_whitespace().find(|name| (*name, 0).to_socket_addrs().is_ok()).map(str::to_owned)
 }
 
 impl Note {
@@ -50,10 +50,10 @@ impl Note {
 
     pub fn wait(&self) -> Option<String> {
         let start = Instant::now();
-        while start.elapsed() < PATIENCE {
+        while start.elapsed() < TIMEOUT {
             // NFS remembers that a file was missing, until the folder is read again.
             let mut files = fs::read_dir(&self.folder).into_iter().flatten().flatten();
-            if let Some(file) = files.find(|it| it.file_name() == *self.name && !is_old(it)) {
+            if let Some(file) = files.find(|file| file.file_name() == *self.name && !is_old(file)) {
                 return usable(&fs::read_to_string(file.path()).ok()?);
             }
             thread::sleep(Duration::from_millis(20) + start.elapsed() / 4);

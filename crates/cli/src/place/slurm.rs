@@ -27,7 +27,7 @@ pub fn task(variables: &Variables) -> Option<Task> {
         rank: variables.number("SLURM_PROCID")?,
         size: variables.number("SLURM_STEP_NUM_TASKS")?,
         local_rank: variables.number("SLURM_LOCALID"),
-        local_size: counts.and_then(|it| count_on(it, variables.number("SLURM_NODEID")?)),
+        local_size: counts.and_then(|counts| count_on(counts, variables.number("SLURM_NODEID")?)),
         launch: Some((name, u64::from(job) * PORTS_APART + u64::from(step))),
     };
     (!is_typed_into_a_shell(variables)).then_some(task)
@@ -83,7 +83,7 @@ pub fn kill_wait(variables: &Variables) -> Option<Duration> {
     let file = variables.text("SLURM_CONF").unwrap_or("/etc/slurm/slurm.conf");
     let settings = fs::read_to_string(file).ok()?.to_ascii_lowercase();
     let words =
-        settings.lines().filter_map(|it| it.split('#').next()).flat_map(str::split_whitespace);
+        settings.lines().filter_map(|line| line.split('#').next()).flat_map(str::split_whitespace);
     let seconds = words.filter_map(|word| word.strip_prefix("killwait=")?.parse().ok()).next_back();
     Some(Duration::from_secs(seconds.unwrap_or(DEFAULT_KILL_WAIT)))
 }

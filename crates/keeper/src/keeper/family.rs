@@ -46,7 +46,8 @@ impl Keeper {
     pub(super) fn release_worker(&mut self, pid: Pid) {
         tracing::debug!(%pid, self.generation, "the worker begins");
         self.sentinel.iter_mut().for_each(|sentinel| sentinel.guard(Some(pid)));
-        let state_dir = self.state_dir.as_ref().map(|it| it.as_os_str().as_bytes().to_vec());
+        let state_dir =
+            self.state_dir.as_ref().map(|folder| folder.as_os_str().as_bytes().to_vec());
         self.worker.release(pid, &self.memory, &self.node.welcome(state_dir));
     }
 
@@ -57,8 +58,8 @@ impl Keeper {
             Some(fork_server) => fork_server,
             None => {
                 let mut command = children::copy(command);
-                // If the keeper's group is killed while it still imports, it forks the saver even so.
-                // A group that has no number in this namespace could not take a worker back.
+                // If the keeper's group is killed while it still imports, it forks the saver even
+                // so. A group that has no number in this namespace could not take a worker back.
                 if self.state_dir.is_some() && getpgrp().as_raw() > 0 {
                     command.process_group(0);
                 }
@@ -71,11 +72,11 @@ impl Keeper {
     /// The node has already forgotten the old worker.
     pub(super) fn restart(&mut self) {
         self.kill_strays();
-        if self.misfits {
+        if self.restarts_are_cold {
             return self.restart_cold();
         }
         let variables: serde_json::Map<_, _> = job::variables(self.node.config())
-            .map(|(name, it)| (name.to_owned(), it.into()))
+            .map(|(name, value)| (name.to_owned(), value.into()))
             .collect();
         let blocked: Vec<_> = self.signals.inherited.iter().map(|signal| signal as i32).collect();
         let order = json!({"variables": variables, "blocked": blocked});
@@ -99,8 +100,8 @@ impl Keeper {
         Ok(theirs)
     }
 
-    pub(super) fn replace_misfit(&mut self, why: &str) {
-        self.misfits = true;
+    pub(super) fn start_over_cold(&mut self, why: &str) {
+        self.restarts_are_cold = true;
         let rank = self.node.me().rank;
         self.reporter.submit(Task::Warn(format!(
             "rank {rank} starts over, and its restarts are cold from now on: {why}"
@@ -126,8 +127,8 @@ impl Keeper {
             };
             let (saver, socket) = Saver::new(number, slot)?;
             let job = &self.node.config().job;
-            let patience = self.node.config().grace.unwrap_or(LONGEST_ORPHAN).as_secs_f64();
-            let order = json!({"lifeline": {"patience": patience, "lease": self.lease_id()}, "save": {
+            let timeout = self.node.config().grace.unwrap_or(LONGEST_ORPHAN).as_secs_f64();
+            let order = json!({"lifeline": {"patience": timeout, "lease": self.lease_id()}, "save": {
                 "folder": folder.as_os_str().as_bytes(),
                 "rank": self.node.me().rank,
                 "world_size": self.node.world_size(),
@@ -248,8 +249,11 @@ impl Keeper {
         self.worker.signal(libc::SIGKILL);
     }
 
-    pub(super) fn disband(&mut self, sweep: bool) {
-        let own = [self.sentinel.take().map(|it| it.pid), self.fork_server.take().map(|it| it.pid)];
+    pub(super) fn end_children(&mut self, sweep: bool) {
+        let own = [
+            self.sentinel.take().map(|sentinel| sentinel.pid),
+            self.fork_server.take().map(|server| server.pid),
+        ];
         children::end(&own.into_iter().flatten().collect::<Vec<_>>());
         let start = Instant::now();
         while sweep && self.kill_strays() && start.elapsed() < SWEEP {

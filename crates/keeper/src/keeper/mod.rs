@@ -1,4 +1,4 @@
-//! The keeper's loop: it turns what happens into events for the node, and its actions into deeds.
+//! The keeper's loop: it turns what happens into events for the node, and its actions into I/O.
 
 mod family;
 mod log;
@@ -51,7 +51,7 @@ use crate::sys::procfs;
 use log::HandleLogged;
 use state_dir::Turn;
 
-/// For everything but the mesh: those sources are read on every turn.
+/// For everything but the links to peers: those sources are read on every turn.
 const LOCAL: Token = Token(0);
 
 /// What the keeper's other threads report.
@@ -85,7 +85,7 @@ pub struct Keeper {
     generation: u32,
     fork_server: Option<ForkServer>,
     /// The fork server's imports have not fitted a worker, so restarts are cold.
-    misfits: bool,
+    restarts_are_cold: bool,
     saver: Option<Saver>,
     memory: Memory,
     state_dir: Option<PathBuf>,
@@ -95,7 +95,7 @@ pub struct Keeper {
     reporter: Reporter,
     pager: Arc<Mutex<Pager>>,
     status_wanted: Vec<Sender<Status>>,
-    mesh: Option<Peers>,
+    peers: Option<Peers>,
     ports: Option<RangeInclusive<u16>>,
     token: Vec<u8>,
     /// torchrun, whose death leaves nobody to end the job. Other parents may come and go.
@@ -158,7 +158,7 @@ impl Keeper {
             fork_server_command,
             generation: 0,
             fork_server: None,
-            misfits: false,
+            restarts_are_cold: false,
             saver: None,
             turn: Turn::NotAsked,
             launch_line: (!is_parent && state_dir.is_some()).then(Link::connect).flatten(),
@@ -166,7 +166,7 @@ impl Keeper {
             reporter: Reporter::start(report_dir, pager.clone())?,
             pager,
             status_wanted: Vec::new(),
-            mesh: None,
+            peers: None,
             ports,
             token: token.unwrap_or_default().into_vec(),
             launcher,
@@ -185,7 +185,7 @@ impl Keeper {
             // Without one, a restart is cold.
             keeper.fork_server().or_log("start the fork server");
         }
-        let post = keeper.postbox();
+        let post = keeper.news_sender();
         // Without it, only `rankwatch status` is missed, which says so.
         status_socket::open(move |request| post(News::Asked(request)))
             .or_log("open the status socket");
@@ -199,17 +199,19 @@ impl Keeper {
             self.node.advance(self.now, clock::unix_time());
             self.watch_worker();
             self.replace_frozen_helpers();
-            if let Some(mesh) = &mut self.mesh {
-                let events = ready.iter().flat_map(|event| mesh.serve(self.now, event.token()));
+            if let Some(peers) = &mut self.peers {
+                let events = ready.iter().flat_map(|event| peers.serve(self.now, event.token()));
                 events.for_each(|event| self.node.handle_logged(event));
-                mesh.tend(self.now);
+                peers.tend(self.now);
             }
             loop {
                 let actions = self.node.poll();
                 if actions.is_empty() {
                     break;
                 }
-                if let Some(outcome) = actions.into_iter().filter_map(|it| self.act(it)).last() {
+                if let Some(outcome) =
+                    actions.into_iter().filter_map(|action| self.act(action)).last()
+                {
                     return self.finish(outcome);
                 }
             }
@@ -218,9 +220,9 @@ impl Keeper {
                 Some(sentinel) => self.signals.forward(self.now, sentinel, &mut self.worker),
                 None => self.signals.discard(),
             }
-            let patience = self.signals.patience().unwrap_or(self.node.patience());
+            let timeout = self.signals.timeout().unwrap_or(self.node.patience());
             // The only error is an interruption, after a stop and a continue.
-            self.poll.poll(&mut ready, Some(patience)).or_log("wait for events");
+            self.poll.poll(&mut ready, Some(timeout)).or_log("wait for events");
         }
     }
 
@@ -261,7 +263,7 @@ impl Keeper {
         self.look_from_outside_if_due();
     }
 
-    fn postbox(&self) -> impl Fn(News) + Send + 'static {
+    fn news_sender(&self) -> impl Fn(News) + Send + 'static {
         let (sender, waker) = (self.news.0.clone(), self.waker.clone());
         move |news| {
             sender.send(news).or_log("post to the keeper's loop");
@@ -273,7 +275,7 @@ impl Keeper {
         &self,
         work: impl FnOnce() -> Option<WorkerNews> + Send + 'static,
     ) -> io::Result<()> {
-        let (post, generation) = (self.postbox(), self.generation);
+        let (post, generation) = (self.news_sender(), self.generation);
         let report = move || work().map(|news| post(News::Worker(generation, news)));
         std::thread::Builder::new().spawn(report).map(drop)
     }
@@ -315,11 +317,11 @@ impl Keeper {
                 self.join(rank, world_size, store_host.as_deref());
             }
             FromWorker::Endpoints(endpoints) => {
-                if let Some(mesh) = &mut self.mesh {
-                    endpoints.iter().for_each(|endpoint| mesh.dial(self.now, endpoint));
+                if let Some(peers) = &mut self.peers {
+                    endpoints.iter().for_each(|endpoint| peers.dial(self.now, endpoint));
                 }
             }
-            FromWorker::Misfit(why) => self.replace_misfit(&why),
+            FromWorker::Misfit(why) => self.start_over_cold(&why),
             FromWorker::Sampled(stack_sample) => {
                 self.looking_since = None;
                 if self.spying {
@@ -345,9 +347,9 @@ impl Keeper {
 
     fn join(&mut self, rank: Rank, world_size: u32, store_host: Option<&str>) {
         if self.node.has_joined() {
-            // The mesh outlasts a restart.
+            // The links outlast a restart.
             let same = (rank, world_size) == (self.node.me().rank, self.node.world_size());
-            let endpoint = self.mesh.as_ref().filter(|_| same).and_then(Peers::endpoint);
+            let endpoint = self.peers.as_ref().filter(|_| same).and_then(Peers::endpoint);
             return self.worker.tell(&ToWorker::Endpoint { endpoint, neighbours: Vec::new() });
         }
         self.node.handle_logged(Event::Joined { rank, world_size });
@@ -361,20 +363,21 @@ impl Keeper {
                 self.ports.clone(),
                 token,
             ) {
-                Ok(mesh) => self.mesh = Some(mesh),
+                Ok(peers) => self.peers = Some(peers),
                 Err(error) => self.reporter.submit(Task::Warn(format!(
                     "rank {rank} cannot join the mesh ({error}), so it runs as on stock PyTorch"
                 ))),
             }
         }
-        let endpoint = self.mesh.as_ref().and_then(Peers::endpoint);
+        let endpoint = self.peers.as_ref().and_then(Peers::endpoint);
         self.worker.tell(&ToWorker::Endpoint {
             endpoint,
             neighbours: links::neighbours(rank, world_size),
         });
     }
 
-    /// Reads stacks from outside, on the one thread for that. If it cannot start, `fallback` must do.
+    /// Reads stacks from outside, on the one thread for that. If it cannot start, `fallback` must
+    /// do.
     fn spy(&mut self, read: impl FnOnce() -> StackSample + Send + 'static, fallback: StackSample) {
         self.spying = self.in_background(|| Some(WorkerNews::Sampled(read()))).is_ok();
         if !self.spying {
@@ -388,7 +391,7 @@ impl Keeper {
         if self.worker.life != Life::Alive || self.worker.ring.heartbeat() == 0 {
             self.looking_since = None;
             self.node.handle_logged(Event::Sampled(stacks::after_death(thread, &self.worker.dump)));
-        } else if self.now >= since + stacks::PATIENCE
+        } else if self.now >= since + stacks::ANSWER_TIMEOUT
             && let Ok(dump) = self.worker.dump.try_clone()
             && !self.spying
         {
@@ -400,7 +403,7 @@ impl Keeper {
     fn act(&mut self, action: Action) -> Option<Outcome> {
         log::action(&action);
         match action {
-            Action::Send(to, message) => self.mesh.as_mut()?.send(&to, &message),
+            Action::Send(to, message) => self.peers.as_mut()?.send(&to, &message),
             Action::Tell(message) => self.worker.tell(&message),
             Action::Look => {
                 self.looking_since.get_or_insert(self.now);
@@ -446,14 +449,14 @@ impl Keeper {
         if let Some((name, incident)) = outcome.incident {
             self.reporter.submit(Task::ErrorFile { name, incident, rank: self.node.me().rank });
         }
-        self.mesh.take().into_iter().for_each(|mesh| mesh.leave(self.now));
+        self.peers.take().into_iter().for_each(|peers| peers.leave(self.now));
         if let Some(link) = self.launch_line.as_mut().filter(|_| outcome.unsaved) {
             link.tell_unsaved();
         }
         // The next job may have the folder once nothing of this one writes there.
         self.saver = None;
         self.turn = Turn::NotAsked;
-        self.disband(outcome.sweep);
+        self.end_children(outcome.sweep);
         outcome.exit
     }
 }

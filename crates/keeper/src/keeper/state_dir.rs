@@ -33,7 +33,7 @@ impl Keeper {
             return self.tell_turn();
         };
         let role = if self.node.me().rank == 0 { Role::Holder } else { Role::Reader };
-        let post = self.postbox();
+        let post = self.news_sender();
         let wait = move || post(News::Turn(lock::await_turn(&folder, role, || {})));
         self.turn = Turn::Awaited;
         if let Err(error) = std::thread::Builder::new().spawn(wait) {

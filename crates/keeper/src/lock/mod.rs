@@ -26,7 +26,7 @@ pub use turn::{Role, await_turn};
 
 const FOLDER: &str = ".lock";
 /// How long the keeper's exit waits for a file system that hangs.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 const MOST_LEFT_OVER: usize = 8;
 
 #[derive(Clone, Copy)]
@@ -58,7 +58,8 @@ pub struct Lock {
 }
 
 impl Lock {
-    /// Takes over a lease that has been written. `is_new` says that the state folder was made for it.
+    /// Takes over a lease that has been written. `is_new` says that the state folder was made for
+    /// it.
     fn hold(state_dir: &Path, lease: Lease, is_new: bool, timing: Timing) -> io::Result<Self> {
         let (news, inbox) = mpsc::channel();
         let (finished, released) = mpsc::channel();
@@ -88,7 +89,7 @@ impl Lock {
 impl Drop for Lock {
     fn drop(&mut self) {
         self.news = None;
-        if self.released.recv_timeout(RELEASE_PATIENCE) == Err(RecvTimeoutError::Timeout) {
+        if self.released.recv_timeout(RELEASE_TIMEOUT) == Err(RecvTimeoutError::Timeout) {
             tracing::debug!("the lease is not released in time");
         }
     }

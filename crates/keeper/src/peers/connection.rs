@@ -80,11 +80,11 @@ pub struct Connection {
 
 fn handshake(
     preamble: &[u8],
-    door: &Endpoint,
+    listener: &Endpoint,
     me: &Identity,
     dials: bool,
 ) -> Option<Box<HandshakeState>> {
-    let secret = door.secret(&me.token);
+    let secret = listener.secret(&me.token);
     let builder =
         Builder::new(PATTERN.parse().ok()?).psk(0, &secret).ok()?.prologue(preamble).ok()?;
     if dials { builder.build_initiator() } else { builder.build_responder() }.ok().map(Box::new)

@@ -12,7 +12,7 @@ use rankwatch_core::types::ranks::Rank;
 use serde::{Deserialize, Serialize};
 
 const MAGIC: &[u8; 9] = b"rankwatch";
-const DOOR: usize = 16;
+const FINGERPRINT: usize = 16;
 
 pub type Secret = [u8; 32];
 
@@ -36,7 +36,7 @@ impl Endpoint {
     }
 
     /// Names this keeper among all that use its port, now or later, and gives the key away to none.
-    fn door(&self) -> [u8; DOOR] {
+    fn fingerprint(&self) -> [u8; FINGERPRINT] {
         let hash = self.hash("door").finalize();
         std::array::from_fn(|index| hash[index])
     }
@@ -46,16 +46,17 @@ impl Endpoint {
 pub struct Preamble;
 
 impl Preamble {
-    pub const LENGTH: usize = MAGIC.len() + DOOR + PROTOCOL_VERSION.len();
+    pub const LENGTH: usize = MAGIC.len() + FINGERPRINT + PROTOCOL_VERSION.len();
 
     pub fn write(to: &Endpoint) -> Vec<u8> {
-        [MAGIC, &to.door()[..], PROTOCOL_VERSION.as_bytes()].concat()
+        [MAGIC, &to.fingerprint()[..], PROTOCOL_VERSION.as_bytes()].concat()
     }
 
     /// Whether the caller may go on to the handshake. `None` if it is no keeper.
     pub fn read(record: &[u8], own: &Endpoint) -> Option<Result<(), Refusal>> {
-        let (door, protocol_version) = record.strip_prefix(MAGIC)?.split_first_chunk::<DOOR>()?;
-        Some(if *door != own.door() {
+        let (fingerprint, protocol_version) =
+            record.strip_prefix(MAGIC)?.split_first_chunk::<FINGERPRINT>()?;
+        Some(if *fingerprint != own.fingerprint() {
             Err(Refusal::Absent)
         } else if protocol_version != PROTOCOL_VERSION.as_bytes() {
             Err(Refusal::Obstacle(Obstacle::Version))
@@ -83,6 +84,6 @@ impl Refusal {
 
     pub fn from_byte(byte: u8) -> Option<Self> {
         let obstacles = [Obstacle::Version, Obstacle::Token].map(Self::Obstacle);
-        obstacles.into_iter().chain([Self::Absent]).find(|it| it.byte() == byte)
+        obstacles.into_iter().chain([Self::Absent]).find(|refusal| refusal.byte() == byte)
     }
 }

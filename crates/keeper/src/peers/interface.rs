@@ -16,8 +16,9 @@ fn without_port(name: &str) -> Option<&str> {
 /// Whether an interface is among those named in the syntax of `NCCL_SOCKET_IFNAME`: a list of
 /// prefixes, after `^` for all others and `=` for whole names.
 fn is_named(pattern: &str, interface: &str) -> bool {
-    let (excluded, pattern) = pattern.strip_prefix('^').map_or((false, pattern), |it| (true, it));
-    let (whole, pattern) = pattern.strip_prefix('=').map_or((false, pattern), |it| (true, it));
+    let (excluded, pattern) =
+        pattern.strip_prefix('^').map_or((false, pattern), |rest| (true, rest));
+    let (whole, pattern) = pattern.strip_prefix('=').map_or((false, pattern), |rest| (true, rest));
     let mut names = pattern.split(',').filter_map(without_port).filter(|name| !name.is_empty());
     names.any(|name| if whole { interface == name } else { interface.starts_with(name) })
         != excluded
@@ -25,12 +26,14 @@ fn is_named(pattern: &str, interface: &str) -> bool {
 
 /// The addresses of the interfaces that are up: IPv4 first, and loopback last.
 fn interfaces() -> io::Result<Vec<(String, IpAddr)>> {
-    let up = getifaddrs()?.filter(|it| it.flags.contains(InterfaceFlags::IFF_UP));
+    let up = getifaddrs()?.filter(|interface| interface.flags.contains(InterfaceFlags::IFF_UP));
     let addresses = up.filter_map(|interface| {
         let address = interface.address?;
-        let v6 =
-            address.as_sockaddr_in6().map(|it| it.ip()).filter(|it| !it.is_unicast_link_local());
-        let v4 = address.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
+        let v6 = address
+            .as_sockaddr_in6()
+            .map(|socket| socket.ip())
+            .filter(|ip| !ip.is_unicast_link_local());
+        let v4 = address.as_sockaddr_in().map(|socket| IpAddr::from(socket.ip()));
         Some((interface.interface_name, v4.or(v6.map(IpAddr::from))?))
     });
     let mut addresses: Vec<_> = addresses.collect();
@@ -70,15 +73,17 @@ fn pick(
     facing: Option<IpAddr>,
 ) -> Option<IpAddr> {
     let ipv6 = wishes.ipv6.or(facing.map(|ip| ip.is_ipv6()));
-    let misfit = |ip: &IpAddr| (ipv6.is_some_and(|it| it != ip.is_ipv6()), Some(*ip) != facing);
+    let mismatch =
+        |ip: &IpAddr| (ipv6.is_some_and(|wanted| wanted != ip.is_ipv6()), Some(*ip) != facing);
     // Gloo takes whole names, so those come before any that they are a prefix of.
     let plain = wishes.gloo.starts_with(|first| first != '^' && first != '=');
     let whole = if plain { format!("={}", wishes.gloo) } else { String::new() };
-    let mut patterns = [&wishes.nccl, &whole, &wishes.gloo].into_iter().filter(|it| !it.is_empty());
+    let mut patterns =
+        [&wishes.nccl, &whole, &wishes.gloo].into_iter().filter(|pattern| !pattern.is_empty());
     let named = patterns.find_map(|pattern| {
         let matches = interfaces.iter().filter(|(name, _)| is_named(pattern, name));
         let useless = |ip: &IpAddr| ip.is_loopback() && Some(*ip) != facing;
-        matches.map(|(_, ip)| *ip).min_by_key(|ip| (useless(ip), misfit(ip)))
+        matches.map(|(_, ip)| *ip).min_by_key(|ip| (useless(ip), mismatch(ip)))
     });
     named.or(facing).or(interfaces.first().map(|(_, ip)| *ip))
 }

@@ -1,9 +1,10 @@
 //! TCP links between keepers.
 //!
 //! Each keeper listens, and its worker puts an endpoint with the address and a secret in the job's
-//! store. Then the worker looks for the endpoints of the neighbours, and the keeper dials those that
-//! it finds. Of two neighbours at least the later finds the other, so nobody waits for anybody.
-//! An endpoint from an earlier attempt does no harm: it leads nowhere, and its successor dials in.
+//! store. Then the worker looks for the endpoints of the neighbours, and the keeper dials those
+//! that it finds. Of two neighbours at least the later finds the other, so nobody waits for
+//! anybody. An endpoint from an earlier attempt does no harm: it leads nowhere, and its successor
+//! dials in.
 //!
 //! A link outlasts its connections: one that breaks or falls silent is dialled again, and the node
 //! sees only a pause. The link ends when the other host answers that the keeper is not there.
@@ -132,9 +133,11 @@ impl Peers {
 
     fn dial_if_due(&mut self, now: Time, rank: Rank) -> Option<()> {
         let link = self.links.get_mut(&rank)?;
-        // A second call does not hurry a keeper that is stopped or busy.
-        let ringing = |token| self.connections.get(token).is_some_and(|it| it.1.is_connected());
-        (!link.dials.iter().any(ringing) && link.takes_a_dial(now)).then_some(())?;
+        // A second call does not speed up a keeper that is stopped or busy.
+        let is_connected = |token| {
+            self.connections.get(token).is_some_and(|(_, connection)| connection.is_connected())
+        };
+        (!link.dials.iter().any(is_connected) && link.takes_a_dial(now)).then_some(())?;
         debug!(rank, address = %link.endpoint.address, "dialling");
         let connection = Connection::dial(now, &link.endpoint, &self.me)?;
         let token = self.add(Role::Called(rank), connection)?;
@@ -151,10 +154,12 @@ impl Peers {
     }
 
     fn accept(&mut self, now: Time) {
-        // Half the room a turn, so that a keeper among the callers is heard before it is pushed out.
+        // Half the room a turn, so that a keeper among the callers is heard before it is pushed
+        // out.
         for _ in 0..MOST_STRANGERS / 2 {
             let Ok((socket, _)) = self.listener.accept() else { return };
-            let strangers = self.connections.iter().filter(|(_, it)| it.0 == Role::Stranger);
+            let strangers =
+                self.connections.iter().filter(|(_, (role, _))| *role == Role::Stranger);
             let strangers: Vec<_> = strangers.map(|(token, _)| *token).collect();
             if strangers.len() >= MOST_STRANGERS {
                 self.connections.remove(&strangers[0]);
@@ -219,7 +224,7 @@ impl Peers {
         };
         (endpoint.rank == peer.rank).then_some(())?;
         self.link_for(endpoint)?;
-        self.connections.retain(|other, it| *other == token || it.0 != role);
+        self.connections.retain(|other, (other_role, _)| *other == token || *other_role != role);
         let link = self.links.get_mut(&peer.rank)?;
         link.dials.retain(|other| *other != token && self.connections.contains_key(other));
         link.open.retain(|other| self.connections.contains_key(other));
@@ -248,7 +253,7 @@ impl Peers {
         link.dials.retain(|other| *other != token);
         match (end, link.state) {
             (End::Refused(_), LinkState::Untried) => {
-                self.connections.retain(|_, it| it.0 != role);
+                self.connections.retain(|_, (other_role, _)| *other_role != role);
                 self.links.remove(&rank);
             }
             // A firewall can refuse new connections and let an old one live, and a dead keeper's
@@ -304,7 +309,8 @@ impl Peers {
                 self.give_up(*rank);
                 continue;
             };
-            if let Some((_, connection)) = open.last().and_then(|it| self.connections.get_mut(it))
+            if let Some((_, connection)) =
+                open.last().and_then(|token| self.connections.get_mut(token))
                 && !(fleeting && connection.is_congested())
             {
                 connection.send(stamp, &frame);
@@ -312,8 +318,8 @@ impl Peers {
         }
     }
 
-    /// Ends a link whose other end has confirmed nothing for too long. That proves no death, so both
-    /// nodes only see a link that stays silent, and go by the others.
+    /// Ends a link whose other end has confirmed nothing for too long. That proves no death, so
+    /// both nodes only see a link that stays silent, and go by the others.
     fn give_up(&mut self, rank: Rank) {
         debug!(rank, "giving up a link that confirms nothing");
         let roles = [Role::Called(rank), Role::Caller(rank)];

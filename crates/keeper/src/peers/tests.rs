@@ -1,4 +1,4 @@
-//! Real meshes on loopback, on a clock that the test moves.
+//! Real links on loopback, on a clock that the test moves.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -9,14 +9,14 @@ use rankwatch_core::detect::links::Obstacle;
 use super::endpoint::Preamble;
 use super::*;
 
-struct Keeper {
+struct TestKeeper {
     poll: Poll,
-    mesh: Peers,
+    peers: Peers,
     now: Time,
     events: Vec<Event>,
 }
 
-impl Keeper {
+impl TestKeeper {
     fn new(rank: Rank, token: &str) -> Self {
         Self::at(rank, token, None)
     }
@@ -24,27 +24,29 @@ impl Keeper {
     fn at(rank: Rank, token: &str, port: Option<u16>) -> Self {
         let (poll, me) = (Poll::new().unwrap(), Peer { rank, ..Peer::default() });
         let ports = port.map(|port| port..=port);
-        let mesh = Peers::open(poll.registry(), me, 2, Some("127.0.0.1"), ports, token.into());
-        Self { mesh: mesh.unwrap(), poll, now: Time::ZERO, events: Vec::new() }
+        let peers = Peers::open(poll.registry(), me, 2, Some("127.0.0.1"), ports, token.into());
+        Self { peers: peers.unwrap(), poll, now: Time::ZERO, events: Vec::new() }
     }
 
     fn endpoint(&self) -> Endpoint {
-        self.mesh.me.hello.endpoint.clone()
+        self.peers.me.hello.endpoint.clone()
     }
 
     fn dial(&mut self, endpoint: &Endpoint) {
-        self.mesh.dial(self.now, &postcard::to_stdvec(endpoint).unwrap());
+        self.peers.dial(self.now, &postcard::to_stdvec(endpoint).unwrap());
     }
 
     fn turn(&mut self) {
         let mut ready = Events::with_capacity(256);
         self.poll.poll(&mut ready, Some(Duration::from_millis(1))).unwrap();
-        ready.iter().for_each(|it| self.events.extend(self.mesh.serve(self.now, it.token())));
-        self.mesh.tend(self.now);
+        ready
+            .iter()
+            .for_each(|event| self.events.extend(self.peers.serve(self.now, event.token())));
+        self.peers.tend(self.now);
     }
 
     fn say(&mut self, number: u64) {
-        self.mesh.send(&[1 - self.endpoint().rank], &Message::Ask { after: number });
+        self.peers.send(&[1 - self.endpoint().rank], &Message::Ask { after: number });
     }
 
     fn heard(&self) -> Vec<u64> {
@@ -64,7 +66,10 @@ impl Keeper {
 
     fn linkings(&self) -> (usize, usize) {
         let count = |test: fn(&&Event) -> bool| self.events.iter().filter(test).count();
-        (count(|it| matches!(it, Event::Linked(_))), count(|it| matches!(it, Event::Unlinked(_))))
+        (
+            count(|event| matches!(event, Event::Linked(_))),
+            count(|event| matches!(event, Event::Unlinked(_))),
+        )
     }
 
     fn call(&self) -> TcpStream {
@@ -76,8 +81,8 @@ impl Keeper {
 
 #[track_caller]
 fn until<const N: usize>(
-    mut keepers: [&mut Keeper; N],
-    mut done: impl FnMut(&[&mut Keeper; N]) -> bool,
+    mut keepers: [&mut TestKeeper; N],
+    mut done: impl FnMut(&[&mut TestKeeper; N]) -> bool,
 ) {
     let deadline = Instant::now() + Duration::from_secs(60);
     while !done(&keepers) {
@@ -86,12 +91,12 @@ fn until<const N: usize>(
     }
 }
 
-fn all_linked<const N: usize>(keepers: &[&mut Keeper; N]) -> bool {
+fn all_linked<const N: usize>(keepers: &[&mut TestKeeper; N]) -> bool {
     keepers.iter().all(|keeper| keeper.linkings().0 > 0)
 }
 
-fn pair() -> (Keeper, Keeper) {
-    let (mut a, mut b) = (Keeper::new(0, "token"), Keeper::new(1, "token"));
+fn pair() -> (TestKeeper, TestKeeper) {
+    let (mut a, mut b) = (TestKeeper::new(0, "token"), TestKeeper::new(1, "token"));
     a.dial(&b.endpoint());
     until([&mut a, &mut b], all_linked);
     (a, b)
@@ -110,7 +115,7 @@ fn broken_connections_lose_nothing_and_repeat_nothing() {
         for keeper in [&mut a, &mut b] {
             keeper.now += Duration::from_millis(20);
             keeper.say(number);
-            for (_, connection) in keeper.mesh.connections.values() {
+            for (_, connection) in keeper.peers.connections.values() {
                 if random.u8(..20) == 0 {
                     let _ = connection.socket.shutdown(Shutdown::Both);
                 }
@@ -120,11 +125,11 @@ fn broken_connections_lose_nothing_and_repeat_nothing() {
             }
         }
     }
-    assert!(a.mesh.last_token > LISTENER.0 + 20, "few connections broke");
+    assert!(a.peers.last_token > LISTENER.0 + 20, "few connections broke");
     for keeper in [&mut a, &mut b] {
         keeper.now += Duration::from_millis(200);
     }
-    until([&mut a, &mut b], |all| all.iter().all(|it| it.heard().len() >= 600));
+    until([&mut a, &mut b], |all| all.iter().all(|keeper| keeper.heard().len() >= 600));
     for keeper in [a, b] {
         assert_eq!(keeper.heard(), Vec::from_iter(0..600));
         assert_eq!(keeper.linkings(), (1, 0));
@@ -138,7 +143,7 @@ fn a_dead_keeper_is_known_with_no_time_passing_and_after_its_last_words() {
         let (mut dying, mut survivor) = if dialler_dies { (a, b) } else { (b, a) };
         dying.say(7);
         drop(dying);
-        until([&mut survivor], |[it]| it.linkings() == (1, 1));
+        until([&mut survivor], |[survivor]| survivor.linkings() == (1, 1));
         assert_eq!(survivor.heard(), [7]);
     }
 }
@@ -148,37 +153,39 @@ fn a_keeper_of_another_attempt_is_not_taken_for_the_old_one() {
     let (mut a, b) = pair();
     let port = b.endpoint().address.port();
     drop(b);
-    let mut successor = Keeper::at(1, "token", Some(port));
+    let mut successor = TestKeeper::at(1, "token", Some(port));
     successor.dial(&a.endpoint());
     until([&mut a, &mut successor], |[a, successor]| {
-        a.linkings().1 == 1 && successor.mesh.connections.is_empty()
+        a.linkings().1 == 1 && successor.peers.connections.is_empty()
     });
     assert_eq!((a.linkings(), successor.linkings()), ((1, 1), (0, 0)));
 
-    let mut fresh = Keeper::new(0, "token");
+    let mut fresh = TestKeeper::new(0, "token");
     fresh.dial(&successor.endpoint());
     until([&mut fresh, &mut successor], all_linked);
 }
 
 #[test]
 fn a_endpoint_that_leads_to_another_job_links_nobody() {
-    let (mut a, mut other) = (Keeper::new(0, ""), Keeper::new(1, ""));
+    let (mut a, mut other) = (TestKeeper::new(0, ""), TestKeeper::new(1, ""));
     a.dial(&Endpoint { key: [3; 32], ..other.endpoint() });
-    until([&mut a, &mut other], |[a, _]| a.mesh.links.is_empty());
+    until([&mut a, &mut other], |[a, _]| a.peers.links.is_empty());
     assert!(a.events.is_empty() && other.events.is_empty());
 }
 
 #[test]
 fn both_ends_learn_that_their_tokens_differ() {
-    let (mut a, mut b) = (Keeper::new(0, "one"), Keeper::new(1, "another"));
+    let (mut a, mut b) = (TestKeeper::new(0, "one"), TestKeeper::new(1, "another"));
     a.dial(&b.endpoint());
-    until([&mut a, &mut b], |all| all.iter().all(|it| it.obstacle() == Some(Obstacle::Token)));
+    until([&mut a, &mut b], |all| {
+        all.iter().all(|keeper| keeper.obstacle() == Some(Obstacle::Token))
+    });
     assert_eq!((a.linkings(), b.linkings()), ((0, 0), (0, 0)));
 }
 
 #[test]
 fn another_version_is_told_so() {
-    let mut keeper = Keeper::new(1, "");
+    let mut keeper = TestKeeper::new(1, "");
     let mut preamble = Preamble::write(&keeper.endpoint());
     *preamble.last_mut().unwrap() ^= 1;
     let (mut socket, mut answer) = (keeper.call(), Vec::new());
@@ -189,9 +196,9 @@ fn another_version_is_told_so() {
 }
 
 /// All that a dialler sends up to its first message, which reaches the listener.
-fn record(listener: &mut Keeper) -> Vec<u8> {
+fn record(listener: &mut TestKeeper) -> Vec<u8> {
     let relay = TcpListener::bind("127.0.0.1:0").unwrap();
-    let mut dialler = Keeper::new(0, "");
+    let mut dialler = TestKeeper::new(0, "");
     dialler.dial(&Endpoint { address: relay.local_addr().unwrap(), ..listener.endpoint() });
     let (near, far) = (relay.accept().unwrap().0, listener.call());
     near.set_nonblocking(true).unwrap();
@@ -200,7 +207,7 @@ fn record(listener: &mut Keeper) -> Vec<u8> {
         dialler.turn();
         listener.turn();
         // The listener's own endpoint names its true address, so the dialler is shown that.
-        dialler.mesh.links.get_mut(&1).unwrap().endpoint = listener.endpoint();
+        dialler.peers.links.get_mut(&1).unwrap().endpoint = listener.endpoint();
         if dialler.linkings().0 == 1 && !std::mem::replace(&mut said, true) {
             dialler.say(7);
         }
@@ -215,11 +222,11 @@ fn record(listener: &mut Keeper) -> Vec<u8> {
 
 #[test]
 fn a_recording_is_refused_whole_or_mutated() {
-    let mut keeper = Keeper::new(1, "");
+    let mut keeper = TestKeeper::new(1, "");
     let recording = record(&mut keeper);
-    until([&mut keeper], |[it]| it.linkings() == (1, 1));
+    until([&mut keeper], |[keeper]| keeper.linkings() == (1, 1));
     // With the link forgotten, only the cryptography stands in the way.
-    keeper.mesh.links.clear();
+    keeper.peers.links.clear();
     keeper.events.clear();
     let mut random = fastrand::Rng::with_seed(1);
     for round in 0..120 {
@@ -232,12 +239,12 @@ fn a_recording_is_refused_whole_or_mutated() {
         socket.shutdown(Shutdown::Write).unwrap();
         until([&mut keeper], |_| has_ended(&socket, &mut Vec::new()));
     }
-    assert!(keeper.heard().is_empty() && keeper.mesh.links.is_empty());
+    assert!(keeper.heard().is_empty() && keeper.peers.links.is_empty());
 }
 
 #[test]
 fn garbage_and_oversized_records_are_refused_with_no_time_passing() {
-    let mut keeper = Keeper::new(1, "");
+    let mut keeper = TestKeeper::new(1, "");
     let handshake = record(&mut keeper)[..2 + Preamble::LENGTH + 2 + 48].to_vec();
     let oversized = [&handshake[..], &[0xff, 0xff]].concat();
     for bytes in [
@@ -255,17 +262,17 @@ fn garbage_and_oversized_records_are_refused_with_no_time_passing() {
 
 #[test]
 fn idle_callers_are_few_and_brief_and_keep_no_keeper_out() {
-    let (mut a, mut b) = (Keeper::new(0, ""), Keeper::new(1, ""));
+    let (mut a, mut b) = (TestKeeper::new(0, ""), TestKeeper::new(1, ""));
     let mut idlers = Vec::new();
     for _ in 0..2 * MOST_STRANGERS {
         idlers.push(b.call());
         b.turn();
-        assert!(b.mesh.connections.len() <= MOST_STRANGERS);
+        assert!(b.peers.connections.len() <= MOST_STRANGERS);
     }
     a.dial(&b.endpoint());
     until([&mut a, &mut b], all_linked);
     b.now += HANDSHAKE;
-    until([&mut a, &mut b], |_| idlers.iter().all(|it| has_ended(it, &mut Vec::new())));
+    until([&mut a, &mut b], |_| idlers.iter().all(|idler| has_ended(idler, &mut Vec::new())));
     a.say(7);
     until([&mut a, &mut b], |[_, b]| b.heard() == [7]);
 }
@@ -277,22 +284,22 @@ fn a_message_larger_than_a_turn_arrives() {
         job: "x".repeat(1_500_000),
         ..Default::default()
     };
-    a.mesh.send(&[1], &Message::JobConfig(config));
+    a.peers.send(&[1], &Message::JobConfig(config));
     a.say(7);
     until([&mut a, &mut b], |[_, b]| b.heard() == [7]);
     assert!(
-        matches!(&b.events[1], Event::Heard(0, Message::JobConfig(it)) if it.job.len() == 1_500_000)
+        matches!(&b.events[1], Event::Heard(0, Message::JobConfig(config)) if config.job.len() == 1_500_000)
     );
 }
 
 #[test]
 fn megabytes_that_were_sent_into_a_broken_connection_all_arrive() {
     let (mut a, mut b) = pair();
-    for (_, connection) in a.mesh.connections.values() {
+    for (_, connection) in a.peers.connections.values() {
         connection.socket.shutdown(Shutdown::Both).unwrap();
     }
     a.say(1);
-    let session = &mut a.mesh.links.get_mut(&1).unwrap().session;
+    let session = &mut a.peers.links.get_mut(&1).unwrap().session;
     let config = rankwatch_core::types::config::JobConfig {
         job: "x".repeat(4_300_000),
         ..Default::default()
@@ -306,14 +313,14 @@ fn megabytes_that_were_sent_into_a_broken_connection_all_arrive() {
 #[test]
 fn a_link_with_no_more_room_falls_silent_and_is_taken_for_no_death() {
     let (mut a, mut b) = pair();
-    let session = &mut a.mesh.links.get_mut(&1).unwrap().session;
+    let session = &mut a.peers.links.get_mut(&1).unwrap().session;
     for frame in [vec![0; 1 << 20], Vec::new()].map(Rc::<[u8]>::from) {
         while session.keep(frame.clone()).is_some() {}
     }
     a.say(1);
-    assert_eq!(a.mesh.links[&1].session.unconfirmed().count(), 0);
-    let tokens = a.mesh.last_token;
-    while a.mesh.last_token < tokens + 10 {
+    assert_eq!(a.peers.links[&1].session.unconfirmed().count(), 0);
+    let tokens = a.peers.last_token;
+    while a.peers.last_token < tokens + 10 {
         for keeper in [&mut a, &mut b] {
             keeper.now += Duration::from_millis(20);
             keeper.say(2);

@@ -1,4 +1,5 @@
-//! The fork server: a Python that has made the worker's slow imports, and forks on the keeper's order.
+//! The fork server: a Python that has made the worker's slow imports, and forks on the keeper's
+//! order.
 //!
 //! An order is JSON, with a socket for the new process. The answer is that process's id, given
 //! once the keeper has adopted it. It does nothing until the keeper writes to its socket.

@@ -82,7 +82,7 @@ impl Signals {
         self.waiting.clear();
     }
 
-    pub fn patience(&self) -> Option<Duration> {
+    pub fn timeout(&self) -> Option<Duration> {
         (!self.waiting.is_empty()).then_some(SPREAD / 3)
     }
 

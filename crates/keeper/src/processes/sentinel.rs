@@ -18,7 +18,7 @@ use crate::sys::{procfs, signals};
 const GUARD: u8 = 0;
 /// Questions count up from here, so that a late answer is not taken for the next one's.
 const FIRST_QUESTION: u8 = 1;
-const PATIENCE: Duration = Duration::from_millis(200);
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(200);
 
 pub struct Sentinel {
     pub pid: Pid,
@@ -33,7 +33,7 @@ impl Sentinel {
         // SAFETY: with one thread, no lock is held across the fork.
         match unsafe { fork() }? {
             ForkResult::Parent { child } => {
-                socket.set_read_timeout(Some(PATIENCE))?;
+                socket.set_read_timeout(Some(ANSWER_TIMEOUT))?;
                 Ok(Self { pid: child, socket, question: FIRST_QUESTION })
             }
             ForkResult::Child => {
@@ -70,7 +70,7 @@ impl Sentinel {
 fn serve(mut socket: UnixStream) {
     let _ = nix::sys::prctl::set_name(c"rankwatch-wit");
     // Whoever reads the job's output waits until every copy of the pipes is closed.
-    for descriptor in (0..3).filter(|it| *it != socket.as_raw_fd()) {
+    for descriptor in (0..3).filter(|descriptor| *descriptor != socket.as_raw_fd()) {
         let _ = nix::unistd::close(descriptor);
     }
     let mut worker = 0;

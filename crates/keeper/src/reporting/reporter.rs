@@ -33,7 +33,8 @@ const LAST_WRITES: Duration = Duration::from_secs(10);
 pub enum Task {
     Warn(String),
     Say(String),
-    /// `alone` says that other ranks of this host may be writing the same file, unknown to this one.
+    /// `alone` says that other ranks of this host may be writing the same file, unknown to this
+    /// one.
     Report {
         name: String,
         incident: Box<Incident>,

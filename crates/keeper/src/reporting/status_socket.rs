@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::sys::or_log::OrLog;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a keeper says first.
 #[derive(Serialize, Deserialize)]
@@ -42,8 +42,8 @@ fn check(socket: UnixStream) -> io::Result<UnixStream> {
     if getsockopt(&socket, PeerCredentials)?.uid() != geteuid().as_raw() {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
-    socket.set_read_timeout(Some(PATIENCE))?;
-    socket.set_write_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(TIMEOUT))?;
+    socket.set_write_timeout(Some(TIMEOUT))?;
     Ok(socket)
 }
 
@@ -61,7 +61,7 @@ pub fn open(ask: impl Fn(Request) + Send + 'static) -> io::Result<()> {
         for socket in listener.incoming() {
             match socket {
                 Ok(socket) => check(socket).and_then(&serve).or_log("answer a status request"),
-                Err(_) => std::thread::sleep(PATIENCE),
+                Err(_) => std::thread::sleep(TIMEOUT),
             }
         }
     };
@@ -74,7 +74,7 @@ fn answer<T: Serialize + DeserializeOwned>(
 ) -> io::Result<()> {
     let (reply, replies) = mpsc::channel();
     ask(reply);
-    let reply = replies.recv_timeout(PATIENCE).map_err(io::Error::other)?;
+    let reply = replies.recv_timeout(TIMEOUT).map_err(io::Error::other)?;
     let mut line = serde_json::to_vec(&mask_fields(&reply)?)?;
     line.push(b'\n');
     socket.write_all(&line)
@@ -98,7 +98,7 @@ impl StatusSocket {
             let greeting = read(&mut connect(name)?)?;
             Ok::<_, io::Error>(Self { name: name.to_owned(), greeting })
         };
-        // A stopped keeper takes all the patience, so they are asked side by side.
+        // A stopped keeper takes the whole timeout, so they are asked side by side.
         let keepers: Vec<_> = std::thread::scope(|scope| {
             let asked: Vec<_> = names.iter().map(|name| scope.spawn(|| greet(name))).collect();
             asked.into_iter().filter_map(|thread| thread.join().ok()?.ok()).collect()

@@ -33,7 +33,7 @@ impl Memory {
 
     pub fn is_sealed(&self, slot: Slot, seal: u64) -> bool {
         let mut found = [0; 8];
-        let read = self.slots.get(usize::from(slot)).map(|it| it.read_exact_at(&mut found, 0));
+        let read = self.slots.get(usize::from(slot)).map(|file| file.read_exact_at(&mut found, 0));
         matches!(read, Some(Ok(()))) && found == seal.to_le_bytes()
     }
 }

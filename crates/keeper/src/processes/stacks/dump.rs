@@ -15,7 +15,7 @@ const POLLS: usize = 20;
 const LONGEST: u64 = 1 << 20;
 
 fn length(dump: &File) -> u64 {
-    dump.metadata().map_or(0, |it| it.len())
+    dump.metadata().map_or(0, |file| file.len())
 }
 
 fn read_from(dump: &File, start: u64) -> String {
@@ -37,14 +37,14 @@ pub fn request(pid: Pid, thread: u64, dump: &File) -> Option<Stack> {
             break;
         }
     }
-    pick(parse(&read_from(dump, start)), |it| it.id == thread)
+    pick(parse(&read_from(dump, start)), |found| found.id == thread)
 }
 
 pub fn of_crash(thread: u64, dump: &File) -> Option<Stack> {
     let text = read_from(dump, 0);
     let threads = parse(text.rsplit_once("Fatal Python error")?.1);
-    let crashed = threads.iter().any(|it| it.current && !it.stack.is_empty());
-    pick(threads, |it| if crashed { it.current } else { it.id == thread })
+    let crashed = threads.iter().any(|found| found.current && !found.stack.is_empty());
+    pick(threads, |found| if crashed { found.current } else { found.id == thread })
 }
 
 struct Thread {

@@ -17,7 +17,7 @@ use rankwatch_core::types::stack::StackSample;
 use crate::sys::procfs;
 
 /// How long the worker gets to answer by itself.
-pub const PATIENCE: Duration = Duration::from_millis(150);
+pub const ANSWER_TIMEOUT: Duration = Duration::from_millis(150);
 const MOST_LOADERS: usize = 8;
 
 /// Takes a while, so it belongs on a thread of its own.
@@ -51,7 +51,7 @@ pub fn with_loaders(pid: Pid, mut stack_sample: StackSample) -> StackSample {
         let busy = stacks.filter_map(|stack| {
             // A forked worker's stack begins with the frames of its parent.
             let start = stack.iter().rposition(|frame| frame.function == "_worker_loop")?;
-            let idle = stack.get(start + 1).is_some_and(|it| it.file.ends_with("/queues.py"));
+            let idle = stack.get(start + 1).is_some_and(|frame| frame.file.ends_with("/queues.py"));
             (!idle).then(|| stack[start..].to_vec())
         });
         stack_sample.children = busy.take(MOST_LOADERS).collect();

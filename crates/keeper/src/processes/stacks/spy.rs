@@ -20,5 +20,9 @@ pub fn stack(pid: Pid, thread: u64) -> Option<Stack> {
     // Python lists its newest thread first.
     let trace = traces.iter().find(|trace| trace.thread_id == thread).or(traces.last())?;
     let frames = trace.frames.iter().rev();
-    Some(frames.map(|it| Frame::new(&it.filename, it.line.max(0) as u32, &it.name)).collect())
+    Some(
+        frames
+            .map(|frame| Frame::new(&frame.filename, frame.line.max(0) as u32, &frame.name))
+            .collect(),
+    )
 }
