@@ -62,15 +62,18 @@ def turn(ranks: list[TextIO], steps: int, after: list[str]) -> float:
 
 def measure(parallel: str, options: argparse.Namespace) -> dict[str, list[float]]:
     with contextlib.ExitStack() as stack:
-        servers = {it: stack.enter_context(start(it, parallel, options)) for it in LAUNCHERS}
-        jobs: dict[str, list[TextIO]] = {it: [] for it in LAUNCHERS}
+        servers = {
+            launcher: stack.enter_context(start(launcher, parallel, options))
+            for launcher in LAUNCHERS
+        }
+        jobs: dict[str, list[TextIO]] = {launcher: [] for launcher in LAUNCHERS}
         for launcher in list(LAUNCHERS) * options.ranks:
             connection = stack.enter_context(servers[launcher].accept()[0])
             jobs[launcher].append(stack.enter_context(connection.makefile("rw")))
 
         for launcher, after in CASES.values():
             turn(jobs[launcher], 2, after)
-        times: dict[str, list[float]] = {it: [] for it in CASES}
+        times: dict[str, list[float]] = {case: [] for case in CASES}
         for number in range(options.rounds):
             for case in random.Random(number).sample(list(CASES), len(CASES)):
                 launcher, after = CASES[case]
@@ -97,8 +100,11 @@ def main() -> None:
     print(f"| | {' | '.join(CASES)} |\n|{'---|' * (len(CASES) + 1)}", flush=True)
     for parallel in options.parallel:
         stock, *others = measure(parallel, options).values()
-        added = [[100 * (a / b - 1) for a, b in zip(it, stock, strict=True)] for it in others]
-        columns = [summarise(stock, ".1f", " ms"), *(summarise(it, "+.2f", "%") for it in added)]
+        added = [[100 * (a / b - 1) for a, b in zip(times, stock, strict=True)] for times in others]
+        columns = [
+            summarise(stock, ".1f", " ms"),
+            *(summarise(percents, "+.2f", "%") for percents in added),
+        ]
         print(f"| {parallel} | {' | '.join(columns)} |", flush=True)
 
 

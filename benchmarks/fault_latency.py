@@ -72,7 +72,7 @@ def main() -> None:
     if count := options.in_a_row:
         print(f"\n| {count} in a row | rankwatch |\n|---|---|")
         restarting = [*LAUNCHERS["rankwatch"], f"--restarts={count - 1}"]
-        for fault in (it for it in faults if it in SUDDEN):
+        for fault in (fault for fault in faults if fault in SUDDEN):
             samples = measure(restarting, options.backend, fault, count)
             print(f"| {fault} | {summarise(samples)} |", flush=True)
 

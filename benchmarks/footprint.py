@@ -40,7 +40,7 @@ def main() -> None:
     parser.add_argument("--restarts", type=int, default=100)
     options = parser.parse_args()
 
-    rounds = [[start_up(it) for it in LAUNCHERS.values()] for _ in range(options.runs)]
+    rounds = [[start_up(launcher) for launcher in LAUNCHERS.values()] for _ in range(options.runs)]
     print(f"From the launch to the first collective on 2 ranks, {options.runs} jobs each:")
     for name, samples in zip(LAUNCHERS, zip(*rounds, strict=True), strict=True):
         print(f"  {name}: {show(list(samples))}")

@@ -12,18 +12,20 @@ import torch.distributed as dist
 
 def megabytes(pid: int, field: str = "VmRSS") -> str:
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return next(f"{int(it.split()[1]) * 1024e-6:.1f} MB" for it in lines if it.startswith(field))
+    return next(
+        f"{int(line.split()[1]) * 1024e-6:.1f} MB" for line in lines if line.startswith(field)
+    )
 
 
 def print_row(after: str) -> None:
     time.sleep(1)  # For the keeper's passing threads to end.
     keeper = Path(f"/proc/{os.getppid()}")
     children = [
-        int(it) for file in keeper.glob("task/*/children") for it in file.read_text().split()
+        int(pid) for file in keeper.glob("task/*/children") for pid in file.read_text().split()
     ]
-    others = (it for it in children if it != os.getpid())
+    others = (pid for pid in children if pid != os.getpid())
     fork_server = [
-        it for it in others if b"_FORK_SERVER" in Path(f"/proc/{it}/environ").read_bytes()
+        pid for pid in others if b"_FORK_SERVER" in Path(f"/proc/{pid}/environ").read_bytes()
     ]
     row = [after, megabytes(os.getppid()), megabytes(os.getppid(), "RssAnon")]
     row += [megabytes(fork_server[0]) if fork_server else "none", megabytes(os.getpid())]

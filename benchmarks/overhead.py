@@ -57,7 +57,9 @@ def answer(job: Job) -> Any:
 
 
 def spread(samples: list[float], digits: int) -> str:
-    median, least, most = (f"{it(samples):.{digits}f}" for it in (statistics.median, min, max))
+    median, least, most = (
+        f"{statistic(samples):.{digits}f}" for statistic in (statistics.median, min, max)
+    )
     return f"{median} ({least}-{most})"
 
 
@@ -83,7 +85,7 @@ def main() -> None:
 
     with contextlib.ExitStack() as stack:
         launchers = [[], ["-m", "rankwatch", "exec"]] * options.jobs
-        jobs = [stack.enter_context(started(it, options.backend)) for it in launchers]
+        jobs = [stack.enter_context(started(launcher, options.backend)) for launcher in launchers]
         for job in jobs:
             answer(job)
         medians = time_calls(jobs, options.batches, calls)
@@ -99,8 +101,8 @@ def main() -> None:
     print(f"| added | {added:.1f}, or {added / statistics.median(stock):.1%} |\n")
     print("| At 100 collectives a second | % of a core |\n|---|---|")
     for name in sorted(shares[0]):
-        print(f"| {name} | {spread([it[name] * 100 for it in shares], 2)} |")
-    print(f"| all | {spread([sum(it.values()) * 100 for it in shares], 2)} |")
+        print(f"| {name} | {spread([share[name] * 100 for share in shares], 2)} |")
+    print(f"| all | {spread([sum(share.values()) * 100 for share in shares], 2)} |")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 JOB = str(Path(__file__).with_name("recovery_job.py"))
-PATIENCE = 90.0
+TIMEOUT = 90.0
 #: Time for the job to reach its steady state, before the first kill.
 SETTLING = 3.0
 
@@ -80,8 +80,10 @@ class Job:
         return [Step(float(at), *map(int, rest)) for at, *rest in rows]
 
     def await_step(self, wanted: Callable[[Step], bool]) -> Step | None:
-        deadline = time.monotonic() + PATIENCE
-        while time.monotonic() < deadline and all(it.poll() is None for it in self.processes):
+        deadline = time.monotonic() + TIMEOUT
+        while time.monotonic() < deadline and all(
+            process.poll() is None for process in self.processes
+        ):
             for step in self.steps():
                 if step.rank == 1 and step.members == self.ranks and wanted(step):
                     return step
@@ -118,7 +120,7 @@ def running(tool: Tool, backend: str, ranks: int) -> Iterator[Job]:
             )
 
         def launch(size: int, **variables: str) -> None:
-            launcher = [it for it in tool.launcher if backend == "gloo" or it not in FORK]
+            launcher = [word for word in tool.launcher if backend == "gloo" or word not in FORK]
             command = [sys.executable, "-m", *launcher, f"--nproc-per-node={size}"]
             command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
             command += ["--local-addr=127.0.0.1", JOB, tool.keeping, backend, folder, str(ranks)]
@@ -158,10 +160,10 @@ def disturb(job: Job, kills: int, every: float) -> list[float | None]:
     for kill in range(kills):
         # A moment's pause lets each kill strike another part of a step.
         time.sleep(max(start + kill * every - time.monotonic(), 0) + 0.5 + chance.random() / 10)
-        victim = next(it.pid for it in reversed(job.steps()) if it.rank == 1)
+        victim = next(step.pid for step in reversed(job.steps()) if step.rank == 1)
         killed = time.monotonic()
         os.kill(victim, signal.SIGKILL)
-        step = job.await_step(lambda it: it.at > killed and it.pid != victim)  # noqa: B023
+        step = job.await_step(lambda step: step.at > killed and step.pid != victim)  # noqa: B023
         times.append(step.at - killed if step else None)
         if step is None:
             return times
@@ -170,7 +172,7 @@ def disturb(job: Job, kills: int, every: float) -> list[float | None]:
 
 
 def summarise(samples: list[float | None]) -> str:
-    times = [it for it in samples if it is not None]
+    times = [sample for sample in samples if sample is not None]
     parts = (
         [f"{statistics.median(times):.2f} s ({min(times):.2f}-{max(times):.2f})"] if times else []
     )

@@ -100,7 +100,9 @@ def with_torchft() -> None:
 
     def average() -> None:
         # The hook of torchft 0.2.0's own DDP raises when a peer dies, which ends the survivors.
-        gradients = [it.grad for it in model.parameters() if it.grad is not None]
+        gradients = [
+            parameter.grad for parameter in model.parameters() if parameter.grad is not None
+        ]
         bucket = torch.nn.utils.parameters_to_vector(gradients)
         manager.allreduce(bucket).wait()
         torch.nn.utils.vector_to_parameters(bucket, gradients)

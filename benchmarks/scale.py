@@ -1,4 +1,4 @@
-"""What the mesh costs a keeper, against the number of ranks.
+"""What its links cost a keeper, against the number of ranks.
 
 The first table is from real keepers on this machine, whose workers do without torch and make no
 collectives. The second is SIMULATED: the real core, with 100 µs links and a processor for each
@@ -56,10 +56,10 @@ def measure(ranks: int, folder: Path) -> str:
     try:
         joined = await_notes(folder, "pid", ranks)
         time.sleep(SETTLE)
-        before = sum(processor_seconds(it.pid) for it in keepers)
+        before = sum(processor_seconds(keeper.pid) for keeper in keepers)
         time.sleep(WINDOW)
-        busy = (sum(processor_seconds(it.pid) for it in keepers) - before) / WINDOW / ranks
-        memory = max(private_kib(it.pid) for it in keepers)
+        busy = (sum(processor_seconds(keeper.pid) for keeper in keepers) - before) / WINDOW / ranks
+        memory = max(private_kib(keeper.pid) for keeper in keepers)
         killed_at = time.time()
         os.kill(joined[-1]["worker"], signal.SIGKILL)
         took = max(note["at"] for note in await_notes(folder, "fault", ranks - 1)) - killed_at

@@ -55,7 +55,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         projected = self.attention_in(self.attention_norm(x)).unflatten(2, (3, self.heads, -1))
-        query, key, value = (it.transpose(1, 2) for it in projected.unbind(2))
+        query, key, value = (part.transpose(1, 2) for part in projected.unbind(2))
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)))
         hidden = functional.gelu(self.mlp_in(self.mlp_norm(x)), approximate="tanh")
@@ -108,8 +108,14 @@ def spread(model: GPT2, parallel: str) -> nn.Module:
 
 def make_optimizer(model: nn.Module, rate: float) -> torch.optim.Optimizer:
     groups = [
-        {"params": [it for it in model.parameters() if it.ndim > 1], "weight_decay": 0.1},
-        {"params": [it for it in model.parameters() if it.ndim == 1], "weight_decay": 0.0},
+        {
+            "params": [parameter for parameter in model.parameters() if parameter.ndim > 1],
+            "weight_decay": 0.1,
+        },
+        {
+            "params": [parameter for parameter in model.parameters() if parameter.ndim == 1],
+            "weight_decay": 0.0,
+        },
     ]
     return torch.optim.AdamW(groups, rate, betas=(0.9, 0.95), fused=True)
 
@@ -135,7 +141,7 @@ def draw(tokens: numpy.ndarray, batch: int, size: Size, seed: int, device: torch
 @torch.no_grad()
 def evaluate(model: nn.Module, batches: list[Tensor]) -> float:
     model.eval()
-    loss = torch.stack([model(it) for it in batches]).mean()
+    loss = torch.stack([model(batch) for batch in batches]).mean()
     model.train()
     dist.all_reduce(loss)
     return loss.item() / dist.get_world_size()

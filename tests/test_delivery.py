@@ -44,12 +44,14 @@ def test_ddp_gets_fault_in_backward_then_trains_again_in_a_new_group(run):
         launcher="run",
     )
     assert job.statuses == [0]
-    assert [(it["kind"], it["culprits"]) for it in job.incidents] == [("declared", [1])] * 2
+    assert [(incident["kind"], incident["culprits"]) for incident in job.incidents] == [
+        ("declared", [1])
+    ] * 2
     assert (job.noted("fault"), job.noted("error")) == ([0, 0, 2, 2], [1, 1])
     assert (
         job.noted("refused") == job.noted("callback") == job.noted("handled") == [0, 0, 1, 1, 2, 2]
     )
-    assert {(it["kind"], it["main"]) for it in job.notes("callback")} == {("declared", False)}
+    assert {(note["kind"], note["main"]) for note in job.notes("callback")} == {("declared", False)}
     assert [note["value"] for note in job.notes("gradient")] == [48, 48, 48]
 
 
@@ -144,7 +146,7 @@ def test_a_rank_with_nothing_in_flight_hears_at_its_next_collective(run):
     job.assert_fault("died", [1])
     assert (job.folder / "clean").exists()
     assert not job.notes("fault")[0]["tainted"]
-    assert [(it["kind"], it["culprits"], it["tainted"]) for it in job.notes("again")] == [
+    assert [(note["kind"], note["culprits"], note["tainted"]) for note in job.notes("again")] == [
         ("died", [1], False)
     ] * 3
 

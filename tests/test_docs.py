@@ -112,17 +112,20 @@ def test_the_reference_names_each_command_option_and_python_name():
         return subprocess.check_output([*RANKWATCH, *words, "--help"], text=True)
 
     commands = set(re.findall(r"^  ([a-z]+)  ", help_of(), re.M)) - {"help"}
-    options = {it for word in commands for it in re.findall(r" (--[a-z-]+)", help_of(word))}
-    names = [*(f"rankwatch {it}" for it in commands), *(f"`{it}" for it in rankwatch.__all__)]
+    options = {option for word in commands for option in re.findall(r" (--[a-z-]+)", help_of(word))}
+    names = [
+        *(f"rankwatch {command}" for command in commands),
+        *(f"`{name}" for name in rankwatch.__all__),
+    ]
     reference = (ROOT / "docs/reference.md").read_text()
     assert len(options) > 10
-    assert [it for it in [*names, *options - {"--help"}] if it not in reference] == []
+    assert [name for name in [*names, *options - {"--help"}] if name not in reference] == []
 
 
 def test_links_lead_somewhere():
     def anchors(page):
         headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
-        return {re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings}
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
     broken = []
     for page in PAGES:

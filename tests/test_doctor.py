@@ -15,7 +15,7 @@ WITHOUT_PTRACE = """
 import ctypes, errno, os, struct, sys
 load_number, if_readv = (0x20, 0, 0, 0), (0x15, 0, 1, 310)
 deny, allow = (6, 0, 0, 0x50000 | errno.EACCES), (6, 0, 0, 0x7FFF0000)
-rules = b"".join(struct.pack("HBBI", *it) for it in (load_number, if_readv, deny, allow))
+rules = b"".join(struct.pack("HBBI", *rule) for rule in (load_number, if_readv, deny, allow))
 rules, libc = ctypes.create_string_buffer(rules), ctypes.CDLL(None)
 assert libc.prctl(38, 1, 0, 0, 0) == 0
 assert libc.prctl(22, 2, struct.pack("HP", 4, ctypes.addressof(rules)), 0, 0) == 0
@@ -65,7 +65,7 @@ def test_a_sound_installation_passes_and_its_conflicts_are_named(doctor, tmp_pat
         assert words in found["warning", "settings"]
     assert "OOMKillStep" in found["warning", "memory"]
     assert "hush" not in str(found)
-    assert [it.name for it in tmp_path.iterdir()] == ["here"]
+    assert [path.name for path in tmp_path.iterdir()] == ["here"]
 
 
 def test_a_cgroup_that_is_killed_as_a_whole_is_named(tmp_path, monkeypatch):

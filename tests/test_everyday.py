@@ -47,7 +47,7 @@ def test_a_session_at_a_terminal_reads_the_same(start):
         job.finish().assert_healthy()
         screens.append(job.stdout.replace(str(job.folder), ""))
     assert screens[0] == screens[1]
-    assert all(it in screens[0] for it in ["3/3", "[2.0, 2.0, 2.0, 2.0]", "tensor(16.)"])
+    assert all(text in screens[0] for text in ["3/3", "[2.0, 2.0, 2.0, 2.0]", "tensor(16.)"])
 
 
 @pytest.mark.slow

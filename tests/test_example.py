@@ -26,7 +26,7 @@ def example(start, tmp_path):
 
 
 def starts(job):
-    return [int(it) for it in re.findall(r"starting at step (\d+)", job.stdout)]
+    return [int(step) for step in re.findall(r"starting at step (\d+)", job.stdout)]
 
 
 @pytest.mark.slow
@@ -54,7 +54,7 @@ def test_a_preemption_leaves_no_trace_in_the_weights(example, tmp_path):
     )
     assert (second.statuses, plain.statuses) == ([0, 0], [0, 0])
     assert 20 <= starts(second)[0] < 100
-    assert_same(*(torch.load(it.folder / "weights.pt") for it in (second, plain)))
+    assert_same(*(torch.load(finished.folder / "weights.pt") for finished in (second, plain)))
 
 
 @pytest.mark.slow

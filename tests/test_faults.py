@@ -158,7 +158,7 @@ def test_a_broken_connection_between_living_ranks_is_a_comm_error(run):
         import socket
 
         def sockets():
-            return {int(it.name) for it in Path("/proc/self/fd").iterdir() if it.is_socket()}
+            return {int(file.name) for file in Path("/proc/self/fd").iterdir() if file.is_socket()}
 
         init()
         before = sockets()
@@ -246,10 +246,10 @@ def test_torchruns_error_file_names_the_culprit(run, tmp_path):
     )
     job.assert_fault("died", [1])
     errors = {
-        it.parent.name: json.loads(it.read_text())["message"]
-        for it in tmp_path.glob("logs/**/error.json")
+        file.parent.name: json.loads(file.read_text())["message"]
+        for file in tmp_path.glob("logs/**/error.json")
     }
-    assert all("rank 1 was killed by SIGKILL" in it["message"] for it in errors.values())
+    assert all("rank 1 was killed by SIGKILL" in error["message"] for error in errors.values())
     assert min(errors, key=lambda rank: int(errors[rank]["extraInfo"]["timestamp"])) == "1"
 
 

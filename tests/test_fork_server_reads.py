@@ -16,11 +16,11 @@ except KeyError:
 FORK_SERVER = """
 import os
 from rankwatch._runtime.import_notes import Note, origin_of
-from rankwatch._worker.fork_server.preload import Stock
+from rankwatch._worker.fork_server.preload import Preload
 
-stock = Stock()
-stock.follow(Note("timm", origin_of("timm"), dict(os.environ), ".", [0], []))
-print(*sorted(stock.batches[0].reads))
+preloaded = Preload()
+preloaded.follow(Note("timm", origin_of("timm"), dict(os.environ), ".", [0], []))
+print(*sorted(preloaded.batches[0].reads))
 """
 
 

@@ -19,7 +19,7 @@ def test_a_fault_reaches_the_other_rank(start, tmp_path, framework, culprit, mis
     job = jobs.run(launcher=watching(framework))
     job.assert_fault(kind, [culprit])
     assert job.statuses != [0]
-    assert str(job.script) in [it["file"] for it in job.cohort(1 - culprit)["stack"]]
+    assert str(job.script) in [frame["file"] for frame in job.cohort(1 - culprit)["stack"]]
     if kind == "exception":
         assert "ValueError: a bad batch" in job.incident["summary"]
         assert job.own_line(culprit) == job.line('recipe.reach("train"')

@@ -27,7 +27,7 @@ def test_restarts_and_preemption_give_the_weights_of_an_undisturbed_run(start, t
     second = jobs.run(launcher=watching(framework), env=option)
     assert (second.statuses, second.incidents) == ([0], [])
     assert resumed_after(first, second) == [1, 3, 5, 7]
-    assert {it["step"] for it in second.notes("train")} == {7, 8}
+    assert {note["step"] for note in second.notes("train")} == {7, 8}
     assert first.said("warning") + second.said("warning") == []
 
     expected = jobs.undisturbed()
@@ -52,10 +52,10 @@ def test_slow_saves_are_phases_and_tainted_weights_stay_unsaved(start, tmp_path,
     jobs = Trainings(start, tmp_path, framework, callback=True, tiny=True, mishaps=mishaps)
     job = jobs.run("--timeout=6s", launcher="exec", **saving)
     job.assert_fault("exception", [1])
-    assert [it["tainted"] for it in job.notes("fault")] == [True]
+    assert [note["tainted"] for note in job.notes("fault")] == [True]
     assert job.said("cut short") or framework == "trainer"
     assert "refuses to write weights" in job.stderr
-    saved = [it.name for it in job.folder.glob("out-0/*")]
+    saved = [path.name for path in job.folder.glob("out-0/*")]
     assert saved == {"trainer": ["checkpoint-2"], "lightning": ["epoch=0-step=2.ckpt"]}[framework]
     assert not (job.folder / "last").exists()
 
@@ -108,7 +108,7 @@ def test_other_ways_to_train_resume_exactly(start, tmp_path, name):
     job, expected = jobs.run("--restarts=3", launcher="exec"), jobs.undisturbed()
     assert (job.statuses, resumed_after(job)) == ([0], recipe["resumed"])
     # A run that had ended gives its result again after a restart.
-    assert {repr(it) for it in job.results} == {repr(it) for it in expected.results}
+    assert {repr(result) for result in job.results} == {repr(result) for result in expected.results}
     assert epochs(job) == epochs(expected)
     assert bool(job.said("only a script's first training run")) == ("stages" in recipe)
 

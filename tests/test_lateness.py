@@ -99,7 +99,7 @@ def test_a_phase_lets_a_chain_of_ranks_wait_past_the_groups_timeout(run):
         """
         init()
         wait_for("pid", range(size))
-        pairs = [dist.new_group(it, timedelta(seconds=2)) for it in ([0, 1], [1, 2])]
+        pairs = [dist.new_group(pair, timedelta(seconds=2)) for pair in ([0, 1], [1, 2])]
         if rank == 0:
             with rankwatch.phase("compile", timeout="1m"), rankwatch.phase("only a label"):
                 time.sleep(4)

@@ -71,14 +71,14 @@ def test_a_killed_rank_and_an_exception_are_reported_and_a_clean_end_is_not(star
         job.processes[0].wait(timeout=8 * PATIENCE)
         job.finish()
     assert (job.statuses, job.noted("done")) == ([0], [0, 1])
-    died, raised = sorted(job.incidents, key=lambda it: it["time"])
-    assert [(it["kind"], it["culprits"]) for it in (died, raised)] == [
+    died, raised = sorted(job.incidents, key=lambda incident: incident["time"])
+    assert [(incident["kind"], incident["culprits"]) for incident in (died, raised)] == [
         ("died", [1]),
         ("exception", [1]),
     ]
     assert "SIGKILL" in died["summary"]
     assert raised["cohorts"][0]["stack"][-1]["line"] == job.line("# fails")
-    assert [it["kind"] for it in job.notes("fault")] == ["died", "exception"]
+    assert [note["kind"] for note in job.notes("fault")] == ["died", "exception"]
     assert job.noted("handled") == [0, 0]
     assert not (job.folder / "garbage").exists()
     assert "rankwatch: warning" not in job.stderr

@@ -24,7 +24,7 @@ if __name__ == "__main__":
     {launch}
 """
 SPAWN = "torch.multiprocessing.spawn(train, nprocs=2)"
-FORK = "[multiprocessing.get_context('fork').Process(target=train, args=[it]).start() for it in (0, 1)]"  # noqa: E501
+FORK = "[multiprocessing.get_context('fork').Process(target=train, args=[rank]).start() for rank in (0, 1)]"  # noqa: E501
 
 
 @pytest.fixture

@@ -29,7 +29,7 @@ def test_each_incident_pages_once_and_the_job_does_not_wait(start):
         f"--on-incident={shlex.join([sys.executable, '-c', PAGER, 'two words', '$HOME'])}",
         ranks=2,
     )
-    workers = [it["worker"] for it in job.wait_for("ready").notes("pid")[-2:]]
+    workers = [note["worker"] for note in job.wait_for("ready").notes("pid")[-2:]]
     for pid in workers:
         os.kill(pid, signal.SIGKILL)
     eventually(lambda: None not in job.statuses, "the job to end")

@@ -43,8 +43,10 @@ class Clean:
         target = os.environ.get("CARGO_TARGET_DIR", str(ROOT / "target"))
         tools = {"PATH": os.environ["PATH"], "CARGO_TARGET_DIR": target}
         # Optimising rankwatch's own crates would take most of the time.
-        crates = [f"rankwatch-{it.parent.name}" for it in ROOT.glob("crates/*/Cargo.toml")]
-        quick = (f"--config=profile.release.package.{it}.opt-level=0" for it in crates)
+        crates = [
+            f"rankwatch-{manifest.parent.name}" for manifest in ROOT.glob("crates/*/Cargo.toml")
+        ]
+        quick = (f"--config=profile.release.package.{crate}.opt-level=0" for crate in crates)
         tools["MATURIN_PEP517_ARGS"] = " ".join(quick)
         self.run(self.folder / "venv/bin/pip", "install", "--no-cache-dir", source, **tools)
 
@@ -65,16 +67,18 @@ def clean(tmp_path):
 def test_the_wheel_fits_every_python_and_holds_the_whole_package():
     wheel = built("*.whl")
     assert re.fullmatch(r"rankwatch-[\d.]+-cp310-abi3-manylinux_2_\d+_x86_64\.whl", wheel.name)
-    sources = [it for it in (ROOT / "python").rglob("*") if it.suffix in (".py", ".pyi")]
-    wanted = {str(it.relative_to(ROOT / "python")) for it in sources}
+    sources = [path for path in (ROOT / "python").rglob("*") if path.suffix in (".py", ".pyi")]
+    wanted = {str(path.relative_to(ROOT / "python")) for path in sources}
     wanted |= {"rankwatch/py.typed", "rankwatch/_native.abi3.so"}
-    assert {it for it in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in it} == wanted
+    assert {
+        name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name
+    } == wanted
 
 
 def test_the_sdist_holds_the_locked_sources_and_nothing_built():
     with tarfile.open(built("*.tar.gz")) as sdist:
         names = {name.partition("/")[2] for name in sdist.getnames()}
-    crates = {str(it.relative_to(ROOT)) for it in ROOT.glob("crates/*/src/**/*.rs")}
+    crates = {str(path.relative_to(ROOT)) for path in ROOT.glob("crates/*/src/**/*.rs")}
     assert names >= {"Cargo.lock", "LICENSE", "crates/report/templates/page.html", *crates}
     assert [name for name in names if name.endswith((".so", ".pyc"))] == []
 

@@ -144,5 +144,8 @@ def test_torchrun_restarts_a_failed_job_and_each_attempt_has_its_incident(run):
         launcher="run",
         ranks=2,
     )
-    assert [(it["attempt"], it["culprits"]) for it in job.incidents] == [(0, [0]), (1, [1])]
+    assert [(incident["attempt"], incident["culprits"]) for incident in job.incidents] == [
+        (0, [0]),
+        (1, [1]),
+    ]
     assert (job.noted("fault"), job.noted("passed"), job.statuses) == ([0, 1], [0, 1], [0])

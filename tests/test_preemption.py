@@ -64,7 +64,7 @@ def test_all_ranks_stop_at_one_commit_and_save_it(start, launcher, whom, method)
     )
     job.finish()
     assert set(job.statuses) == {143}
-    assert [it["step"] for it in job.notes("stopped")] == [saved_step(job.folder / "state")] * 2
+    assert [note["step"] for note in job.notes("stopped")] == [saved_step(job.folder / "state")] * 2
     assert (job.incidents, job.noted("resumed")) == ([], [0, 1])
     assert "Traceback" not in job.stderr
     assert not job.said("warning")
@@ -93,8 +93,8 @@ def test_a_new_job_resumes_from_one_whose_workers_all_died(start, run, tmp_path)
     assert job.finish().incident["culprits"] == [0, 1]
 
     job = run("count(9)", option, prelude=COUNTING, ranks=2)
-    assert [it["step"] for it in job.notes("resumed")] == [4, 4]
-    assert [it["is_right"] for it in job.notes("done")] == [True, True]
+    assert [note["step"] for note in job.notes("resumed")] == [4, 4]
+    assert [note["is_right"] for note in job.notes("done")] == [True, True]
     assert job.statuses == [0, 0]
     assert saved_step(tmp_path / "state") == 9
 
@@ -107,7 +107,7 @@ def test_a_save_in_the_background_stands_when_a_keeper_takes_its_commits_with_it
     os.kill(job.pid("keeper", 1), signal.SIGKILL)
     job.finish()
     assert job.said("the previous save stands")
-    assert 0 < saved_step(job.folder / "state") <= max(it["step"] for it in job.notes("step"))
+    assert 0 < saved_step(job.folder / "state") <= max(note["step"] for note in job.notes("step"))
 
 
 @pytest.mark.slow

@@ -49,7 +49,9 @@ def test_a_job_goes_on_from_its_last_commit(run, launcher):
     )
     assert_counted_right(job)
     assert resumed(job) == {0: [0, 0], 1: [3, 3], 3: [5, 5], 4: [7, 7]}
-    faults = [(it["attempt"], it["kind"], it["culprits"]) for it in job.incidents]
+    faults = [
+        (incident["attempt"], incident["kind"], incident["culprits"]) for incident in job.incidents
+    ]
     assert faults == [(0, "died", [0]), (1, "exception", [1]), (2, "died", [1]), (3, "left", [1])]
     assert len(job.said("from the last commit")) == 4
     assert not job.said("warning")
@@ -95,11 +97,11 @@ def test_a_new_worker_behaves_as_a_cold_one(run):
     )
     seen = job.notes("seen")
     assert job.statuses == [0]
-    assert [it["is_warm"] for it in seen] == [False] * 2 + [True] * 4
-    assert all(it["same"] == seen[0]["same"] for it in seen)
-    assert len({number for it in seen for number in it["drawn"]}) == 18
+    assert [note["is_warm"] for note in seen] == [False] * 2 + [True] * 4
+    assert all(note["same"] == seen[0]["same"] for note in seen)
+    assert len({number for note in seen for number in note["drawn"]}) == 18
     assert job.stdout.count("top") == job.stdout.count("unflushed") == 6
-    assert [gzip.decompress(it.read_bytes()) for it in job.folder.glob("*.gz")] == [b"012"] * 2
+    assert [gzip.decompress(file.read_bytes()) for file in job.folder.glob("*.gz")] == [b"012"] * 2
     assert len(job.said("runs again from the top")) == len(job.said("warning")) == 1
 
 

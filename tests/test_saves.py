@@ -22,12 +22,15 @@ SAMPLE = Path(__file__).parent / "samples" / "save-format-1"
 def whole(values):
     """The parameters and the optimizer's state, gathered from all ranks."""
     model, optimizer = values["model"], values["optimizer"]
-    parts = [[it.detach() for it in model.parameters()], optimizer.state_dict()["state"]]
+    parts = [
+        [parameter.detach() for parameter in model.parameters()],
+        optimizer.state_dict()["state"],
+    ]
     return tree_map_only(DTensor, DTensor.full_tensor, parts)
 
 
 def as_bytes(tensors):
-    return tree_map_only(torch.Tensor, lambda it: it.numpy().tobytes(), tensors)
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.numpy().tobytes(), tensors)
 
 
 def stock_read(folder, tmp_path):
@@ -41,7 +44,7 @@ def test_no_save_means_a_fresh_start(tmp_path):
         assert restore.restore(folder, values := {"step": 0}, 0, 1) == ""
         assert values == {"step": 0}
         assert 0 < restore.seconds_to_save(folder, 1 << 20) < 100
-    assert [it.name for it in tmp_path.iterdir()] == ["notes.txt"]
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
 @pytest.mark.core
@@ -100,7 +103,7 @@ def test_a_save_resumes_exactly_or_resharded(how, tmp_path, capfd):
     assert "rankwatch" not in capfd.readouterr().err
     for size in (2, 4):
         on_ranks(size, resized)
-        (warning,) = [it for it in capfd.readouterr().err.splitlines() if "rankwatch" in it]
+        (warning,) = [line for line in capfd.readouterr().err.splitlines() if "rankwatch" in line]
         assert f"is from 3 ranks, and this job has {size}" in warning
         assert warning.endswith("afresh: loader, own, metrics.mine, the random generators.")
 
@@ -110,7 +113,7 @@ def test_a_save_resumes_exactly_or_resharded(how, tmp_path, capfd):
         read["model"][f"{'module.' * (how == 'ddp')}last.weight"].numpy().tobytes() == saved[0][0]
     )
     # What the ranks have in common is written once.
-    sizes = [(folder / f"save-00000001/__{it}_0.distcp").stat().st_size for it in range(3)]
+    sizes = [(folder / f"save-00000001/__{rank}_0.distcp").stat().st_size for rank in range(3)]
     assert how != "ddp" or sizes[1] < sizes[0] / 3
 
 

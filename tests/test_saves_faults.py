@@ -44,7 +44,7 @@ def savers(folder, step, prepare=lambda rank: None, keep=1):
 
 
 def contents(folder):
-    return {it: it.read_bytes() for it in folder.rglob("*") if it.is_file()}
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def save(folder, step, keep=3, job="job", origin="", after_failure=False):
@@ -94,7 +94,7 @@ def test_a_kill_at_any_point_leaves_one_whole_save(victim, mount, tmp_path, capf
         if rank == victim:
             sys.addaudithook(hook)
 
-    assert [it.outcome() for it in savers(tmp_path / "first", 0)] == [(None, None)] * 2
+    assert [child.outcome() for child in savers(tmp_path / "first", 0)] == [(None, None)] * 2
     steps = []
     for nth in itertools.count():
         folder = shutil.copytree(tmp_path / "first", tmp_path / str(nth), symlinks=True)
@@ -156,13 +156,13 @@ def test_a_full_disk_leaves_the_previous_save(tmp_path):
 @pytest.mark.parametrize("victim", [0, 1])
 def test_one_rank_that_cannot_write_ends_the_save(victim, tmp_path):
     def limit(rank):
-        saver._DEFERENCE, saver._DRAFT_PATIENCE = 0, 1
+        saver._DEFERENCE, saver._DRAFT_TIMEOUT = 0, 1
         if rank == victim:
             resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
-    assert [it.outcome() for it in savers(tmp_path, 0)] == [(None, None)] * 2
+    assert [child.outcome() for child in savers(tmp_path, 0)] == [(None, None)] * 2
     before = contents(tmp_path)
-    errors = [it.outcome()[1] for it in savers(tmp_path, 10, limit)]
+    errors = [child.outcome()[1] for child in savers(tmp_path, 10, limit)]
     assert f"rank {victim} cannot write to {tmp_path}: File too large" in errors[victim]
     assert victim == 0 or "another rank gave up" in errors[0]
     assert contents(tmp_path) == before
@@ -170,8 +170,8 @@ def test_one_rank_that_cannot_write_ends_the_save(victim, tmp_path):
 
 
 def test_hosts_that_do_not_share_the_folder_are_told(tmp_path, monkeypatch):
-    monkeypatch.setattr(saver, "_DRAFT_PATIENCE", 0.05)
-    monkeypatch.setattr(saver, "_STALL_PATIENCE", 0.05)
+    monkeypatch.setattr(saver, "_DRAFT_TIMEOUT", 0.05)
+    monkeypatch.setattr(saver, "_STALL_TIMEOUT", 0.05)
     for rank, words in enumerate(["stalled without rank-1.json", "must be shared by all hosts"]):
         with pytest.raises(StateError, match=words):
             commit(1).save(tmp_path, place=(rank, 2))
@@ -179,12 +179,14 @@ def test_hosts_that_do_not_share_the_folder_are_told(tmp_path, monkeypatch):
 
 
 def test_any_damage_is_found_and_left_alone(tmp_path):
-    assert [it.outcome() for it in savers(tmp_path, 5)] == [(None, None)] * 2
+    assert [child.outcome() for child in savers(tmp_path, 5)] == [(None, None)] * 2
     chance, files = random.Random(0), contents(tmp_path)
     assert len(files) == 6
     for path, good in files.items():
         places = [0, len(good) - 1, *chance.sample(range(len(good)), 8)]
-        flipped = [good[:it] + bytes([good[it] ^ 0x41]) + good[it + 1 :] for it in places]
+        flipped = [
+            good[:place] + bytes([good[place] ^ 0x41]) + good[place + 1 :] for place in places
+        ]
         for bad in [*flipped, good[:-1], good + b"x", b"", None]:
             path.unlink() if bad is None else path.write_bytes(bad)
             before = contents(tmp_path)

@@ -9,7 +9,7 @@ import torch
 from rankwatch._state.compare import weights
 from rankwatch._state.disk import saver
 from rankwatch._state.errors import StateError
-from rankwatch._state.start import Origin
+from rankwatch._state.start import Start
 from support.slots import Slots, forked, on_ranks
 from test_saves import SAMPLE, sample_values
 from torch.optim import lr_scheduler as lr
@@ -51,9 +51,7 @@ def rates(values, steps):
 
 
 def begin(folder, values, anyway=False):
-    origin = Origin(
-        values, SimpleNamespace(resume=None, state_dir=folder, resume_anyway=anyway), []
-    )
+    origin = Start(values, SimpleNamespace(resume=None, state_dir=folder, resume_anyway=anyway), [])
     if origin._doubt:
         atexit.unregister(origin._doubt[0]._at_exit)
     return origin

@@ -14,7 +14,9 @@ INSTALLED = "from counting import *\nrankwatch.install()\n"
 def sidecar_of(job, rank):
     wanted = f"_RANKWATCH_ADOPT={job.pid('worker', rank)}".encode()
     (pid,) = [
-        it for it in job.living() if wanted in Path(f"/proc/{it}/environ").read_bytes().split(b"\0")
+        pid
+        for pid in job.living()
+        if wanted in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
     ]
     return pid
 
@@ -106,7 +108,7 @@ def test_a_healthy_job_is_untouched(run):
         rankwatch.install()
         with pytest.raises(ChildProcessError):
             os.waitpid(-1, os.WNOHANG)
-        assert {it for it in os.environ if it not in before} <= {"_RANKWATCH_JOINED"}
+        assert {name for name in os.environ if name not in before} <= {"_RANKWATCH_JOINED"}
         signal.signal(signal.SIGUSR1, lambda *_: note("signalled"))
         os.killpg(0, signal.SIGUSR1)
         loader = torch.utils.data.DataLoader(
@@ -151,7 +153,7 @@ def test_without_its_sidecar_a_job_goes_on(start, victim):
     with open(job.folder / "notes", "a") as notes:
         notes.write('{"event": "bereft", "rank": 0}\n')
     job.finish()
-    assert [it["is_right"] for it in job.notes("done")] == [True, True]
+    assert [note["is_right"] for note in job.notes("done")] == [True, True]
     assert job.statuses == [0, 0]
     assert len(job.said("keeper has died")) == 1
     assert len(job.said("warning")) == 1 + len(job.said("commits are skipped"))
@@ -186,9 +188,9 @@ def test_a_preempted_job_saves_and_the_next_resumes(start, tmp_path):
     job.finish()
     assert (job.statuses, job.incidents) == ([143, 143], [])
     assert job.said("the last commit is saved")
-    last = max(it["step"] for it in job.notes("step"))
+    last = max(note["step"] for note in job.notes("step"))
 
     job = start(f"count({last + 2})", **how)
     eventually(lambda: job.notes("done") and not job.living(), "the sidecars' last save")
-    assert [it["step"] for it in job.notes("resumed")] == [last, last]
-    assert [it["is_right"] for it in job.notes("done")] == [True, True]
+    assert [note["step"] for note in job.notes("resumed")] == [last, last]
+    assert [note["is_right"] for note in job.notes("done")] == [True, True]

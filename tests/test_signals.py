@@ -143,5 +143,5 @@ def test_a_handlers_exception_reaches_the_script_from_inside_rankwatch(run):
         """,
         ranks=1,
     )
-    assert [it["type"] for it in job.notes("error")] == ["TimeoutError"]
+    assert [note["type"] for note in job.notes("error")] == ["TimeoutError"]
     job.assert_healthy()

@@ -74,14 +74,16 @@ def test_plain_values_come_back():
 def test_tensors_of_every_kind_come_back():
     base = torch.randn(4, 6)
     kinds = [torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.uint8, torch.complex128]
-    tensors = [base.to(it) for it in kinds]
+    tensors = [base.to(kind) for kind in kinds]
     tensors += [base, base.T, base[1:, ::2], base[0], base[0, 0], base[:0], base[:1].expand(3, 6)]
     tensors += [torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last), base.to_sparse()]
     tensors += [(z := torch.randn(3, dtype=torch.complex64)), z.conj(), z.conj().imag, z.imag]
     tensors += [nn.Parameter(base), base.clone().requires_grad_(), nn.Parameter(base).sum()]
     found = Slots().commit({"tensors": tensors}).restore({"tensors": None})["tensors"]
     assert_same(found, tensors)
-    assert [it.requires_grad for it in found] == [it.requires_grad for it in tensors]
+    assert [tensor.requires_grad for tensor in found] == [
+        tensor.requires_grad for tensor in tensors
+    ]
     assert found[12].is_contiguous(memory_format=torch.channels_last)
 
 
@@ -100,7 +102,9 @@ def test_values_are_those_of_the_call():
         values["array"] += 1
 
     def contents(values):
-        states = {k: it.state_dict() for k, it in values.items() if hasattr(it, "state_dict")}
+        states = {
+            k: value.state_dict() for k, value in values.items() if hasattr(value, "state_dict")
+        }
         return copy.deepcopy(values | states | {"array": list(values["array"])})
 
     values, slots = build(), Slots()
@@ -135,7 +139,7 @@ def test_the_scripts_other_names_for_its_objects_stay_good():
     names = build()
     net = names["parts"]["nets"][1]
     restored = Slots().commit(values).restore(dict(names))
-    assert all(restored[it] is names[it] for it in names)
+    assert all(restored[name] is names[name] for name in names)
     assert_same(names | {"parts": 0, "array": 0}, values | {"parts": 0, "array": 0})
     assert (list(names["array"]), names["parts"]["count"]) == ([5, 5], 7)
     assert fingerprint(net) == fingerprint(values["parts"]["nets"][1])
@@ -185,7 +189,7 @@ def test_every_change_to_a_model_or_an_optimizer_shows():
         "row['other'] = row.pop('step').detach()",
         "optimizer.param_groups[0]['lr'] = 7",
     ]
-    values = {it: train(make(), 1)[it] for it in ("model", "optimizer")}
+    values = {name: train(make(), 1)[name] for name in ("model", "optimizer")}
     scope = values | {
         "torch": torch,
         "nn": nn,
@@ -195,7 +199,7 @@ def test_every_change_to_a_model_or_an_optimizer_shows():
     for change in changes:
         exec(change, scope)
         for _ in range(2):
-            found = {it: Recipient() for it in values}
+            found = {name: Recipient() for name in values}
             slots.commit(values).restore(found)
             for name, value in values.items():
                 assert_same(found[name].state, value.state_dict())
@@ -219,7 +223,11 @@ def test_generators_go_on_where_they_were():
 
     def draw(own):
         shared = [torch.rand(()).item(), random.gauss(0, 1), numpy.random.randn()]
-        return [*shared, torch.rand((), generator=own[0]).item(), *(it.random() for it in own[1:])]
+        return [
+            *shared,
+            torch.rand((), generator=own[0]).item(),
+            *(generator.random() for generator in own[1:]),
+        ]
 
     values, again = build(), build()
     draw(values["own"])
@@ -242,7 +250,7 @@ def test_a_growing_state_leaves_the_other_slot_whole():
 
 
 def test_a_value_that_cannot_be_kept_is_named():
-    for value in (threading.Lock(), lambda: 0, (it for it in "ab")):
+    for value in (threading.Lock(), lambda: 0, (letter for letter in "ab")):
         with pytest.raises(TypeError, match=r"cannot keep odd, .* state_dict"):
             Slots().commit({"step": 1, "odd": value})
 
@@ -311,8 +319,8 @@ def test_zero_sparse_gradients_and_a_communication_hook_resume_bit_for_bit():
         (model, hooked), steppers = values["models"], values["steppers"]
         for _ in range(steps):
             (model(torch.randint(20, (4,))) * hooked(torch.randn(4, 8))).mean().backward()
-            for it in steppers:
-                it.step()
+            for stepper in steppers:
+                stepper.step()
             model.zero_grad()
             hooked.zero_grad()
         return fingerprint(model), fingerprint(hooked)

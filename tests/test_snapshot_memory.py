@@ -51,7 +51,7 @@ def test_the_containers_limit_counts(limit, version):
     limit(version, room=130 * MIB)
     with pytest.raises(MemoryError, match=r"needs 84 MiB .* container's limit of 4\.0 GiB"):
         slots.commit(values)
-    assert [os.fstat(it).st_size for it in slots.descriptors] == [0, 0]
+    assert [os.fstat(descriptor).st_size for descriptor in slots.descriptors] == [0, 0]
     limit(version, room=130 * MIB, cache=100 * MIB)
     assert slots.commit(values).restore({"big": None})["big"].sum() == 10 * MIB
 

@@ -18,7 +18,7 @@ def name_of(job):
 
     def listed():
         lines = status("none").stderr.splitlines()
-        names = [it.split()[0] for it in lines if job.folder.parent.name in it]
+        names = [line.split()[0] for line in lines if job.folder.parent.name in line]
         return names[0] if len(names) == 1 else None
 
     return eventually(listed, "the job to be listed")
@@ -48,14 +48,16 @@ def test_status_shows_a_running_job_and_leaves_it_alone(start):
     eventually(lambda: ask()["late"] == [2], "rank 2 to be seen as late")
     (job.folder / "hold").touch()
     job.wait_for("holding")
-    waiting = eventually(lambda: [it for it in ask()["cohorts"] if it["wait"] > 1], "a long wait")
-    (slow,) = [it for it in ask()["cohorts"] if it["ranks"] == [1]]
-    assert [(it["ranks"], it["phase"]) for it in waiting] == [([0, 2], "evaluate")]
+    waiting = eventually(
+        lambda: [cohort for cohort in ask()["cohorts"] if cohort["wait"] > 1], "a long wait"
+    )
+    (slow,) = [cohort for cohort in ask()["cohorts"] if cohort["ranks"] == [1]]
+    assert [(cohort["ranks"], cohort["phase"]) for cohort in waiting] == [([0, 2], "evaluate")]
     assert "barrier" in waiting[0]["collective"]
     assert (slow["wait"], slow["stack"][0]["line"]) == (0, job.line("# slow"))
 
     text = status(name).stdout
-    assert all(it in text for it in (job.place("# slow"), job.place("# waits"), "evaluate"))
+    assert all(wanted in text for wanted in (job.place("# slow"), job.place("# waits"), "evaluate"))
     assert "\x1b" not in text
 
     screen, terminal = pty.openpty()

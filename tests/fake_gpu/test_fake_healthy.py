@@ -20,7 +20,7 @@ def test_results_are_right_and_nothing_is_said(run):
         dist.send(passed, 1) if rank == 0 else dist.recv(passed, 0)
         pass_round(ones(4, rank + 9), swapped)
         results = total, late, shared, gathered, passed, swapped
-        note("results", values=[sorted(set(it.tolist())) for it in results])
+        note("results", values=[sorted(set(result.tolist())) for result in results])
         dist.destroy_process_group()
         """
     )

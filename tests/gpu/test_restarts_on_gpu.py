@@ -31,14 +31,16 @@ def test_a_fork_server_holds_nothing_of_the_gpu_and_its_workers_can_use_it(start
         launcher="run",
         ranks=2,
     )
-    eventually(lambda: [it for it in job.notes("step") if it["step"] > 12], "the last attempt")
-    workers = {it["worker"] for it in job.notes("pid")[-2:]}
+    eventually(
+        lambda: [note for note in job.notes("step") if note["step"] > 12], "the last attempt"
+    )
+    workers = {note["worker"] for note in job.notes("pid")[-2:]}
     users = {
         pid for pid in job.living() if "/dev/nvidia-uvm" in Path(f"/proc/{pid}/maps").read_text()
     }
     assert users == workers
     os.kill(workers.pop(), signal.SIGTERM)
     assert job.finish().statuses == [143]
-    assert [it["is_warm"] for it in job.notes("warm")] == [False] * 2 + [True] * 6
-    assert [it["kind"] for it in job.incidents] == ["cuda_error", "cuda_error", "died"]
+    assert [note["is_warm"] for note in job.notes("warm")] == [False] * 2 + [True] * 6
+    assert [incident["kind"] for incident in job.incidents] == ["cuda_error", "cuda_error", "died"]
     assert len(list(job.folder.glob("state/save-*"))) == 1

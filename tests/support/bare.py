@@ -1,4 +1,4 @@
-"""A worker that joins the mesh with no torch, so that hundreds of them fit on a small machine."""
+"""A worker that joins a job with no torch, so that hundreds of them fit on a small machine."""
 
 import json
 import os

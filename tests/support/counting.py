@@ -23,7 +23,7 @@ def count(steps, before_step=lambda step: None, pause=0.0):
         note("step", step=state.step)
         state.commit()
         time.sleep(pause)
-    expected = sum(step + it for step in range(steps) for it in range(size))
+    expected = sum(step + rank for step in range(steps) for rank in range(size))
     note("done", is_right=state.total.item() == expected)
     return state
 

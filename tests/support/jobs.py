@@ -56,7 +56,7 @@ def eventually(condition, what, patience=PATIENCE):
 def environment_for(folder, backend="gloo"):
     path = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     return {k: v for k, v in os.environ.items() if not k.startswith(_SETTINGS)} | {
-        "PYTHONPATH": ":".join(os.path.abspath(it) for it in ":".join(path).split(":")),
+        "PYTHONPATH": ":".join(os.path.abspath(entry) for entry in ":".join(path).split(":")),
         "KIT_FOLDER": str(folder),
         "KIT_BACKEND": backend,
         "OMP_NUM_THREADS": "1",
@@ -103,8 +103,8 @@ class Job:
             if launcher == "python" and backend == "nccl":
                 environment |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
             places = (
-                {"RANK": str(it), "LOCAL_RANK": str(it), "NCCL_HOSTID": f"rank-{it}"}
-                for it in range(ranks)
+                {"RANK": str(rank), "LOCAL_RANK": str(rank), "NCCL_HOSTID": f"rank-{rank}"}
+                for rank in range(ranks)
             )
             commands = [([*head, *program], environment | place) for place in places]
 
@@ -138,7 +138,9 @@ class Job:
     def said(self, words=""):
         """The lines that rankwatch printed and that hold these words."""
         return [
-            it for it in self.stderr.splitlines() if it.startswith("rankwatch:") and words in it
+            line
+            for line in self.stderr.splitlines()
+            if line.startswith("rankwatch:") and words in line
         ]
 
     def notes(self, event):
@@ -191,20 +193,24 @@ class Job:
         return incident
 
     def cohort(self, rank):
-        return next(it for it in self.incident["cohorts"] if rank in it["ranks"])
+        return next(cohort for cohort in self.incident["cohorts"] if rank in cohort["ranks"])
 
     def own_line(self, rank):
         """The innermost line of the script in the rank's stack."""
-        return [it["line"] for it in self.cohort(rank)["stack"] if it["file"] == str(self.script)][
-            -1
-        ]
+        return [
+            frame["line"]
+            for frame in self.cohort(rank)["stack"]
+            if frame["file"] == str(self.script)
+        ][-1]
 
     def assert_fault(self, kind, culprits, heard_by=None):
         """There is one incident, printed once, and each of these ranks had one `Fault` for it."""
         assert (self.incident["kind"], self.incident["culprits"]) == (kind, culprits)
         assert len(self.said(f"rankwatch: {kind}: ")) == 1
         heard_by = (
-            [it for it in range(self.ranks) if it not in culprits] if heard_by is None else heard_by
+            [rank for rank in range(self.ranks) if rank not in culprits]
+            if heard_by is None
+            else heard_by
         )
         faults = [note for note in self.notes("fault") if note["rank"] in heard_by]
         assert sorted(note["rank"] for note in faults) == heard_by

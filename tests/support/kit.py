@@ -44,7 +44,9 @@ def wait_for(event, ranks):
     """Waits until each of these ranks has noted the event."""
     while True:
         lines = (folder / "notes").read_text().split("\n")[:-1]
-        if set(ranks) <= {it["rank"] for it in map(json.loads, lines) if it["event"] == event}:
+        if set(ranks) <= {
+            entry["rank"] for entry in map(json.loads, lines) if entry["event"] == event
+        }:
             return
         time.sleep(0.01)
 

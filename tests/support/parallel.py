@@ -46,8 +46,8 @@ def batch(seed):
 
 
 def weights(model):
-    parts = (getattr(it, "to_local", it.detach)() for it in model.parameters())
-    return torch.cat([it.flatten() for it in parts])
+    parts = (getattr(parameter, "to_local", parameter.detach)() for parameter in model.parameters())
+    return torch.cat([part.flatten() for part in parts])
 
 
 def training(model, data):

@@ -7,7 +7,7 @@ def assert_stock_results(start, programs, setup=""):
     watched.finish().assert_healthy()
     stock.finish().assert_healthy()
     compiled = [
-        sorted((it["name"], it["rank"], it["counts"]) for it in job.notes("compiled"))
+        sorted((note["name"], note["rank"], note["counts"]) for note in job.notes("compiled"))
         for job in (watched, stock)
     ]
     assert compiled[0] == compiled[1] != []
@@ -20,7 +20,9 @@ def assert_faults_delivered(run, programs, setup=""):
     job = run(f"import parallel\n{setup}\nparallel.run_with_a_fault_in_each()", ranks=4)
     assert job.notes("error") == []
     assert job.noted("fault") == job.noted("handled") == sorted([0, 1, 2, 3] * programs)
-    assert [(it["kind"], it["culprits"]) for it in job.incidents] == [("declared", [1])] * programs
+    assert [(incident["kind"], incident["culprits"]) for incident in job.incidents] == [
+        ("declared", [1])
+    ] * programs
 
 
 def assert_death_delivered(run):

@@ -105,8 +105,8 @@ def prove(start, how, ranks, backend="gloo", workers=0):
     job = start(_HEAD + script, f"--restarts={len(plan)}", ranks=ranks)
     _check(job, len(plan), how, backend, workers)
     kinds = {"kill": "died", "tear": "died", "throw": "exception", "poison": "cuda_error"}
-    incidents = sorted(job.incidents, key=lambda it: it["time"])
-    assert [it["kind"] for it in incidents] == [kinds[it[0]] for it in plan]
+    incidents = sorted(job.incidents, key=lambda incident: incident["time"])
+    assert [incident["kind"] for incident in incidents] == [kinds[fault[0]] for fault in plan]
     assert all(set(a["culprits"]) <= set(b[1]) for a, b in zip(incidents, plan, strict=True))
 
 
@@ -120,18 +120,18 @@ def soak(start, how, ranks, faults, *options, backend="gloo"):
 
 def _check(job, faults, how, backend, workers=0):
     def has_passed(attempt):
-        begun = [it["attempt"] for it in job.notes("resumed")]
+        begun = [note["attempt"] for note in job.notes("resumed")]
         return max(begun, default=-1) >= attempt or None not in job.statuses
 
     for attempt in range(faults + 1):
         eventually(lambda: has_passed(attempt), f"attempt {attempt}")  # noqa: B023
     assert job.finish().statuses == [0] * len(job.processes)
 
-    resumed = sorted({(it["attempt"], it["step"]) for it in job.notes("resumed")})
+    resumed = sorted({(note["attempt"], note["step"]) for note in job.notes("resumed")})
     assert len(dict(resumed)) == len(resumed), "all ranks resume from the same commit"
     assert resumed[-1][0] == faults
     for (before, _), (after, step) in itertools.pairwise(resumed):
-        finished = [it["step"] for it in job.notes("finished") if it["attempt"] == before]
+        finished = [note["step"] for note in job.notes("finished") if note["attempt"] == before]
         assert step >= max(finished, default=0) - 1, f"attempt {after} redoes too much"
 
     def undisturbed(_):
@@ -141,5 +141,5 @@ def _check(job, faults, how, backend, workers=0):
         training.run(state, weights[0]["step"], lambda: None, lambda: None)
         return training.fingerprint(state.model)
 
-    weights = sorted(job.notes("weights"), key=lambda it: it["rank"])
-    assert [it["value"] for it in weights] == on_ranks(job.ranks, undisturbed, backend)
+    weights = sorted(job.notes("weights"), key=lambda note: note["rank"])
+    assert [note["value"] for note in weights] == on_ranks(job.ranks, undisturbed, backend)

@@ -113,22 +113,24 @@ def on_ranks(size, function, backend="gloo"):
             os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_HOSTID=str(rank))
             torch.cuda.set_device(0)
         store = dist.FileStore(f"{folder}/store", size)
-        patience = timedelta(seconds=PATIENCE / 2)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
+        timeout = timedelta(seconds=PATIENCE / 2)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         result = function(rank)
         # Stock NCCL can abort a rank whose peer leaves a last collective first.
         store.set(f"done {rank}", "")
-        store.wait([f"done {it}" for it in range(size)], patience)
+        store.wait([f"done {peer}" for peer in range(size)], timeout)
         return [result]
 
     with tempfile.TemporaryDirectory() as folder:
         children = [Forked(main, rank) for rank in range(size)]
         try:
-            outcomes = [it.outcome() for it in children]
+            outcomes = [child.outcome() for child in children]
         finally:
             for child in children:
                 child.kill()
-    errors = [f"rank {n}: {error or 'killed'}" for n, (it, error) in enumerate(outcomes) if not it]
+    errors = [
+        f"rank {n}: {error or 'killed'}" for n, (result, error) in enumerate(outcomes) if not result
+    ]
     if errors:
         raise AssertionError("\n".join(errors))
     return [result for (result,), _ in outcomes]
@@ -138,7 +140,7 @@ def assert_same(found, expected):
     """Bit for bit, through dicts and lists."""
     if isinstance(expected, torch.Tensor):
         assert type(found) is type(expected)
-        found, expected = (getattr(it, "_local_tensor", it) for it in (found, expected))
+        found, expected = (getattr(tensor, "_local_tensor", tensor) for tensor in (found, expected))
         torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
     elif isinstance(expected, dict):
         assert list(found) == list(expected)

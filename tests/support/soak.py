@@ -35,7 +35,7 @@ def soak(run, turns):
     assert (job.statuses, job.noted("garbage")) == ([0, 0, 0], [])
     heard = sorted((note["turn"], note["rank"], note["right"]) for note in job.notes("fault"))
     assert heard == [(turn, rank, True) for turn in range(turns) for rank in range(3)]
-    assert sorted(it["error"] for it in job.incidents) == sorted(
-        f"turn {it}" for it in range(turns)
+    assert sorted(incident["error"] for incident in job.incidents) == sorted(
+        f"turn {turn}" for turn in range(turns)
     )
     assert len(job.said("declared: ")) == turns

@@ -23,7 +23,7 @@ def _table(pid, name):
 
 
 def _inodes(pid):
-    return {it[8:-1] for it in descriptors(pid).values() if it.startswith("socket:")}
+    return {target[8:-1] for target in descriptors(pid).values() if target.startswith("socket:")}
 
 
 def _address(text):

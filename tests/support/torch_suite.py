@@ -17,7 +17,7 @@ from pathlib import Path
 #: The tests mostly sleep.
 SIDE_BY_SIDE = 4
 #: The seconds after which a test's ranks are ended.
-PATIENCE = 90
+TIMEOUT = 90
 
 os.environ.update(BACKEND="gloo", WORLD_SIZE="3", INIT_METHOD="file://", CUDA_VISIBLE_DEVICES="")
 gc.disable()
@@ -35,7 +35,7 @@ gc.freeze()
 gc.enable()
 
 fork = multiprocessing.get_context("fork")
-common_distributed.TIMEOUT_DEFAULT = PATIENCE
+common_distributed.TIMEOUT_DEFAULT = TIMEOUT
 
 
 class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):

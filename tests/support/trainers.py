@@ -65,7 +65,7 @@ def _documented(framework, column):
     """A launch line from the manual's table, for two ranks and without the script."""
     name = "accelerate" if framework == "trainer" else framework
     rows = (ROOT / "docs/frameworks.md").read_text().lower().splitlines()
-    (row,) = (it for it in rows if it.startswith(f"| {name}"))
+    (row,) = (row for row in rows if row.startswith(f"| {name}"))
     words = row.split("|")[column].strip(" `").removesuffix(" train.py").split()
     port = free_port()
     here = {
@@ -77,7 +77,7 @@ def _documented(framework, column):
         "deepspeed": [sys.executable, "-m", _DEEPSPEED, "--num_gpus=2", f"--master_port={port}"],
         "8": ["2", "--master-addr=127.0.0.1", f"--master-port={port}"],
     }
-    return [it for word in words for it in here.get(word, [word])]
+    return [part for word in words for part in here.get(word, [word])]
 
 
 def watching(framework):
@@ -90,14 +90,19 @@ def restarting(framework):
 
 
 def resumed_after(*jobs):
-    return [int(it.split()[-1]) for job in jobs for it in job.said("training resumes after step")]
+    return [
+        int(line.split()[-1]) for job in jobs for line in job.said("training resumes after step")
+    ]
 
 
 def epochs(*jobs):
     """The metrics of each rank's epochs in Lightning. One that is redone must not differ."""
-    notes = (it for job in jobs for it in job.notes("epoch"))
-    return {json.dumps(it, sort_keys=True) for it in notes}
+    notes = (note for job in jobs for note in job.notes("epoch"))
+    return {json.dumps(note, sort_keys=True) for note in notes}
 
 
 def faults(job):
-    return [(it["kind"], it["culprits"]) for it in sorted(job.incidents, key=lambda it: it["time"])]
+    return [
+        (incident["kind"], incident["culprits"])
+        for incident in sorted(job.incidents, key=lambda incident: incident["time"])
+    ]

@@ -83,7 +83,7 @@ def make_loader(workers):
 
 def run(state, last_step, commit, midway):
     """Goes through the loader again and again."""
-    values = {it: getattr(state, it) for it in ("model", "optimizer", "scheduler", "scaler")}
+    values = {name: getattr(state, name) for name in ("model", "optimizer", "scheduler", "scaler")}
     while state.step < last_step:
         for x in state.loader:
             learn(values, x, midway)

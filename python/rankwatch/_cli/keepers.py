@@ -27,7 +27,7 @@ class Keepers:
 
     def _statuses(self) -> dict[int, int | None]:
         handlers = self._context.subprocess_handlers if self._context else {}
-        return {rank: it.proc.poll() for rank, it in handlers.items()}
+        return {rank: handler.proc.poll() for rank, handler in handlers.items()}
 
     def _have_ended(self) -> bool:
         return None not in self._statuses().values()
@@ -80,7 +80,10 @@ class Keepers:
         def watch() -> None:
             while True:
                 time.sleep(1)
-                if any(time.monotonic() > it + limit for it in asked_at) and self._have_ended():
+                if (
+                    any(time.monotonic() > moment + limit for moment in asked_at)
+                    and self._have_ended()
+                ):
                     say(
                         f"torchrun's store has not answered for {limit} s, and all ranks have ended"
                     )

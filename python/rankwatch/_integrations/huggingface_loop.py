@@ -10,7 +10,7 @@ import transformers
 from transformers.trainer_callback import ExportableState
 
 from . import run, settings
-from .overrides import StandIns
+from .overrides import Overrides
 from .position import Position
 
 _EPOCH_ARGUMENTS = {
@@ -83,10 +83,10 @@ class Loop:
         #: When training would have begun, had it taken no break.
         self._began = time.time() - (self._run.saved["seconds"] or 0)
         self._is_behind = self._run.is_resumed
-        self._standins = StandIns()
-        self._standins.wrap(trainer, "_run_epoch", self._run_epochs)
+        self._overrides = Overrides()
+        self._overrides.wrap(trainer, "_run_epoch", self._run_epochs)
         setattr(trainer, _LOOP, self)
-        self._standins.callback(delattr, trainer, _LOOP)
+        self._overrides.callback(delattr, trainer, _LOOP)
         if self._run.is_resumed:
             self._put_back()
             # The first of each belongs to an epoch or a start that is past.
@@ -95,10 +95,10 @@ class Loop:
                 self._skip_once(trainer, "_evaluate", {})
 
     def close(self) -> None:
-        self._standins.close()
+        self._overrides.close()
 
     def _skip_once(self, owner: Any, name: str, result: Any) -> None:
-        once = self._standins.enter_context(StandIns())
+        once = self._overrides.enter_context(Overrides())
 
         def skip(*_: Any, **__: Any) -> Any:
             once.close()
@@ -108,9 +108,13 @@ class Loop:
 
     def _stateful_callbacks(self) -> dict[str, Any]:
         found = [
-            it for it in self._trainer.callback_handler.callbacks if isinstance(it, ExportableState)
+            callback
+            for callback in self._trainer.callback_handler.callbacks
+            if isinstance(callback, ExportableState)
         ]
-        return {f"{type(it).__name__} {number}": it for number, it in enumerate(found)}
+        return {
+            f"{type(callback).__name__} {number}": callback for number, callback in enumerate(found)
+        }
 
     def _commit(self, ended: bool) -> None:
         trainer, state = self._trainer, self._trainer.state
@@ -128,7 +132,9 @@ class Loop:
             history=self._history[1],
             sums=_picked(trainer, _SUMS),
             seconds=time.time() - self._began,
-            callbacks={name: it.state() for name, it in self._stateful_callbacks().items()},
+            callbacks={
+                name: callback.state() for name, callback in self._stateful_callbacks().items()
+            },
         )
 
     def _put_back(self) -> None:
@@ -143,8 +149,8 @@ class Loop:
 
     def _run_epochs(self, real: Any, /, **given: Any) -> None:
         trainer = self._trainer
-        with self._standins:
-            self._standins.wrap(trainer, "get_batch_samples", self._get_batches)
+        with self._overrides:
+            self._overrides.wrap(trainer, "get_batch_samples", self._get_batches)
             if self._run.is_resumed:
                 given["start_time"] = self._began
                 self._count_earlier_time()
@@ -161,7 +167,7 @@ class Loop:
         return self._run.is_resumed and (is_done or (self._run.has_ended and self._run.is_warm))
 
     def _count_earlier_time(self) -> None:
-        once, began = StandIns(), self._began
+        once, began = Overrides(), self._began
 
         def finalize(real: Any, trial: Any, samples: int, start_time: float) -> Any:
             once.close()
@@ -173,7 +179,7 @@ class Loop:
         """The arguments with which the trainer counts as it does after a checkpoint of its own."""
         args, place = self._trainer.args, self._run.saved["place"]
         taken = self._run.batches_now(place["taken"], args.gradient_accumulation_steps)
-        self._standins.wrap(self._trainer, "_load_rng_state", lambda *_: None)
+        self._overrides.wrap(self._trainer, "_load_rng_state", lambda *_: None)
         return given | {
             "epoch": place["epoch"],
             "epochs_trained": place["epoch"],
@@ -207,8 +213,8 @@ class Loop:
     def _open_epoch(self) -> Iterator[Any]:
         loader: Iterable[Any] = self._position.loaders[0]
         sampler = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)
-        for it in (loader, sampler):
-            if set_epoch := getattr(it, "set_epoch", None):
+        for owner in (loader, sampler):
+            if set_epoch := getattr(owner, "set_epoch", None):
                 set_epoch(self._epoch)
         return iter(loader)
 
@@ -222,8 +228,8 @@ class Loop:
         return real(self._counted(iterator), *args, **kwargs)
 
     def _counted(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        before = self._position.dice()
+        before = self._position.rng_states()
         for batch in iterator:
             self._position.count(before)
             yield batch
-            before = self._position.dice()
+            before = self._position.rng_states()

@@ -10,16 +10,16 @@ from .. import _native
 from .._runtime import api, delivery, exits, preemption, sidecar
 from .._util.warn import say
 from . import lightning_loop, phases, run
-from .overrides import StandIns
+from .overrides import Overrides
 
 #: Lightning comes under two names, and the trainer of each wants a callback of its own kind.
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
 
 
 def _bases() -> tuple[type, ...]:
-    names = [it for it in _PACKAGES if it in sys.modules]
-    names = names or [it for it in _PACKAGES if util.find_spec(it)] or ["lightning"]
-    return tuple(import_module(_PACKAGES[it]).Callback for it in names)
+    names = [name for name in _PACKAGES if name in sys.modules]
+    names = names or [name for name in _PACKAGES if util.find_spec(name)] or ["lightning"]
+    return tuple(import_module(_PACKAGES[name]).Callback for name in names)
 
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class Callback(_Base):
     def __init__(self, *, timeout: phases.Timeout = phases.TIMEOUT) -> None:
         self._timeout = phases.checked(timeout)
         self._evaluation = phases.Phase("evaluate", timeout)
-        self._standins = StandIns()
+        self._overrides = Overrides()
         self._lightnings_handler: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -47,25 +47,27 @@ class Callback(_Base):
         return vars(self) | vars(Callback(timeout=self._timeout))
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._standins.close()
+        self._overrides.close()
         if not (sidecar.start_if_due() or api.is_watched()):
             return
-        standins = self._standins
-        standins.wrap(trainer, "save_checkpoint", lambda *a, **k: self._save(trainer, *a, **k))
+        overrides = self._overrides
+        overrides.wrap(trainer, "save_checkpoint", lambda *a, **k: self._save(trainer, *a, **k))
         for callback in trainer.callbacks:
             if callback is not self:
-                standins.wrap(callback, "on_exception", _on_the_way_out)
+                overrides.wrap(callback, "on_exception", _on_the_way_out)
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
-            standins.wrap(loop, "run", self._evaluate)
-        standins.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._evaluate)
+            overrides.wrap(loop, "run", self._evaluate)
+        overrides.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._evaluate)
         if stage == "fit":
-            lightning_loop.prepare(trainer, standins)
+            lightning_loop.prepare(trainer, overrides)
         if stage == "fit" and run.saves() and threading.current_thread() is threading.main_thread():
             preemption.watch()
-            standins.wrap(trainer._signal_connector, "register_signal_handlers", self._take_sigterm)
+            overrides.wrap(
+                trainer._signal_connector, "register_signal_handlers", self._take_sigterm
+            )
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        commits = _native.is_watched() and lightning_loop.begin(trainer, self._standins)
+        commits = _native.is_watched() and lightning_loop.begin(trainer, self._overrides)
         if not commits and self._lightnings_handler is not None:
             signal.signal(signal.SIGTERM, self._lightnings_handler)
         self._lightnings_handler = None
@@ -76,7 +78,7 @@ class Callback(_Base):
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._standins.close()
+        self._overrides.close()
 
     def _take_sigterm(self, register: Any) -> None:
         """Lightning's handler broadcasts wherever it strikes, and ranks stop at different steps."""

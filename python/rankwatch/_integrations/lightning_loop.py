@@ -15,7 +15,7 @@ from .._state.compare import weights
 from .._util.warn import warn_once
 from . import run, settings
 from .lightning_metrics import Metrics
-from .overrides import StandIns
+from .overrides import Overrides
 from .position import Position
 
 _NAMES = ("progress", "moments", "data", "datamodule", "callbacks", "metrics")
@@ -23,7 +23,7 @@ _NAMES = ("progress", "moments", "data", "datamodule", "callbacks", "metrics")
 _POSITION = "_rankwatch_position"
 
 
-def prepare(trainer: Any, standins: StandIns) -> None:
+def prepare(trainer: Any, overrides: Overrides) -> None:
     """The first epoch's iterator is made before any hook of the training loop runs."""
     if not run.is_wanted():
         return
@@ -34,15 +34,15 @@ def prepare(trainer: Any, standins: StandIns) -> None:
         setattr(loader, _POSITION, Position(loader.flattened))
         return real(loader)
 
-    standins.wrap(combined, "__iter__", open_epoch)
+    overrides.wrap(combined, "__iter__", open_epoch)
 
 
-def begin(trainer: Any, standins: StandIns) -> bool:
+def begin(trainer: Any, overrides: Overrides) -> bool:
     """Says whether this run makes commits."""
     if not run.can_begin(trainer.strategy.model, _obstacle(trainer)):
         return False
     _warn_of_checkpoint_hooks(trainer)
-    Loop(trainer, standins)
+    Loop(trainer, overrides)
     return True
 
 
@@ -59,11 +59,11 @@ def _obstacle(trainer: Any) -> str | None:
 
 
 def _warn_of_checkpoint_hooks(trainer: Any) -> None:
-    for it in (trainer.lightning_module, *trainer.callbacks):
-        package = getattr(it.on_load_checkpoint, "__module__", "").partition(".")[0]
+    for owner in (trainer.lightning_module, *trainer.callbacks):
+        package = getattr(owner.on_load_checkpoint, "__module__", "").partition(".")[0]
         if package not in ("lightning", "pytorch_lightning"):
             warn_once(
-                f"commits leave out what {type(it).__name__}.on_load_checkpoint would load. To "
+                f"commits leave out what {type(owner).__name__}.on_load_checkpoint would load. To "
                 "have it resumed, keep it in the state_dict."
             )
 
@@ -71,10 +71,10 @@ def _warn_of_checkpoint_hooks(trainer: Any) -> None:
 def _modules_of_callbacks(trainer: Any) -> dict[str, Any]:
     """Averaged weights, for one, which are not in a callback's `state_dict`."""
     return {
-        f"{type(callback).__name__} {name}": it
+        f"{type(callback).__name__} {name}": value
         for callback in trainer.callbacks
-        for name, it in vars(callback).items()
-        if isinstance(it, torch.nn.Module) and it is not trainer.lightning_module
+        for name, value in vars(callback).items()
+        if isinstance(value, torch.nn.Module) and value is not trainer.lightning_module
     }
 
 
@@ -83,14 +83,14 @@ def _is_stateful(loader: Any) -> bool:
 
 
 class Loop:
-    def __init__(self, trainer: Any, standins: StandIns) -> None:
+    def __init__(self, trainer: Any, overrides: Overrides) -> None:
         self._trainer, self._fit = trainer, trainer.fit_loop
         self._epoch = self._fit.epoch_loop
-        self._metrics = Metrics(trainer, standins)
+        self._metrics = Metrics(trainer, overrides)
         objects = {
             "model": trainer.lightning_module,
             "optimizers": list(trainer.optimizers),
-            "schedulers": [it.scheduler for it in trainer.lr_scheduler_configs],
+            "schedulers": [config.scheduler for config in trainer.lr_scheduler_configs],
             "scaler": getattr(trainer.precision_plugin, "scaler", None),
             "modules": _modules_of_callbacks(trainer),
         }
@@ -102,8 +102,8 @@ class Loop:
         batch = getattr(first_loader, "batch_size", None) if is_steady else None
         self._run = run.Run(objects, _NAMES, training, limits, batch)
         self._is_behind = self._run.is_resumed
-        standins.wrap(self._epoch, "advance", self._advance)
-        standins.wrap(self._fit, "on_run_end", self._end)
+        overrides.wrap(self._epoch, "advance", self._advance)
+        overrides.wrap(self._fit, "on_run_end", self._end)
         if self._run.is_resumed:
             self._put_back()
             ended = self._run.has_ended and self._run.is_warm
@@ -125,9 +125,9 @@ class Loop:
 
     def _counters(self) -> dict[str, Any]:
         return {
-            f"{owner}.{name}": it
+            f"{owner}.{name}": counter
             for owner, loop in self._loops().items()
-            for name, it in vars(loop).items()
+            for name, counter in vars(loop).items()
             if name.endswith("progress")
         }
 
@@ -136,7 +136,7 @@ class Loop:
         if not self._run.is_due(trainer.global_step, ended):
             return
         progress = {
-            "counters": {name: it.state_dict() for name, it in self._counters().items()},
+            "counters": {name: counter.state_dict() for name, counter in self._counters().items()},
             "stepped": self._epoch._batches_that_stepped,
             "reloaded": self._fit._last_train_dl_reload_epoch,
             "should_stop": bool(trainer.should_stop),
@@ -144,7 +144,11 @@ class Loop:
         }
         data = None
         if all(map(_is_stateful, position.loaders)) and not ended:
-            data = [it.state_dict() for it in position.loaders], fetcher.batches, fetcher.done
+            data = (
+                [loader.state_dict() for loader in position.loaders],
+                fetcher.batches,
+                fetcher.done,
+            )
         self._run.commit(
             trainer.global_step,
             ended,
@@ -152,7 +156,7 @@ class Loop:
             moments=position.moments(),
             data=data,
             datamodule=trainer.datamodule.state_dict() if trainer.datamodule else None,
-            callbacks={it.state_key: it.state_dict() for it in trainer.callbacks},
+            callbacks={callback.state_key: callback.state_dict() for callback in trainer.callbacks},
             metrics=self._metrics.take(),
         )
 
@@ -209,7 +213,7 @@ class Loop:
         self._is_behind = False
         self._commit(ended=False)
         position, progress = self._position, self._epoch.batch_progress.total
-        before, ready = position.dice(), progress.ready
+        before, ready = position.rng_states(), progress.ready
         real(fetcher)
         if progress.ready > ready:
             position.count(before)

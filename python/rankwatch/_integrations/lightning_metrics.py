@@ -5,35 +5,35 @@ from typing import Any
 import torch
 from torchmetrics import Metric
 
-from .overrides import StandIns
+from .overrides import Overrides
 
 _SUMS = ("value", "cumulated_batch_size")
 
 
 class Metrics:
-    def __init__(self, trainer: Any, standins: StandIns) -> None:
+    def __init__(self, trainer: Any, overrides: Overrides) -> None:
         self._latest = trainer._logger_connector._callback_metrics
         self._results = trainer.fit_loop.epoch_loop._results
         modules = trainer.lightning_module.named_modules()
         # A metric that keeps a list of all its inputs would make each commit slower than the last.
         self._objects = {
-            name: it
-            for name, it in modules
-            if isinstance(it, Metric) and all(map(torch.is_tensor, it._defaults.values()))
+            name: module
+            for name, module in modules
+            if isinstance(module, Metric) and all(map(torch.is_tensor, module._defaults.values()))
         }
         #: Sums whose place Lightning only makes when the script logs them again.
         self._waiting: dict[str, dict[str, Any]] = {}
-        self._standins = standins
+        self._overrides = overrides
 
     def take(self) -> dict[str, Any]:
         logged = {
-            key: {name: getattr(it, name) for name in _SUMS if hasattr(it, name)}
-            for key, it in self._results.items()
-            if it.is_tensor and it.meta.on_epoch and not it.has_reset
+            key: {name: getattr(result, name) for name in _SUMS if hasattr(result, name)}
+            for key, result in self._results.items()
+            if result.is_tensor and result.meta.on_epoch and not result.has_reset
         }
         objects = {
-            key: {name: getattr(it, name) for name in (*it._defaults, "_update_count")}
-            for key, it in self._objects.items()
+            key: {name: getattr(metric, name) for name in (*metric._defaults, "_update_count")}
+            for key, metric in self._objects.items()
         }
         return {"latest": dict(self._latest), "logged": self._waiting | logged, "objects": objects}
 
@@ -45,8 +45,8 @@ class Metrics:
         self._waiting = dict(saved["logged"])
         for key in self._waiting.keys() & self._results.keys():
             self._hand_over(key)
-        self._standins.wrap(self._results, "update_metrics", self._update)
-        self._standins.wrap(self._results, "reset", self._reset)
+        self._overrides.wrap(self._results, "update_metrics", self._update)
+        self._overrides.wrap(self._results, "reset", self._reset)
 
     def _hand_over(self, key: str) -> None:
         for name, value in self._waiting.pop(key, {}).items():

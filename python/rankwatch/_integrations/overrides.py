@@ -7,7 +7,7 @@ from typing import Any
 from .._util.patching import wrap
 
 
-class StandIns(contextlib.ExitStack):
+class Overrides(contextlib.ExitStack):
     """Closing it brings the real methods back."""
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

@@ -14,7 +14,7 @@ class Position(position.Position):
         self,
         open_epoch: Callable[[], Iterator[Any]],
         taken: int,
-        moments: dict[str, position.Dice] | None,
+        moments: dict[str, position.RngStates] | None,
     ) -> Iterator[Any]:
         if any(getattr(loader, "persistent_workers", False) for loader in self.loaders):
             warn_once(

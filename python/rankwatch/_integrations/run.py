@@ -39,7 +39,7 @@ def can_begin(model: Any, obstacle: str | None = None) -> bool:
     if not is_wanted():
         return False
     kinds = (kind.__name__ for kind in type(model).__mro__)
-    if sharder := next((_UNKEPT[it] for it in kinds if it in _UNKEPT), None):
+    if sharder := next((_UNKEPT[kind] for kind in kinds if kind in _UNKEPT), None):
         obstacle = f"it cannot keep the state of {sharder}"
     # Were a later run to take the State over, a restart would load it into the first.
     if _begun:
@@ -128,16 +128,16 @@ class Run:
         return int(batches // per_step * per_step)
 
     def _take_rates(self) -> tuple[list[dict[str, Any]], list[Any]]:
-        groups = (group for it in self._optimizers for group in it.param_groups)
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
         plain = [
-            {key: it for key, it in group.items() if isinstance(it, float | tuple)}
+            {key: value for key, value in group.items() if isinstance(value, float | tuple)}
             for group in groups
         ]
-        return plain, [it.state_dict() for it in self._schedulers]
+        return plain, [scheduler.state_dict() for scheduler in self._schedulers]
 
     def put_rates_back(self) -> None:
         """Undoes what hooks did on running a second time for the epoch that resumes."""
-        groups = (group for it in self._optimizers for group in it.param_groups)
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
         for group, rates in zip(groups, self._rates[0], strict=False):
             group.update(rates)
         for scheduler, state in zip(self._schedulers, self._rates[1], strict=True):

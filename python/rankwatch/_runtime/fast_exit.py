@@ -29,7 +29,7 @@ def leave(status: int) -> NoReturn:
     objects = gc.get_objects()
     files = list(itertools.compress(objects, map(set(kinds).__contains__, map(type, objects))))
     # Text goes into files such as gzip's, which add a last block as they close, and then to disk.
-    wrappers = [it for it in files if type(it).__module__ not in ("_io", "io")]
+    wrappers = [file for file in files if type(file).__module__ not in ("_io", "io")]
     files += [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
     for method, group in (("flush", files), ("close", wrappers), ("flush", files)):
         for file in group:

@@ -54,7 +54,7 @@ def read(descriptor: int, start: int = 0) -> tuple[list[Note], int]:
     return [Note(*json.loads(line)) for line in whole.splitlines()], start + len(whole)
 
 
-class Notebook:
+class ImportRecorder:
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._pid = descriptor, os.getpid()
         self._noted = {note.module for note in read(descriptor)[0]}

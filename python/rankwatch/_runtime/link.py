@@ -18,7 +18,7 @@ from . import delivery, gil_tasks
 class Connection(NamedTuple):
     worker_config: _native.WorkerConfig
     #: The descriptors of the list of imports, and of the slots for commits.
-    notebook: int
+    notes_fd: int
     slots: list[int]
 
 
@@ -26,11 +26,11 @@ connection: Connection | None = None
 
 
 @functools.cache
-def notebook() -> Any:
-    from .import_notes import Notebook
+def import_recorder() -> Any:
+    from .import_notes import ImportRecorder
 
     assert connection is not None
-    return Notebook(connection.notebook)
+    return ImportRecorder(connection.notes_fd)
 
 
 def connect(keeper: socket.socket) -> Connection:

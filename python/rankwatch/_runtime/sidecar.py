@@ -61,8 +61,10 @@ def _exit_after_the_save(real: Any, status: int) -> None:
 
 
 def _start() -> socket.socket:
-    variables = {name: it for name, it in os.environ.items() if name not in _FROM_THE_LAUNCH}
-    variables |= {name: it for name, it in launch_environment().items() if name in _FROM_THE_LAUNCH}
+    variables = {name: value for name, value in os.environ.items() if name not in _FROM_THE_LAUNCH}
+    variables |= {
+        name: value for name, value in launch_environment().items() if name in _FROM_THE_LAUNCH
+    }
     variables["_RANKWATCH_ADOPT"] = str(os.getpid())
     ours, theirs = socket.socketpair()
     ours.setblocking(True)

@@ -16,7 +16,7 @@ from .adapters.given import Given
 from .disk import lock, restore
 from .errors import StateError
 from .memory import finite, snapshot
-from .start import Origin
+from .start import Start
 
 #: A shorter wait for the count is not worth telling the keeper of.
 _BRIEF = 0.01
@@ -33,20 +33,18 @@ class Committer:
         folder, given = self._worker_config.state_dir, Given(values)
         if folder is not None:
             for module in _SAVERS_IMPORTS:
-                link.notebook().note(module)
+                link.import_recorder().note(module)
             preemption.watch()
         _native.tell_state_made()
         if folder is not None:
             lock.await_turn()
-        self._origin = origin = Origin(values, self._worker_config, slots)
+        self._start = start = Start(values, self._worker_config, slots)
         spares = self._worker_config.spares_gpu_memory
         self._writer = snapshot.Writer(
-            slots, origin.name, given, resumed=values, spares_gpu_memory=spares
+            slots, start.name, given, resumed=values, spares_gpu_memory=spares
         )
-        self._origin_id = int.from_bytes(
-            hashlib.sha256(origin.name.encode()).digest()[:8], "little"
-        )
-        self._probes = folder if origin.rank == 0 and self._worker_config.epoch is None else None
+        self._origin_id = int.from_bytes(hashlib.sha256(start.name.encode()).digest()[:8], "little")
+        self._probes = folder if start.rank == 0 and self._worker_config.epoch is None else None
         self._is_hooked = False
 
     def commit(self, values: dict[str, Any]) -> None:
@@ -54,7 +52,7 @@ class Committer:
         last = written = False
         seal = _native.begin_commit()
         try:
-            captured = self._writer.capture(values, self._origin.notes())
+            captured = self._writer.capture(values, self._start.notes())
             _await_count()
             last = _native.is_preempted()
             if (slot := _native.free_slot()) is not None:
@@ -89,11 +87,11 @@ class Committer:
         self._is_hooked = True
         atexit.register(_finish_copy, self._writer)
         for value in values.values():
-            for it in (value, *objects.children(value).values()):
+            for candidate in (value, *objects.children(value).values()):
                 # Accelerate's wrapper is an Optimizer that takes no hooks.
-                is_optimizer = isinstance(it, torch.optim.Optimizer)
-                if is_optimizer and "_optimizer_step_pre_hooks" in vars(it):
-                    it.register_step_pre_hook(_before_step)
+                is_optimizer = isinstance(candidate, torch.optim.Optimizer)
+                if is_optimizer and "_optimizer_step_pre_hooks" in vars(candidate):
+                    candidate.register_step_pre_hook(_before_step)
 
     def _probe(self, folder: Path) -> None:
         self._probes, allowed = None, self._worker_config.seconds_to_save

@@ -11,7 +11,7 @@ class NotKept(StateError, TypeError):
     """A value would not come back as it is, so State() or the commit refuses it."""
 
 
-class Misfit(Exception):
+class MismatchError(Exception):
     """What was kept does not fit the script's objects. The catcher says where it was kept."""
 
 

@@ -15,7 +15,7 @@ from .disk import restore
 from .memory import from_memory
 
 
-class Origin:
+class Start:
     def __init__(
         self, values: dict[str, Any], worker_config: _native.WorkerConfig, slots: list[int]
     ) -> None:

@@ -97,7 +97,12 @@ def backends_of(owner: Any) -> list[Any]:
     devices = getattr(owner, "_device_types", None)
     found = [owner] if devices is None else [owner._get_backend(device) for device in devices]
     # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps each backend in another.
-    return list({id(it): it for it in (getattr(it, "wrapped_pg", it) for it in found)}.values())
+    return list(
+        {
+            id(backend): backend
+            for backend in (getattr(backend, "wrapped_pg", backend) for backend in found)
+        }.values()
+    )
 
 
 def on_timeout_change(changed: Any) -> None:

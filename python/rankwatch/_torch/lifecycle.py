@@ -19,7 +19,7 @@ from .._util import stacks
 from .._util.patching import is_from_a_handler, wrap
 from .._util.warn import warn_once
 
-_SERVER_PATIENCE = 2.0
+_SERVER_TIMEOUT = 2.0
 
 #: How many default groups this process has begun since each fault.
 _begun: Counter[int] = Counter()
@@ -71,7 +71,7 @@ def adopt() -> None:
         return
     from . import attach, world
 
-    with _or_stock():
+    with _or_unwatched():
         # A group's own store is a part of the one that it was formed with.
         store, rank = c10d._get_default_store().underlying_store, c10d.get_rank()
         if not _join(c10d.get_backend(), store, rank, c10d.get_world_size()):
@@ -81,7 +81,7 @@ def adopt() -> None:
         for group in list(c10d._world.pg_map):
             is_default = group is c10d.GroupMember.WORLD
             name = "" if is_default else _shown_name(group.group_desc, group.group_name)
-            with _or_stock():
+            with _or_unwatched():
                 timeout = attach.backends_of(group)[0].options._timeout
                 here.watch(group, name, c10d.get_process_group_ranks(group), timeout)
 
@@ -127,7 +127,7 @@ def _form(group: _native.Group | None, is_default: bool, create: Callable[[], An
 
 
 @contextlib.contextmanager
-def _or_stock() -> Iterator[None]:
+def _or_unwatched() -> Iterator[None]:
     """Turns a surprise in torch's private names into a warning."""
     try:
         yield
@@ -142,7 +142,9 @@ def _agent_serves() -> bool:
 
 
 def _is_initializing() -> bool:
-    return any(it.f_code.co_name == "init_process_group" for it, _ in traceback.walk_stack(None))
+    return any(
+        frame.f_code.co_name == "init_process_group" for frame, _ in traceback.walk_stack(None)
+    )
 
 
 def _join_early(c10d: Any, given: dict[str, Any]) -> tuple[_native.Group, Any] | None:
@@ -172,10 +174,10 @@ def _fresh(c10d: Any, store: Any) -> Any:
 
 def _await_server(host: str, port: int) -> None:
     """All ranks restart at the same moment, and torch would sleep long after one refusal."""
-    deadline = time.monotonic() + _SERVER_PATIENCE
+    deadline = time.monotonic() + _SERVER_TIMEOUT
     while time.monotonic() < deadline and not _native.fault_is_open():
         try:
-            return socket.create_connection((host, port), _SERVER_PATIENCE).close()
+            return socket.create_connection((host, port), _SERVER_TIMEOUT).close()
         except ConnectionRefusedError:
             time.sleep(0.003)
         except OSError:
@@ -188,7 +190,7 @@ def _serve_store(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not (sidecar.start_if_due() if is_initializing else _native.is_watched()):
         return real(*args, **kwargs)
     early = None
-    with _or_stock():
+    with _or_unwatched():
         given = inspect.signature(real).bind(*args, **kwargs).arguments
         early = _join_early(c10d, given) if is_initializing else None
         if _epoch() and given["rank"] != 0 and not _agent_serves():
@@ -200,7 +202,9 @@ def _serve_store(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _is_split(c10d: Any, given: dict[str, Any]) -> bool:
     """Whether NCCL splits this group off the default one, which takes all ranks of that."""
     default = c10d._get_default_group()
-    on_nccl = all("nccl" in str(it) for it in (given["backend"], c10d.get_backend(default)))
+    on_nccl = all(
+        "nccl" in str(backend) for backend in (given["backend"], c10d.get_backend(default))
+    )
     lazy = getattr(given.get("backend_options"), "lazy_init", False)
     return on_nccl and default.bound_device_id is not None and not lazy
 
@@ -227,7 +231,7 @@ def _create(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     call = inspect.signature(real).bind(*args, **kwargs)
     given, is_default, forming = call.arguments, not c10d.is_initialized(), None
-    with _or_stock():
+    with _or_unwatched():
         if is_default:
             _begin_world(c10d, call)
         here, timeout = world.current, given["timeout"]
@@ -247,7 +251,7 @@ def _create(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     with delivery.shield():
         result = _form(forming, is_default, lambda: real(*call.args, **call.kwargs))
         if forming and here:
-            with _or_stock():
+            with _or_unwatched():
                 if isinstance(result[0], c10d.ProcessGroup) and result[0] not in here.watched:
                     here.watch(result[0], name, ranks, timeout)
             if is_default and after_fault and not here.is_cancelled:
@@ -264,14 +268,14 @@ def _split(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(real).bind(*args, **kwargs).arguments
     parent = given.get("parent_pg") or c10d.GroupMember.WORLD
     if parent in here.watched:
-        with _or_stock():
+        with _or_unwatched():
             ranks = c10d.get_process_group_ranks(parent)
             limit = given.get("timeout") or here.watched[parent][0].timeout
             forming = here.new_group(f"split {parent.group_name}", "split", ranks, limit)
     with delivery.shield():
         group = _form(forming, False, lambda: real(*args, **kwargs))
         if forming and isinstance(group, c10d.ProcessGroup) and group not in here.watched:
-            with _or_stock():
+            with _or_unwatched():
                 name = _shown_name(group.group_desc, group.group_name)
                 timeout = attach.backends_of(group)[0].options._timeout
                 # A child can inherit the timeout that its parent shows, which is not the real one.

@@ -8,7 +8,7 @@ from .._runtime.sidecar import JOINED
 from .._util.warn import warn_once
 from . import flight_recorder
 
-#: This process's rank and world size in the mesh, once it has tried to join.
+#: This process's rank and world size among the keepers, once it has tried to join.
 place: tuple[int, int] | None = None
 _joined = False
 

@@ -8,7 +8,7 @@ from typing import Any
 from .. import _native
 from .._runtime import delivery
 from .._util.patching import wrap
-from .lifecycle import _form, _or_stock
+from .lifecycle import _form, _or_unwatched
 
 
 def install(c10d: ModuleType) -> None:
@@ -31,7 +31,7 @@ def _shrink(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     forming = here.new_group("shrink", "shrunk", ranks, old.timeout)
     with delivery.shield():
         group = _form(forming, False, lambda: real(*args, **kwargs))
-        with _or_stock():
+        with _or_unwatched():
             if is_default:
                 world.current = here = here.shrunk_to(ranks)
                 ranks = list(range(len(ranks)))

@@ -14,4 +14,4 @@ def receive(source: socket.socket, length: int = 1 << 16) -> tuple[bytes, list[i
 def launch_environment() -> dict[str, str]:
     with open("/proc/self/environ", "rb") as file:
         entries = file.read().split(b"\0")
-    return dict(os.fsdecode(it).partition("=")[::2] for it in entries if it)
+    return dict(os.fsdecode(entry).partition("=")[::2] for entry in entries if entry)

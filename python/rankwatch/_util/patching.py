@@ -50,8 +50,8 @@ class BuiltinWrapper:
 
 def is_from_a_handler(error: BaseException) -> bool:
     """A script's signal handler can raise in the midst of our code, and the error is its own."""
-    handlers = (signal.getsignal(it) for it in signal.valid_signals())
-    codes = {getattr(getattr(it, "func", it), "__code__", None) for it in handlers}
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
@@ -73,13 +73,19 @@ def _apply_late(patch: Patch, module: ModuleType) -> None:
     if not replaced:
         return
     # A lazy module would load if it were asked in the usual way.
-    modules = [it for it in list(sys.modules.values()) if issubclass(type(it), ModuleType)]
-    scopes = [object.__getattribute__(it, "__dict__") for it in modules]
+    modules = [
+        module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)
+    ]
+    scopes = [object.__getattribute__(module, "__dict__") for module in modules]
     # A function that was pickled, as Ray's training function is, has globals of its own.
     scopes += [frame.f_globals for frame, _ in traceback.walk_stack(None)]
     for scope in scopes:
         scope.update(
-            {name: replaced[id(it)] for name, it in scope.copy().items() if id(it) in replaced}
+            {
+                name: replaced[id(value)]
+                for name, value in scope.copy().items()
+                if id(value) in replaced
+            }
         )
 
 

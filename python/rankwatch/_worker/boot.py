@@ -47,7 +47,7 @@ def _inherited(variable: str) -> socket.socket:
 
 def _start_cold(keeper: socket.socket) -> None:
     if link.connect(keeper).worker_config.followed:
-        sys.meta_path.insert(0, link.notebook())
+        sys.meta_path.insert(0, link.import_recorder())
     if not find_spec("torch"):
         warn_once("torch is not installed, so no collective is watched: install PyTorch 2.8+")
 
@@ -56,9 +56,9 @@ def _start_warm(keeper: socket.socket) -> None:
     try:
         from .fork_server import import_hook, server
 
-        keeper, stock = server.serve(keeper)
+        keeper, preloaded = server.serve(keeper)
         link.connect(keeper)
-        sys.meta_path[:0] = [import_hook.Shelf(stock), link.notebook()]
+        sys.meta_path[:0] = [import_hook.ImportHook(preloaded), link.import_recorder()]
     except BaseException as error:
         # Neither the fork server nor a worker that nothing watches may go on to run the script.
         warn_once(f"the fork server has failed: {error!r}", on_each_rank=True)

@@ -48,7 +48,7 @@ def make_model():
 
 def make_data(count=SAMPLES):
     tokens = torch.randint(1000, (count, 8), generator=torch.Generator().manual_seed(count))
-    return [{"input_ids": it} for it in tokens]
+    return [{"input_ids": row} for row in tokens]
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -56,12 +56,12 @@ class Stream(torch.utils.data.IterableDataset):
 
     def __iter__(self):
         data = make_data()
-        return (data[it] for it in torch.randperm(SAMPLES))
+        return (data[index] for index in torch.randperm(SAMPLES))
 
 
 def collate(samples):
     """Draws from the global generator, as masking for a language model does."""
-    tokens = torch.stack([it["input_ids"] for it in samples])
+    tokens = torch.stack([sample["input_ids"] for sample in samples])
     return {"input_ids": tokens * (torch.rand(tokens.shape) > 0.2), "labels": tokens}
 
 
@@ -85,8 +85,8 @@ def reach(where, step):
 
 
 def _let_others_block(where, step):
-    lines = [json.dumps({"event": where, "rank": it, "step": step}) for it in range(2)]
-    while not all(it in (folder / "notes").read_text() for it in lines):
+    lines = [json.dumps({"event": where, "rank": rank, "step": step}) for rank in range(2)]
+    while not all(line in (folder / "notes").read_text() for line in lines):
         time.sleep(0.01)
     time.sleep(2)
 

@@ -4,7 +4,9 @@ from accelerate import Accelerator
 
 accelerator = Accelerator(cpu=True, gradient_accumulation_steps=recipe.ACCUMULATE)
 model = recipe.make_model()
-optimizer = torch.optim.AdamW([it for it in model.parameters() if it.requires_grad], 1e-3)
+optimizer = torch.optim.AdamW(
+    [parameter for parameter in model.parameters() if parameter.requires_grad], 1e-3
+)
 data = recipe.make_data()
 loader = torch.utils.data.DataLoader(data, recipe.BATCH, shuffle=True, collate_fn=recipe.collate)
 model, optimizer, loader = accelerator.prepare(model, optimizer, loader)

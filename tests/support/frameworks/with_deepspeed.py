@@ -7,7 +7,9 @@ deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 model = recipe.make_model()
 engine, _, loader, _ = deepspeed.initialize(
     model=model,
-    optimizer=torch.optim.AdamW([it for it in model.parameters() if it.requires_grad], 1e-3),
+    optimizer=torch.optim.AdamW(
+        [parameter for parameter in model.parameters() if parameter.requires_grad], 1e-3
+    ),
     training_data=recipe.make_data(),
     collate_fn=recipe.collate,
     config={

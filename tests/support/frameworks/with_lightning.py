@@ -37,14 +37,16 @@ class Module(L.LightningModule):
         self.optimizers().param_groups[0]["weight_decay"] += float(torch.rand(())) / 10
 
     def on_train_epoch_end(self):
-        metrics = {name: float(it) for name, it in self.trainer.callback_metrics.items()}
+        metrics = {name: float(value) for name, value in self.trainer.callback_metrics.items()}
         recipe.note("epoch", number=self.current_epoch, metrics=metrics)
 
     def on_save_checkpoint(self, checkpoint):
         recipe.reach("save", self.global_step)
 
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW([it for it in self.parameters() if it.requires_grad], 1e-3)
+        optimizer = torch.optim.AdamW(
+            [parameter for parameter in self.parameters() if parameter.requires_grad], 1e-3
+        )
         cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
         decay = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         return [optimizer], [{"scheduler": cosine, "interval": "step"}, decay]

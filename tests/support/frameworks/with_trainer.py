@@ -58,7 +58,7 @@ def train(stage):
             trainer.save_model("last")
     recipe.reach("end", trainer.state.global_step)
     kept = ("step", "epoch", "loss", "eval_loss", "train_loss", "learning_rate", "total_flos")
-    log = [{key: it[key] for key in kept if key in it} for it in trainer.state.log_history]
+    log = [{key: entry[key] for key in kept if key in entry} for entry in trainer.state.log_history]
     recipe.note("result", name=stage, value=[recipe.fingerprint(model), log])
 
 

@@ -40,8 +40,10 @@ def main() -> None:
     note(torch=", ".join([*parts, f"GPUs: {gpus}"]), has_nccl=has_nccl, gpus=gpus)
 
     dist.init_process_group("gloo", f"file://{FOLDER}/store", rank=RANK, world_size=2)
-    tapped = set(attach.watchable_classes())
-    gloo, nccl = (bool(tapped & {*it()}) for it in (attach.gloo_classes, attach.nccl_classes))
+    hooked = set(attach.watchable_classes())
+    gloo, nccl = (
+        bool(hooked & {*classes()}) for classes in (attach.gloo_classes, attach.nccl_classes)
+    )
     watched = torch.tensor([bool(world.current and world.current.watched)])
     dist.all_reduce(watched, dist.ReduceOp.MIN)
     note(gloo=gloo, nccl=nccl, watched=watched.item())

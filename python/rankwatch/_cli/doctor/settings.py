@@ -27,7 +27,7 @@ _CONFLICTS = {
     ),
     "NCCL_SOCKET_IFNAME": (
         "=?lo",
-        "keeps NCCL and the mesh within this host",
+        "keeps NCCL and the keepers' links within this host",
         "For several hosts, name the interface that joins them.",
     ),
     "RANKWATCH_SHARE_GPU": (
@@ -85,4 +85,4 @@ def _from_the_command() -> Iterator[Finding]:
         why = "; ".join(said) or f"`rankwatch exec` ends with status {result.returncode}"
         yield Finding("failed", "settings", why, "No job can start until this is mended.")
     else:
-        yield from (Finding("warning", "settings", it) for it in said)
+        yield from (Finding("warning", "settings", line) for line in said)

@@ -13,7 +13,7 @@ from . import settings
 from .finding import Finding
 
 #: In seconds. Importing torch from a cold network disk can take minutes.
-_PATIENCE = 300
+_TIMEOUT = 300
 #: How long one rank may outlive the other.
 _LAST_STEPS = 20
 #: The user's variables that the trial keeps. The others would page someone, or touch a real job.
@@ -28,14 +28,14 @@ def run(folder: Path) -> Iterator[Finding]:
         facts |= json.loads(line)
     output = _lines(folder / "output")
     incidents = [json.loads(file.read_text()) for file in folder.glob("reports/*.json")]
-    clues = [facts.get("error"), *(it["summary"] for it in incidents), *output[-1:]]
+    clues = [facts.get("error"), *(incident["summary"] for incident in incidents), *output[-1:]]
     last_words = next(filter(None, clues), "it gave no answer in time")
     if "torch" not in facts:
         yield Finding("failed", "torch", f"cannot be used: {last_words}", _GET_TORCH)
         return
     yield Finding("ok", "torch", facts["torch"])
     prefix = "rankwatch: warning: "
-    for warning in dict.fromkeys(it for it in output if it.startswith(prefix)):
+    for warning in dict.fromkeys(line for line in output if line.startswith(prefix)):
         yield Finding("warning", "trial", warning.removeprefix(prefix))
     if "gloo" not in facts:
         advice = "Check that a job runs under plain torchrun, with this GLOO_SOCKET_IFNAME."
@@ -76,7 +76,9 @@ def _judge_fault(facts: dict[str, Any], incidents: list[Any], last_words: str) -
         yield Finding("failed", "faults", f"a frozen rank was not found: {last_words}", advice)
         return
     yield Finding("ok", "faults", "a frozen rank was found, and the other rank got Fault")
-    cohorts = [it for incident in incidents for it in incident["cohorts"] if it["ranks"] == [1]]
+    cohorts = [
+        cohort for incident in incidents for cohort in incident["cohorts"] if cohort["ranks"] == [1]
+    ]
     if any(frame["function"] == "freeze" for cohort in cohorts for frame in cohort["stack"]):
         yield Finding("ok", "stacks", "can be read, even from a frozen rank")
     else:
@@ -113,8 +115,10 @@ def _run_job(folder: Path) -> None:
             keepers.append(stack.enter_context(keeper))
             # A killed keeper takes its worker along.
             stack.callback(keeper.kill)
-        deadline = time.monotonic() + _PATIENCE
-        while None in (ends := [it.poll() for it in keepers]) and time.monotonic() < deadline:
+        deadline = time.monotonic() + _TIMEOUT
+        while (
+            None in (ends := [keeper.poll() for keeper in keepers]) and time.monotonic() < deadline
+        ):
             if ends != [None, None]:
                 deadline = min(deadline, time.monotonic() + _LAST_STEPS)
             time.sleep(0.05)

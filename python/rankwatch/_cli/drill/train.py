@@ -27,7 +27,7 @@ def say(text: str) -> None:
 
 def open_sockets() -> set[int]:
     descriptors = Path("/proc/self/fd").iterdir()
-    return {int(it.name) for it in descriptors if it.is_socket()}
+    return {int(descriptor.name) for descriptor in descriptors if descriptor.is_socket()}
 
 
 def fail_together() -> None:

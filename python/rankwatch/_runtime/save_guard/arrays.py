@@ -21,7 +21,9 @@ class Span(NamedTuple):
 
 def kinds() -> tuple[type, ...]:
     found = (("torch", "Tensor"), ("numpy", "ndarray"))
-    return tuple(filter(None, (getattr(sys.modules.get(it), name, None) for it, name in found)))
+    return tuple(
+        filter(None, (getattr(sys.modules.get(module), name, None) for module, name in found))
+    )
 
 
 def is_tensor(array: object) -> bool:

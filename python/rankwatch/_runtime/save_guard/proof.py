@@ -47,22 +47,22 @@ def _print_of(array: Any) -> _Print | None:
     return span and _Print(span, array._version if is_tensor else 0, arrays.sample(array, span))
 
 
-def _take_prints(fault_number: int) -> None:
+def _take_fingerprints(fault_number: int) -> None:
     global _found
     if fault_number in _found:
         return
-    prints = []
+    fingerprints = []
     try:
         with delivery.shield(), sys.modules["torch"]._C.DisableTorchFunction():
             for array in variables.find(steps.owners(), arrays.kinds()):
                 pairs = ((piece, _print_of(piece)) for piece in arrays.pieces(array))
-                prints += [(weakref.ref(piece), taken) for piece, taken in pairs if taken]
+                fingerprints += [(weakref.ref(piece), taken) for piece, taken in pairs if taken]
     except Exception as error:
         # Another thread may change what is searched. What was not found is then not proven.
         if delivery.is_fault(error) or is_from_a_handler(error):
             raise
     if fault_number not in _found:
-        _found = {fault_number: prints}
+        _found = {fault_number: fingerprints}
 
 
 def before_the_handler(fault_number: int) -> None:
@@ -72,7 +72,7 @@ def before_the_handler(fault_number: int) -> None:
     # The cancel waits for `deliver`, which raises only the class. The instance is made later.
     frames = traceback.walk_stack(sys._getframe())
     if not any(frame.f_code is delivery.deliver.__code__ for frame, _ in frames):
-        call_uncompiled(_take_prints, fault_number)
+        call_uncompiled(_take_fingerprints, fault_number)
 
 
 def _generator_states() -> Iterator[Any]:
@@ -87,7 +87,7 @@ def _generator_states() -> Iterator[Any]:
 
 class _Evidence:
     def __init__(self, fault_number: int, call: int, damaged: list[Span], on_gpu: bool) -> None:
-        _take_prints(fault_number)
+        _take_fingerprints(fault_number)
         waiting = set(map(id, steps.waiting_for_their_step(call))) if on_gpu else None
         updated = set(map(id, steps.updated_in_backward()))
         self._spoilt = list(damaged)

@@ -32,9 +32,13 @@ class Recorder:
             self._pending = {key: weakref.ref(ddp) for key, ddp in _find(values).items()}
         for key, reference in list(self._pending.items()):
             if (ddp := reference()) is not None and _regroup(ddp):
-                numbers = {id(it): number for number, it in enumerate(ddp.parameters())}
+                numbers = {
+                    id(parameter): number for number, parameter in enumerate(ddp.parameters())
+                }
                 buckets = ddp.reducer._get_zeros_like_grad_buckets()
-                self._orders[key] = [numbers[id(it)] for one in buckets for it in one.parameters()]
+                self._orders[key] = [
+                    numbers[id(parameter)] for one in buckets for parameter in one.parameters()
+                ]
                 del self._pending[key]
         return self._orders
 
@@ -58,7 +62,9 @@ def replay(orders: Orders, values: dict[str, Any]) -> None:
 def _reduced(ddp: Any) -> list[int]:
     named = enumerate(ddp.module.named_parameters())
     return [
-        n for n, (name, it) in named if it.requires_grad and name not in ddp.parameters_to_ignore
+        n
+        for n, (name, parameter) in named
+        if parameter.requires_grad and name not in ddp.parameters_to_ignore
     ]
 
 
@@ -69,7 +75,7 @@ def sparse_weights(modules: Iterable[Any]) -> set[int]:
 
 
 def _backward(ddp: Any, parameters: list[Any]) -> None:
-    gradients = [it.grad for it in parameters]
+    gradients = [parameter.grad for parameter in parameters]
     sparse = sparse_weights(ddp.modules())
     ddp.reducer.prepare_for_forward()
     ddp.reducer.prepare_for_backward([])
@@ -93,14 +99,20 @@ def _find(values: dict[str, Any]) -> dict[int, Any]:
     """By parameters, since State may hold the module inside a DDP, or a wrapper around it."""
     if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() < 3:
         return {}
-    tensors = [it for _, it in objects.live_tensors(values)]
-    places = {id(it): place for place, it in enumerate(tensors)}
-    modules = [it for it in values.values() if isinstance(it, torch.nn.Module)]
+    tensors = [tensor for _, tensor in objects.live_tensors(values)]
+    places = {id(tensor): place for place, tensor in enumerate(tensors)}
+    modules = [value for value in values.values() if isinstance(value, torch.nn.Module)]
     ddps = [
-        it for one in modules for it in one.modules() if isinstance(it, DistributedDataParallel)
+        module
+        for one in modules
+        for module in one.modules()
+        if isinstance(module, DistributedDataParallel)
     ]
-    covered = {id(it) for ddp in ddps for it in ddp.parameters()}
-    if all(id(it) in covered or not it.requires_grad or shards.is_dtensor(it) for it in tensors):
+    covered = {id(parameter) for ddp in ddps for parameter in ddp.parameters()}
+    if all(
+        id(tensor) in covered or not tensor.requires_grad or shards.is_dtensor(tensor)
+        for tensor in tensors
+    ):
         return dict(_placed(ddps, places))
     found = _placed({*ddps, *in_process()}, places)
     if len(dict(found)) < len(found):
@@ -116,7 +128,11 @@ def in_process() -> list[Any]:
     kinds = [DistributedDataParallel]
     for kind in kinds:
         kinds.extend(kind.__subclasses__())
-    return [it for it in gc.get_referrers(*kinds) if type(it) in kinds and "reducer" in vars(it)]
+    return [
+        referrer
+        for referrer in gc.get_referrers(*kinds)
+        if type(referrer) in kinds and "reducer" in vars(referrer)
+    ]
 
 
 def _placed(ddps: Iterable[Any], places: dict[int, int]) -> list[tuple[int, Any]]:
@@ -124,7 +140,7 @@ def _placed(ddps: Iterable[Any], places: dict[int, int]) -> list[tuple[int, Any]
     found = []
     for ddp in ddps:
         regroups = not (ddp.static_graph or ddp.find_unused_parameters)
-        known = [places[id(it)] for it in ddp.parameters() if id(it) in places]
+        known = [places[id(parameter)] for parameter in ddp.parameters() if id(parameter) in places]
         if known and regroups and ddp.process_group.size() >= 3:
             found.append((min(known), ddp))
-    return sorted(found, key=lambda it: it[0])
+    return sorted(found, key=lambda pair: pair[0])

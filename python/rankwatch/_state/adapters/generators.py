@@ -14,7 +14,7 @@ def take(devices: Iterable[Any] = ()) -> dict[str, Any]:
     if numpy := sys.modules.get("numpy.random"):
         states["numpy"] = numpy.get_state(legacy=False)
     if torch.cuda.is_initialized():
-        states["cuda"] = [torch.cuda.get_rng_state(it) for it in gpus(devices)]
+        states["cuda"] = [torch.cuda.get_rng_state(gpu) for gpu in gpus(devices)]
     return states
 
 
@@ -34,7 +34,7 @@ def put_back(states: dict[str, Any], devices: Iterable[Any] = ()) -> None:
 
 def gpus(devices: Iterable[Any]) -> list[int]:
     """By role and not by index, since a new job may give this rank another GPU."""
-    used = sorted({it.index for it in devices if it.type == "cuda"})
+    used = sorted({device.index for device in devices if device.type == "cuda"})
     current = torch.cuda.current_device()
     return [*used, *([] if current in used else [current])]
 

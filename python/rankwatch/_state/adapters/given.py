@@ -74,7 +74,7 @@ class Given:
         #: The modules and optimizers, but for those that are part of a module.
         self.roots: list[Entry] = []
         #: How each of these modules began.
-        self.outsets: dict[Path, modules.Outset] = {}
+        self.baselines: dict[Path, modules.Baseline] = {}
         #: For the id of each object that shares a loader's dataset: its attributes that do.
         self.sharing: dict[int, dict[str, Entry]] = {}
         #: Classes and functions that the script defines later cannot be unpickled by State().
@@ -137,7 +137,7 @@ class Given:
         elif isinstance(value, torch.nn.Module) and not isinstance(parent.get(), torch.nn.Module):
             self.roots.append(entry)
             modules.reshard(value)
-            self.outsets[entry.name] = modules.Outset(value)
+            self.baselines[entry.name] = modules.Baseline(value)
 
     def _inside(self, entry: Entry, value: Any) -> Iterator[tuple[Any, Any, int]]:
         depth = entry.depth

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..errors import Misfit, NotKept
+from ..errors import MismatchError, NotKept
 from ..serialize import shards, tensors
 from . import buckets, modules
 from .given import Given
 from .objects import Path
-from .spent import Ledger
+from .spent import SpentGradients
 
 _GRAD = operator.attrgetter("grad")
 #: For parameters that have resumed after a step: whether the gradient that it used came back too.
@@ -21,8 +21,8 @@ _CARRIED: Any = WeakIdKeyDictionary()
 
 
 class Recorder:
-    def __init__(self, given: Given, ledger: Ledger) -> None:
-        self._given, self._ledger = given, ledger
+    def __init__(self, given: Given, spent: SpentGradients) -> None:
+        self._given, self._spent = given, spent
         #: The script adds to gradients that a step has used, so commits keep those too.
         self._carries: bool | None = None
         self._known = set(map(id, given.leaves.values()))
@@ -34,7 +34,7 @@ class Recorder:
         with torch._C.DisableTorchFunctionSubclass():
             found = zip(leaves.items(), map(_GRAD, leaves.values()), strict=True)
             holding = {key: leaf for (key, leaf), gradient in found if gradient is not None}
-        spent = {} if self._carries else self._ledger.leave_out(holding)
+        spent = {} if self._carries else self._spent.leave_out(holding)
         pending = {key: _pending(key, leaf) for key, leaf in holding.items() if key not in spent}
         sharded = {id(module): module for watch in watches.values() for module in watch.sharded}
         if unreduced := list(_unreduced(sharded.values())):
@@ -59,14 +59,15 @@ class Recorder:
     def _check_zeroing(self) -> None:
         if self._carries is None:
             self._carries = any(map(_CARRIED.get, self._given.leaves.values()))
-        if (carried := self._ledger.carried) is None:
+        if (carried := self._spent.carried) is None:
             return
         if _CARRIED.get(carried) is False:
             names = (key for key, leaf in self._given.leaves.items() if leaf is carried)
             raise NotKept(
                 f"the gradient of {next(names, 'a parameter')} was not zeroed between two steps of "
-                "its optimizer, and this job has resumed from a commit that left it out before that "
-                "was known. Call optimizer.zero_grad() once for each step. If gradients are meant "
+                "its optimizer, and this job has resumed from a commit that left it out before "
+                "that was known. Call optimizer.zero_grad() once for each step. "
+                "If gradients are meant "
                 "to add up over steps, add them up in tensors of the State."
             )
         self._carries = True
@@ -142,7 +143,7 @@ def _put_back_one(key: str, saved: Any, leaf: Any) -> None:
     try:
         leaf.grad = saved if saved.dtype == leaf.dtype else saved.to(leaf.dtype)
     except RuntimeError as error:
-        raise Misfit(f"the pending gradient of {key} does not fit it") from error
+        raise MismatchError(f"the pending gradient of {key} does not fit it") from error
 
 
 def _mark_used(leaves: list[Any], parts: list[Any]) -> None:

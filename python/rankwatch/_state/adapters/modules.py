@@ -50,7 +50,7 @@ def reshard(root: Any) -> None:
             module.reshard()
 
 
-class Outset:
+class Baseline:
     """A module as State was given it."""
 
     def __init__(self, root: Any) -> None:
@@ -62,17 +62,17 @@ class Outset:
         held = parameters | _held(parts, "_buffers")
         self.forms = {name: _form(tensor) for name, tensor in held.items()}
 
-    def is_built_like(self, other: "Outset") -> bool:
+    def is_built_like(self, other: "Baseline") -> bool:
         return (self.kinds, self.forms) == (other.kinds, other.forms)
 
 
 class Watch:
     """Looks at one module at each commit. Names are worked out only after a change."""
 
-    def __init__(self, root: Any, where: str, outset: Outset, is_loaded: bool) -> None:
+    def __init__(self, root: Any, where: str, baseline: Baseline, is_loaded: bool) -> None:
         """`is_loaded` says that its own `load_state_dict` will get its own `state_dict`."""
         self.root, self.is_loaded = root, is_loaded
-        self._where, self._outset = where, outset
+        self._where, self._baseline = where, baseline
         self.parameters: dict[str, Any] = {}
         self.parameter_ids: list[int] = []
         self._signature: Any = None
@@ -120,7 +120,7 @@ class Watch:
         return {**self._record, "buffers": buffers, "synced": synced}
 
     def _learn(self) -> None:
-        now, outset = Outset(self.root), self._outset
+        now, baseline = Baseline(self.root), self._baseline
         self.parameters = _held(self._parts, "_parameters")
         self._unsaved = [
             (prefix + name, module._buffers, name)
@@ -129,13 +129,13 @@ class Watch:
             if name in module._buffers
         ]
         self._record = {
-            "training": _changed(outset.training, now.training),
-            "requires_grad": _changed(outset.requires_grad, now.requires_grad),
+            "training": _changed(baseline.training, now.training),
+            "requires_grad": _changed(baseline.requires_grad, now.requires_grad),
         }
         if not self.is_loaded:
             return
-        odd = sorted(outset.requires_grad.keys() ^ now.requires_grad.keys())
-        odd += [key for key in now.forms if _split(key)[0] not in outset.training]
+        odd = sorted(baseline.requires_grad.keys() ^ now.requires_grad.keys())
+        odd += [key for key in now.forms if _split(key)[0] not in baseline.training]
         if odd and type(self.root).load_state_dict is torch.nn.Module.load_state_dict:
             raise NotKept(
                 f"State cannot keep {self._where}, because {odd[0]} was added or removed after "
@@ -146,11 +146,11 @@ class Watch:
         self._record["forms"] = {
             key: form
             for key, form in now.forms.items()
-            if form and outset.forms.get(key, ()) not in (form, None)
+            if form and baseline.forms.get(key, ()) not in (form, None)
             if not shards.is_dtensor(held[key]) and key not in odd
         }
         self._record["removed"] = [
-            key for key in outset.forms if key not in now.forms and key not in odd
+            key for key in baseline.forms if key not in now.forms and key not in odd
         ]
 
 

@@ -74,8 +74,8 @@ def live_tensors(
     elif isinstance(value, torch.nn.Module):
         yield from live_tensors(value.state_dict(keep_vars=True), path)
     elif isinstance(value, torch.optim.Optimizer):
-        parameters = (it for group in value.param_groups for it in group["params"])
-        yield from (((*path, "state", str(n)), it) for n, it in enumerate(parameters))
+        parameters = (parameter for group in value.param_groups for parameter in group["params"])
+        yield from (((*path, "state", str(n)), parameter) for n, parameter in enumerate(parameters))
     elif id(value) not in above:
         for key, child in children(value).items():
             yield from live_tensors(child, (*path, step(value, key)), (*above, id(value)))
@@ -86,7 +86,7 @@ def wrapped_tensors(value: Any, above: tuple[int, ...] = ()) -> Iterator[Any]:
     if isinstance(value, torch.nn.Module | torch.optim.Optimizer) or loaders.is_loader(value):
         return
     if is_stateful(value):
-        yield from (it for _, it in live_tensors(value.state_dict()))
+        yield from (tensor for _, tensor in live_tensors(value.state_dict()))
     elif id(value) not in above:
         for child in children(value).values():
             yield from wrapped_tensors(child, (*above, id(value)))

@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from ..._util.patching import wrap
 from .optimizers import is_stock, parameters
 
-_ledgers: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
+_instances: "weakref.WeakSet[SpentGradients]" = weakref.WeakSet()
 
 
 def _stamp(gradient: Any) -> tuple[int, int, int]:
@@ -38,7 +38,7 @@ class _Used:
         self.left_over: list[tuple[Any, Any]] = []
 
 
-class Ledger:
+class SpentGradients:
     def __init__(self) -> None:
         #: A parameter whose step has needed a gradient that a commit had left out.
         self.carried: Any = None
@@ -52,7 +52,7 @@ class Ledger:
         #: The ways of zeroing in place that have been checked. A check waits for the device.
         self._trusted: set[Any] = set()
         _install()
-        _ledgers.add(self)
+        _instances.add(self)
 
     def leave_out(self, leaves: dict[str, Any]) -> dict[str, None]:
         """The keys of those `leaves` whose gradients are used up. All have a gradient."""
@@ -143,8 +143,8 @@ def _is_captured() -> bool:
 
 def _after_step(optimizer: Any, *_: Any) -> None:
     if not torch.compiler.is_compiling() and not _is_captured():
-        for ledger in _ledgers:
-            ledger.stepped(optimizer)
+        for instance in _instances:
+            instance.stepped(optimizer)
 
 
 @functools.cache
@@ -164,10 +164,10 @@ def _install() -> None:
     def backward(*args: Any, **kwargs: Any) -> Any:
         if _is_captured() or torch._C._current_graph_task_id() != -1:
             return engine(*args, **kwargs)
-        passes = [(ledger, ledger.before_pass()) for ledger in _ledgers]
+        passes = [(instance, instance.before_pass()) for instance in _instances]
         result = engine(*args, **kwargs)
-        for ledger, watched in passes:
-            ledger.after_pass(watched)
+        for instance, watched in passes:
+            instance.after_pass(watched)
         return result
 
     # A compiled function may call `backward`, and the pass must still be seen.
@@ -175,6 +175,6 @@ def _install() -> None:
 
     @wrap(torch.cuda.CUDAGraph, "replay")
     def replay(real: Any, graph: Any) -> Any:
-        for ledger in _ledgers:
-            ledger.replayed()
+        for instance in _instances:
+            instance.replayed()
         return real(graph)

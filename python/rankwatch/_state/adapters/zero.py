@@ -11,11 +11,13 @@ def is_zero(value: object) -> bool:
 
 def take(optimizer: Any) -> dict[str, Any]:
     # A scheduler sets the outer groups, and each step copies those to the inner ones.
-    outer = [{k: it for k, it in one.items() if k != "params"} for one in optimizer.param_groups]
+    outer = [
+        {k: value for k, value in one.items() if k != "params"} for one in optimizer.param_groups
+    ]
     return {**optimizer.optim.state_dict(), "outer_groups": outer}
 
 
 def load(optimizer: Any, state: dict[str, Any]) -> None:
-    optimizer.optim.load_state_dict({it: state[it] for it in ("state", "param_groups")})
+    optimizer.optim.load_state_dict({key: state[key] for key in ("state", "param_groups")})
     for group, saved in zip(optimizer.param_groups, state["outer_groups"], strict=True):
         group.update(saved)

@@ -49,14 +49,14 @@ def _walk(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
 
 
 def take(tensors: dict[str, Any]) -> Prints:
-    prints = {}
+    fingerprints = {}
     for path, tensor in tensors.items():
         local = getattr(tensor, "_local_tensor", tensor)
         if is_readable(local) and not local.is_complex():
             flat = local.detach().reshape(-1)
             samples = flat[:: max(len(flat) // _SAMPLES, 1)][:_SAMPLES].float().nan_to_num(0, 0, 0)
-            prints[path] = [list(local.shape), checksum(flat), samples.tolist()]
-    return prints
+            fingerprints[path] = [list(local.shape), checksum(flat), samples.tolist()]
+    return fingerprints
 
 
 def is_readable(tensor: Any) -> bool:

@@ -32,10 +32,18 @@ class Item(NamedTuple):
 
 
 def items(parts: list[Part]) -> Iterator[tuple[str, Item]]:
-    for key in dict.fromkeys(itertools.chain.from_iterable(it["entries"] for it in parts)):
-        held = [(rank, it["entries"][key]) for rank, it in enumerate(parts) if key in it["entries"]]
+    for key in dict.fromkeys(itertools.chain.from_iterable(part["entries"] for part in parts)):
+        held = [
+            (rank, part["entries"][key])
+            for rank, part in enumerate(parts)
+            if key in part["entries"]
+        ]
         pieces = _tiling(held)
-        others = [] if pieces else [it for it in held if it[1]["digest"] != held[0][1]["digest"]]
+        others = (
+            []
+            if pieces
+            else [holder for holder in held if holder[1]["digest"] != held[0][1]["digest"]]
+        )
         is_common = len(held) == len(parts) and not others
         yield key, Item(pieces or held[:1], others, bool(pieces), is_common)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..._util.warn import warn_once
-from ..errors import Misfit, one_line
+from ..errors import MismatchError, one_line
 from ..serialize import shards
 from ..serialize.skeleton import Unpacker
 from ..values import resume
@@ -25,14 +25,14 @@ def load(
     try:
         saved, context = unpacker.read()
     except (ImportError, AttributeError, pickle.UnpicklingError) as error:
-        raise Misfit(f"it needs code that is not here ({one_line(error)})") from error
+        raise MismatchError(f"it needs code that is not here ({one_line(error)})") from error
     reader.check_rest(rank, world_size)
     resume.check_keywords(values, saved, context)
     review(saved, context)
     if not source.is_resized:
         resume.apply(live, saved, context, source.devices)
         return
-    resizer = Resizer([it.path for it in source.items.values() if not it.is_common])
+    resizer = Resizer([item.path for item in source.items.values() if not item.is_common])
     resizer.choose_all(live, saved, context)
     resume.load_values(live, saved, context)
     afresh = ", ".join([*resizer.afresh, "the random generators"])
@@ -56,7 +56,11 @@ class _Source:
 
     @functools.cached_property
     def items(self) -> dict[str, catalog.Item]:
-        return dict(catalog.items([self._reader.part(it) for it in range(self._reader.world_size)]))
+        return dict(
+            catalog.items(
+                [self._reader.part(saved_rank) for saved_rank in range(self._reader.world_size)]
+            )
+        )
 
     def given(self, name: tuple[Any, ...]) -> Any:
         return self._live.linked(name)
@@ -88,7 +92,9 @@ class _Source:
         elif self.is_resized:
             return None  # It differed between the ranks, so the Resizer drops it or refuses.
         else:
-            raise Misfit(f"{key or 'a DTensor'} is sharded in another way, and cannot be cut anew")
+            raise MismatchError(
+                f"{key or 'a DTensor'} is sharded in another way, and cannot be cut anew"
+            )
         return own if mesh is None else shards.join(own, placing, mesh, placements)
 
     def _model(self, key: str | None, placing: shards.Placing) -> Any:
@@ -112,6 +118,6 @@ class _Source:
                 start, end = max(offset, its_offset), min(offset + size, its_offset + its_size)
                 into.append(slice(start - offset, end - offset))
                 out_of.append(slice(start - its_offset, end - its_offset))
-            if all(it.start < it.stop for it in into):
+            if all(span.start < span.stop for span in into):
                 result[tuple(into)] = self._reader.tensor(rank, entry["digest"])[tuple(out_of)]
         return result

@@ -1,6 +1,6 @@
 """Reads a commit's pickles without the script's code, as the entries of a checkpoint.
 
-An object of an unknown class becomes a stand-in that remembers how it was made, and that pickles
+An object of an unknown class becomes a placeholder that remembers how it was made, and that pickles
 back into the real thing.
 """
 
@@ -24,8 +24,8 @@ from ..serialize.shards import Placing
 
 DIGEST_LENGTH = 32
 _KNOWN = {
-    *(("collections", it) for it in ("OrderedDict", "defaultdict", "Counter")),
-    *(("builtins", it) for it in ("set", "frozenset", "complex", "bytearray")),
+    *(("collections", name) for name in ("OrderedDict", "defaultdict", "Counter")),
+    *(("builtins", name) for name in ("set", "frozenset", "complex", "bytearray")),
 }
 
 
@@ -83,7 +83,7 @@ class _Object(metaclass=_Name):
 
 @functools.cache
 def _name(module: str, name: str) -> _Name:
-    return _Name("StandIn", (_Object,), {"__qualname__": f"{module}:{name}"})
+    return _Name("Placeholder", (_Object,), {"__qualname__": f"{module}:{name}"})
 
 
 class _Reader(skeleton.Unpacker):
@@ -140,10 +140,12 @@ def _is_split(value: Any, above: tuple[int, ...]) -> bool:
     inner = list(map(_plain, children(value).values()))
     if isinstance(value, tuple):
         # torch keeps a tuple whole, but a model or a shard in one could then not be resharded.
-        return any(isinstance(it, _format.Saved) or getattr(it, "placing", None) for it in inner)
+        return any(
+            isinstance(child, _format.Saved) or getattr(child, "placing", None) for child in inner
+        )
     return isinstance(value, dict) or any(
-        isinstance(it, Reference | _format.Saved) or _is_split(it, (*above, id(value)))
-        for it in inner
+        isinstance(child, Reference | _format.Saved) or _is_split(child, (*above, id(value)))
+        for child in inner
     )
 
 
@@ -178,7 +180,7 @@ def digest(leaf: Any, tensor_digests: list[str]) -> str:
             if isinstance(value, Reference):
                 return tensor_digests[value.number]
             if isinstance(value, set | frozenset):
-                return sorted(digest(it, tensor_digests) for it in value)
+                return sorted(digest(member, tensor_digests) for member in value)
             return strings.setdefault(value, value) if type(value) is str else None
 
     buffer = io.BytesIO()

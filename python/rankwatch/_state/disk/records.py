@@ -44,7 +44,7 @@ class Reader:
             for digest in records:
                 if (writer, digest) not in self._checked:
                     self.record(writer, digest)
-            self._read(name, sum(it[1] for it in records.values()), -1, zlib.crc32(b""))
+            self._read(name, sum(record[1] for record in records.values()), -1, zlib.crc32(b""))
 
     def _file(self, name: str) -> bytes:
         return self._read(name, 0, -1, self.manifest["files"][name])

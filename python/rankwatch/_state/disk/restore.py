@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..._util.warn import warn_once
-from ..errors import Misfit, StateError
+from ..errors import MismatchError, StateError
 from ..values import resume
 from . import from_disk, saves, votes
 from .records import Reader
@@ -65,11 +65,11 @@ def load(
     try:
         with _reading(reader.save.parent):
             from_disk.load(reader, values, rank, world_size, review)
-    except Misfit as misfit:
+    except MismatchError as mismatch:
         raise StateError(
-            f"the save {reader.save} does not fit this job: {misfit}. Run the job as it was, or "
+            f"the save {reader.save} does not fit this job: {mismatch}. Run the job as it was, or "
             "use another --state-dir."
-        ) from misfit.__cause__
+        ) from mismatch.__cause__
 
 
 def restore(
@@ -101,7 +101,9 @@ def seconds_to_save(folder: Path, size: int) -> float:
     """How long `size` bytes take to be hashed and to reach the disk, judging by a short probe."""
     block = os.urandom(1 << 20)  # Zeros would flatter a file system that compresses.
     blocks = max(min(size, _PROBE_SIZE) // len(block), 1)
-    nearest = next(it for it in (folder.absolute(), *folder.absolute().parents) if it.is_dir())
+    nearest = next(
+        path for path in (folder.absolute(), *folder.absolute().parents) if path.is_dir()
+    )
     with tempfile.TemporaryFile(dir=nearest) as file:
         began = time.monotonic()
         for _ in range(blocks):

@@ -24,9 +24,9 @@ from ..memory.layout import Contents
 from . import catalog, drafts, outline, saves
 from .retention import Retention
 
-_DRAFT_PATIENCE = 120.0
+_DRAFT_TIMEOUT = 120.0
 #: How long a draft may stay as it is, before the ranks that it waits for are given up.
-_STALL_PATIENCE = 600.0
+_STALL_TIMEOUT = 600.0
 #: A rank whose draft was taken away waits this long, so that the rank at fault speaks first.
 _DEFERENCE = 2.0
 
@@ -117,7 +117,9 @@ def _plan(contents: Contents) -> tuple[dict[str, Any], dict[str, Any]]:
         while key in entries:  # As with the keys 1 and "1".
             key += "'"
         entries[key] = entry
-    tensors = [[digest, it.device] for digest, it in zip(digests, contents.places, strict=True)]
+    tensors = [
+        [digest, place.device] for digest, place in zip(digests, contents.places, strict=True)
+    ]
     return {"pickles": pickles, "tensors": tensors, "entries": entries}, records
 
 
@@ -188,21 +190,21 @@ def _polls() -> Iterator[float]:
 
 
 def _wait_for_draft(folder: Path, tag: str, rank: int) -> drafts.Draft:
-    deadline = time.monotonic() + _DRAFT_PATIENCE
+    deadline = time.monotonic() + _DRAFT_TIMEOUT
     for now in _polls():
         if draft := drafts.find(folder, tag):
             return draft
         if now > deadline:
             break
     raise StateError(
-        f"rank {rank} has not seen rank 0's draft in {folder} for {_DRAFT_PATIENCE:.0f} s. The "
+        f"rank {rank} has not seen rank 0's draft in {folder} for {_DRAFT_TIMEOUT:.0f} s. The "
         "--state-dir must be shared by all hosts."
     )
 
 
 def _wait_for_files(draft: Path, names: list[str]) -> dict[str, bytes]:
     """The contents of these JSON files, once each is whole."""
-    deadline, progress = time.monotonic() + _STALL_PATIENCE, -1
+    deadline, progress = time.monotonic() + _STALL_TIMEOUT, -1
     whole: dict[str, bytes] = {}
     for now in _polls():
         for name in set(os.listdir(draft)).intersection(names).difference(whole):
@@ -214,7 +216,7 @@ def _wait_for_files(draft: Path, names: list[str]) -> dict[str, bytes]:
             return {name: whole[name] for name in names}
         if now > deadline:
             before, progress = progress, sum(file.stat().st_size for file in draft.glob("*.distcp"))
-            deadline = now + _STALL_PATIENCE
+            deadline = now + _STALL_TIMEOUT
             if progress == before:
                 break
     raise StateError(

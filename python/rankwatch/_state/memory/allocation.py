@@ -19,8 +19,8 @@ _FILES = {
 
 def grow(descriptors: list[int], size: int) -> None:
     """Gives each slot at least `size` bytes of real memory, or leaves them all as they were."""
-    before = {it: os.fstat(it).st_size for it in descriptors}
-    needed = missing = sum(max(size - it, 0) for it in before.values())
+    before = {descriptor: os.fstat(descriptor).st_size for descriptor in descriptors}
+    needed = missing = sum(max(size - length, 0) for length in before.values())
     margin = _MARGIN + min(_CHUNK, needed) * int(os.environ.get("LOCAL_WORLD_SIZE", 8))
     groups = cgroups()
     try:
@@ -62,20 +62,20 @@ def _rooms(groups: list[tuple[Path, str]]) -> Iterator[tuple[int, str]]:
     for folder, kind in groups:
         limit_file, use_file, prefix = _FILES[kind]
         try:
-            limit, use = (int((folder / it).read_text()) for it in (limit_file, use_file))
+            limit, use = (int((folder / name).read_text()) for name in (limit_file, use_file))
         except (OSError, ValueError):  # No controller here, or "max".
             continue
         cache = 0
         with contextlib.suppress(OSError):
             counts = _numbers(folder / "memory.stat")
-            cache = sum(counts.get(f"{prefix}{it}_file", 0) for it in ("active", "inactive"))
+            cache = sum(counts.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
         yield limit - use + cache, f"the container's limit of {_words(limit)} ({folder})"
 
 
 def _cgroups(process: Path) -> Iterator[tuple[Path, str]]:
     """The process's memory cgroups and all that can be seen above them, each with its kind."""
     try:
-        memberships = [it.split(":", 2) for it in (process / "cgroup").read_text().splitlines()]
+        memberships = [line.split(":", 2) for line in (process / "cgroup").read_text().splitlines()]
         mounts = (process / "mountinfo").read_text(errors="replace").splitlines()
     except OSError:
         return
@@ -89,14 +89,14 @@ def _cgroups(process: Path) -> Iterator[tuple[Path, str]]:
         kind = fields[fields.index("-") + 1]
         if kind not in paths or (kind == "cgroup" and "memory" not in fields[-1].split(",")):
             continue
-        root, top = (Path(_unescape(it)) for it in fields[3:5])
+        root, top = (Path(_unescape(field)) for field in fields[3:5])
         path = Path(paths[kind])
         inner = path.relative_to(root) if path.is_relative_to(root) else Path()
-        yield from ((top / it, kind) for it in (inner, *inner.parents))
+        yield from ((top / below, kind) for below in (inner, *inner.parents))
 
 
 def _unescape(field: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda it: chr(int(it[1], 8)), field)
+    return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), field)
 
 
 def _numbers(file: Path) -> dict[str, int]:

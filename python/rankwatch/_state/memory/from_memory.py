@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..errors import Misfit, StateError
+from ..errors import MismatchError, StateError
 from ..serialize import shards
 from ..serialize.skeleton import Unpacker
 from ..values import resume
@@ -35,10 +35,12 @@ def load(descriptor: int, values: dict[str, Any], review: resume.Review) -> str:
         saved, context = Unpacker(contents.pickles, _Source(contents, live)).read()
         resume.check_keywords(values, saved, context)
         review(saved, context)
-        resume.apply(live, saved, context, {torch.device(it.device) for it in contents.places})
-    except Misfit as misfit:
+        resume.apply(
+            live, saved, context, {torch.device(place.device) for place in contents.places}
+        )
+    except MismatchError as mismatch:
         raise StateError(
-            f"the last commit does not fit this State: {misfit}. After a restart, the script must "
-            "give State the same kinds of object as before."
-        ) from misfit.__cause__
+            f"the last commit does not fit this State: {mismatch}. After a restart, the script "
+            "must give State the same kinds of object as before."
+        ) from mismatch.__cause__
     return contents.origin

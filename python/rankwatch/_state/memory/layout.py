@@ -50,9 +50,9 @@ class Layout:
     def __init__(self, forms: list[Form], origin: str) -> None:
         self.forms = forms
         #: The one GPU whose copies overlap the next step.
-        self.gpu = next((it[3] for it in forms if it[3].type == "cuda"), None)
-        self.on_gpu = [number for number, it in enumerate(forms) if it[3] == self.gpu]
-        self.on_host = [number for number, it in enumerate(forms) if it[3] != self.gpu]
+        self.gpu = next((form[3] for form in forms if form[3].type == "cuda"), None)
+        self.on_gpu = [number for number, form in enumerate(forms) if form[3] == self.gpu]
+        self.on_host = [number for number, form in enumerate(forms) if form[3] != self.gpu]
         self._places: dict[int, Place] = {}
         self.gpu_end = self._lay(self.on_gpu, GPU_START)
         self.end = self._lay(self.on_host, round_up(self.gpu_end, mmap.PAGESIZE))
@@ -78,7 +78,7 @@ class Contents:
         start, table_size, pickles_size = HEADER.unpack_from(self._memory, SEAL_SIZE)
         table = json.loads(self._memory[start : start + table_size])
         self.origin: str = table["origin"]
-        self.places = [Place(*it) for it in table["places"]]
+        self.places = [Place(*place) for place in table["places"]]
         self.pickles = self._memory[start + table_size : start + table_size + pickles_size]
 
     def data(self, number: int) -> memoryview:
@@ -104,7 +104,7 @@ def is_dense(tensor: Any) -> bool:
 def _dense(shape: Any, stride: tuple[int, ...]) -> list[int]:
     """Strides with no gaps or overlaps, in the same order: channels-last stays so."""
     result, step = list(stride), 1
-    for dim in sorted(range(len(shape)), key=lambda it: (stride[it], -it)):
+    for dim in sorted(range(len(shape)), key=lambda dim: (stride[dim], -dim)):
         if shape[dim] != 1:
             result[dim] = step
             step *= max(shape[dim], 1)

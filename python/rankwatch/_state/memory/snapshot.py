@@ -132,9 +132,9 @@ class _Slot:
         if layout is not self._layout:
             self._layout = None
             whole = torch.frombuffer(self._memory, dtype=torch.uint8)
-            self._views = [layout.places[it].within(whole) for it in layout.on_host]
+            self._views = [layout.places[number].within(whole) for number in layout.on_host]
             self._memory[layout.end : start] = layout.table
             self._layout = layout
-        torch._foreach_copy_(self._views, [tensors[it] for it in layout.on_host])
+        torch._foreach_copy_(self._views, [tensors[number] for number in layout.on_host])
         self._memory[start : start + len(pickles)] = pickles
         HEADER.pack_into(self._memory, SEAL_SIZE, layout.end, len(layout.table), len(pickles))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import Misfit
+from ..errors import MismatchError
 
 _MOST_SPECS = 20_000
 
@@ -24,7 +24,7 @@ class Placing(NamedTuple):
     @property
     def is_slice(self) -> bool:
         """False for a term of a sum that is yet to be reduced."""
-        return all(it[0] != "partial" for it in self.placements)
+        return all(placement[0] != "partial" for placement in self.placements)
 
 
 class Placings:
@@ -80,7 +80,9 @@ class Meshes:
     """The meshes of the script's own DTensors."""
 
     def __init__(self, tensors: Iterable[Any]) -> None:
-        meshes = {id(it.device_mesh): it.device_mesh for it in tensors if is_dtensor(it)}
+        meshes = {
+            id(tensor.device_mesh): tensor.device_mesh for tensor in tensors if is_dtensor(tensor)
+        }
         self._meshes = [(mesh, _describe(mesh)) for mesh in meshes.values()]
 
     def __bool__(self) -> bool:
@@ -93,7 +95,7 @@ class Meshes:
         for mesh, (names, _) in self._meshes:
             if names == placing.mesh_names and mesh.ndim == len(placing.placements):
                 return mesh
-        raise Misfit(
+        raise MismatchError(
             f"it has a DTensor of shape {list(placing.shape)} on a {len(placing.placements)}-D "
             "mesh, and nothing given to State is on such a mesh"
         )
@@ -104,12 +106,12 @@ def _describe(mesh: Any) -> tuple[tuple[str, ...] | None, list[Any]]:
 
 
 def _encode(placements: Any) -> tuple[tuple[Any, ...], ...]:
-    def encode(it: Any) -> tuple[Any, ...]:
-        if hasattr(it, "split_factor"):
-            return ("strided", it.dim, int(it.split_factor))
-        if it.is_shard():
-            return ("shard", it.dim)
-        return ("replicate",) if it.is_replicate() else ("partial", it.reduce_op)
+    def encode(placement: Any) -> tuple[Any, ...]:
+        if hasattr(placement, "split_factor"):
+            return ("strided", placement.dim, int(placement.split_factor))
+        if placement.is_shard():
+            return ("shard", placement.dim)
+        return ("replicate",) if placement.is_replicate() else ("partial", placement.reduce_op)
 
     return tuple(map(encode, placements))
 

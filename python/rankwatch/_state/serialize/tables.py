@@ -30,11 +30,11 @@ class Tables:
         """Puts a `Table` in the place of each, and returns a packer that holds their tensors."""
         distinct = {id(value): (value, described[name]) for name, value in values.items()}
         found = [one for pair in distinct.values() if (one := _Found.of(*pair))]
-        held = list(chain.from_iterable(it.tensors for it in found))
+        held = list(chain.from_iterable(entry.tensors for entry in found))
         local = list(map(getattr, held, repeat("_local_tensor"), held))
         try:
             signature = (
-                [it.keys for it in found],
+                [entry.keys for entry in found],
                 list(map(getattr, held, repeat("_spec"), repeat(None))),
                 list(map(torch.Tensor.data_ptr, local)),
                 list(map(torch.Tensor.size, local)),
@@ -51,12 +51,12 @@ class Tables:
     def _learn(self, found: list["_Found"], local: list[Any], signature: Any) -> bool:
         """False if the pickles would hold more than numbers of tensors."""
         self._signature = None
-        if any(type(it) is not torch.Tensor or it.is_quantized for it in local):
+        if any(type(tensor) is not torch.Tensor or tensor.is_quantized for tensor in local):
             return False
         self._packer = Packer(self._placings)
-        self._pickles = [self._packer.table(it.table) for it in found]
-        places = {id(it): place for place, it in enumerate(local)}
-        self._picks = [places.get(id(it), -1) for it in self._packer.tensors]
+        self._pickles = [self._packer.table(entry.table) for entry in found]
+        places = {id(tensor): place for place, tensor in enumerate(local)}
+        self._picks = [places.get(id(tensor), -1) for tensor in self._packer.tensors]
         self._packer.tensors.clear()
         if -1 not in self._picks:
             self._signature = signature

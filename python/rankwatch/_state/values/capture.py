@@ -12,7 +12,7 @@ import torch
 from ..adapters import buckets, generators, gradients, loaders, modules, objects, optimizers, rnn
 from ..adapters.given import Entry, Given
 from ..adapters.objects import Path, dotted
-from ..adapters.spent import Ledger
+from ..adapters.spent import SpentGradients
 from ..errors import NotKept, one_line
 from ..serialize import shards, tensors
 from ..serialize.skeleton import Packer, Unpacker
@@ -31,7 +31,7 @@ class Capturer:
         self._placings = shards.Placings()
         self._tables = Tables(self._placings)
         self._buckets = buckets.Recorder()
-        self._ledger = Ledger()
+        self._spent = SpentGradients()
         self._has_given = given is not None
         self._top: Any = None
         self._begin(given or Given({}))
@@ -42,7 +42,7 @@ class Capturer:
     def _begin(self, given: Given) -> None:
         self._given = given
         self._precision = optimizers.precision(given)
-        self._gradients = gradients.Recorder(given, self._ledger)
+        self._gradients = gradients.Recorder(given, self._spent)
         self._watches: dict[Path, modules.Watch] = {}
         #: New modules that cannot be pickled, and the entries of those that they have replaced.
         self._heirs: weakref.WeakKeyDictionary[Any, Entry] = weakref.WeakKeyDictionary()
@@ -161,7 +161,7 @@ class Capturer:
         """What their `state_dict` leaves out. Some may lie inside another stateful object."""
         loaded = {entry.name: value for value, entry, _ in description.saved.values()}
         before, self._watches = self._watches, {}
-        for name, outset in self._given.outsets.items():
+        for name, baseline in self._given.baselines.items():
             is_wrapped = any(name[:length] in loaded for length in range(len(name)))
             module = loaded.get(name, self._given.find(name) if is_wrapped else None)
             if module is not None:
@@ -169,7 +169,7 @@ class Capturer:
                 if watch is None or (
                     watch.root is not module or watch.is_loaded != (name in loaded)
                 ):
-                    watch = modules.Watch(module, dotted(name), outset, name in loaded)
+                    watch = modules.Watch(module, dotted(name), baseline, name in loaded)
                 self._watches[name] = watch
         return {name: watch.take() for name, watch in self._watches.items()}
 
@@ -207,10 +207,10 @@ class Capturer:
         found = False
         for made, path in description.made.values():
             entry = self._given.entry_at(path)
-            outset = entry and self._given.outsets.get(entry.name)
-            if entry and outset and isinstance(made, torch.nn.Module):
+            baseline = entry and self._given.baselines.get(entry.name)
+            if entry and baseline and isinstance(made, torch.nn.Module):
                 is_free = all(entry is not other for _, other, _ in description.saved.values())
-                if is_free and outset.is_built_like(modules.Outset(made)):
+                if is_free and baseline.is_built_like(modules.Baseline(made)):
                     self._heirs[made], found = entry, True
         return found
 

@@ -21,7 +21,7 @@ from ..._format import Saved
 from ..adapters import generators, loaders, optimizers, zero
 from ..adapters.given import Given
 from ..adapters.objects import ATOMS, Path, children, dotted, is_stateful, step
-from ..errors import Misfit, one_line
+from ..errors import MismatchError, one_line
 from ..serialize import attributes, tensors
 
 #: In the place of a saved value: the script's own stays.
@@ -139,7 +139,7 @@ class _Filler:
             return live
         if not self._is_named and is_stateful(live):
             if type(saved) is not type(live):
-                raise Misfit(_other_kind(dotted(path), type(saved).__name__, live))
+                raise MismatchError(_other_kind(dotted(path), type(saved).__name__, live))
             # It lies inside an object that was pickled whole.
             _load(Saved(type(saved).__name__, saved.state_dict()), live, dotted(path))
             return live
@@ -208,7 +208,7 @@ class _Filler:
         elif live.is_leaf and live.requires_grad and (is_named or not self._is_named):
             # An optimizer holds this very tensor, so no other will do.
             if saved.shape != live.shape:
-                raise Misfit(
+                raise MismatchError(
                     f"{dotted(path)} has shape {list(saved.shape)} there, and "
                     f"{list(live.shape)} here"
                 )
@@ -344,7 +344,7 @@ def _load(saved: Saved, live: Any, where: str) -> None:
     if not is_stateful(live) or (
         (is_optimizer or is_scheduler) and type(live).__name__ != saved.kind
     ):
-        raise Misfit(_other_kind(where, saved.kind, live))
+        raise MismatchError(_other_kind(where, saved.kind, live))
     try:
         if loaders.is_loader(live):
             loaders.load(live, saved.state, saved.extra or [], where)
@@ -355,7 +355,7 @@ def _load(saved: Saved, live: Any, where: str) -> None:
     except (torch.distributed.DistError, torch.OutOfMemoryError):
         raise
     except (RuntimeError, ValueError, LookupError, TypeError, AssertionError) as error:
-        raise Misfit(f"{where} cannot load its state ({one_line(error)})") from error
+        raise MismatchError(f"{where} cannot load its state ({one_line(error)})") from error
     if is_optimizer:
         _check_moments(live, where)
 
@@ -366,7 +366,7 @@ def _check_moments(optimizer: Any, where: str) -> None:
             moment = state.get(name) if isinstance(state, dict) else None
             is_stock = type(optimizer).__module__.startswith("torch.optim.")
             if is_stock and moment is not None and moment.shape != parameter.shape:
-                raise Misfit(
+                raise MismatchError(
                     f"{where} has state of shape {list(moment.shape)} there, for a parameter "
                     f"of shape {list(parameter.shape)} here"
                 )

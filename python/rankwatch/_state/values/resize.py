@@ -7,7 +7,7 @@ import torch
 from ..._format import Saved
 from ..adapters import generators, loaders
 from ..adapters.objects import Path, children, dotted, step
-from ..errors import Misfit
+from ..errors import MismatchError
 from .refill import AFRESH
 from .resume import Live
 
@@ -74,10 +74,14 @@ class Resizer:
 
     def _check_module(self, module: Any, path: Path, below: set[str | int]) -> None:
         own = module.state_dict(keep_vars=True)
-        trained = [it for it in below if it not in own or isinstance(own[it], torch.nn.Parameter)]
+        trained = [
+            inner
+            for inner in below
+            if inner not in own or isinstance(own[inner], torch.nn.Parameter)
+        ]
         if trained or path in self._differing:
             where = dotted((*path, *sorted(map(str, trained))[:1]))
-            raise Misfit(
+            raise MismatchError(
                 f"{where} differed between its ranks and is not a DTensor, so it cannot be "
                 "resharded for another world size"
             )
@@ -86,14 +90,14 @@ class Resizer:
 def _pairs(saved: Any, live: Any) -> dict[Any, tuple[Any, Any]]:
     """The saved and the live value under each key that both containers have."""
     if isinstance(saved, dict) and isinstance(live, dict):
-        return {key: (it, live[key]) for key, it in saved.items() if key in live}
+        return {key: (value, live[key]) for key, value in saved.items() if key in live}
     if isinstance(saved, list | tuple) and isinstance(live, list | tuple) and children(saved):
         return dict(enumerate(zip(saved, live, strict=False)))
     return {}
 
 
 def _with(saved: Any, chosen: dict[Any, Any]) -> Any:
-    if all(saved[key] is it for key, it in chosen.items()):
+    if all(saved[key] is value for key, value in chosen.items()):
         return saved
     if isinstance(saved, tuple):
         return tuple(chosen.get(number, item) for number, item in enumerate(saved))

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from ... import _native
 from ..._runtime.import_notes import is_an_import, origin_of
-from .preload import Batch, Stock
+from .preload import Batch, Preload
 
 #: Compiled code reads such variables as it is loaded, where that cannot be recorded.
 _READ_NATIVELY = tuple(
@@ -24,14 +24,14 @@ _READ_NATIVELY = tuple(
 )
 
 
-class Shelf:
-    def __init__(self, stock: Stock) -> None:
-        self._batches = list(stock.batches)
+class ImportHook:
+    def __init__(self, preloaded: Preload) -> None:
+        self._batches = list(preloaded.batches)
         self._set_by_imports = {name for batch in self._batches for name in batch.writes}
         self._lock = threading.Lock()
         self._pid = os.getpid()
-        for folder in {it for batch in self._batches for it in batch.note.path} - {*sys.path}:
-            _check_shadows(folder, stock.dependencies())
+        for folder in {entry for batch in self._batches for entry in batch.note.path} - {*sys.path}:
+            _check_shadows(folder, preloaded.dependencies())
         _reseed()
         names = [name for batch in self._batches for name in batch.modules]
         self._hidden = {name: sys.modules.pop(name) for name in names}
@@ -86,7 +86,10 @@ def _check_shadows(folder: str, dependencies: set[str]) -> None:
     except OSError:
         return
     for name in sorted(own & dependencies):
-        if any(os.path.isfile(os.path.join(folder, name + it)) for it in (".py", "/__init__.py")):
+        if any(
+            os.path.isfile(os.path.join(folder, name + suffix))
+            for suffix in (".py", "/__init__.py")
+        ):
             _be_replaced(f"the script's own module {name} hides one that its libraries import")
 
 

@@ -30,7 +30,7 @@ class Batch:
     writes: dict[str, str] = field(default_factory=dict)
 
 
-class Stock:
+class Preload:
     def __init__(self) -> None:
         self.batches: list[Batch] = []
         self._before = self._tops = _loaded()
@@ -55,11 +55,14 @@ class Stock:
             if note.module == HOOKS:
                 module.watchable_classes()
         self._tops = _loaded()
-        batch.packages = {it: origin_of(it) for it in (self._tops - before) & PACKAGES}
+        batch.packages = {name: origin_of(name) for name in (self._tops - before) & PACKAGES}
         if package in batch.packages or not self.batches:
             self.batches.append(batch)
         else:
-            owner = next((it for it in self.batches if package in it.packages), self.batches[-1])
+            owner = next(
+                (earlier for earlier in self.batches if package in earlier.packages),
+                self.batches[-1],
+            )
             owner.packages |= batch.packages
             owner.writes |= batch.writes
         for batch in self.batches:
@@ -101,7 +104,9 @@ def _as_noted(batch: Batch) -> Iterator[None]:
         with _recording(batch.reads):
             yield
     finally:
-        batch.writes = {name: it for name, it in os.environ.items() if given.get(name) != it}
+        batch.writes = {
+            name: value for name, value in os.environ.items() if given.get(name) != value
+        }
         _set_environ(own)
         os.fchdir(cwd)
         os.close(cwd)

@@ -21,21 +21,21 @@ _AFRESH = "_RANKWATCH_AFRESH"
 _SHORTEST_NAP, _LONGEST_NAP = 0.05, 1.0
 
 
-def serve(keeper: socket.socket) -> tuple[socket.socket, preload.Stock]:
+def serve(keeper: socket.socket) -> tuple[socket.socket, preload.Preload]:
     """Returns only in a new worker, with its socket."""
     if afresh := os.environ.pop(_AFRESH, None):
-        notebook, limit = map(int, afresh.split())
+        notes_fd, limit = map(int, afresh.split())
     else:
-        notebook, limit = receive(keeper)[1][0], sys.maxsize
-    imports, offset, followed, nap = preload.Stock(), 0, 0, _SHORTEST_NAP
+        notes_fd, limit = receive(keeper)[1][0], sys.maxsize
+    imports, offset, followed, nap = preload.Preload(), 0, 0, _SHORTEST_NAP
     while True:
         ordered = select.select([keeper], [], [], nap)[0]
-        news, offset = import_notes.read(notebook, offset)
+        news, offset = import_notes.read(notes_fd, offset)
         nap = _SHORTEST_NAP if news else min(nap * 1.2, _LONGEST_NAP)
         for note in news[: limit - followed]:
             imports.follow(note)
             if not preload.can_fork():
-                _start_afresh(keeper, notebook, followed)
+                _start_afresh(keeper, notes_fd, followed)
             followed += 1
         if not ordered:
             continue
@@ -44,15 +44,15 @@ def serve(keeper: socket.socket) -> tuple[socket.socket, preload.Stock]:
             os._exit(0)
         if _fork(keeper):
             keeper.close()
-            os.close(notebook)
+            os.close(notes_fd)
             return _take_up(json.loads(text), socket.socket(fileno=descriptors[0])), imports
         os.close(descriptors[0])
 
 
-def _start_afresh(keeper: socket.socket, notebook: int, limit: int) -> NoReturn:
-    for descriptor in (keeper.fileno(), notebook):
+def _start_afresh(keeper: socket.socket, notes_fd: int, limit: int) -> NoReturn:
+    for descriptor in (keeper.fileno(), notes_fd):
         os.set_inheritable(descriptor, True)
-    variables = {_AFRESH: f"{notebook} {limit}", _native.FORK_SERVER: str(keeper.fileno())}
+    variables = {_AFRESH: f"{notes_fd} {limit}", _native.FORK_SERVER: str(keeper.fileno())}
     os.execve(sys.executable, sys.orig_argv, launch_environment() | variables)
 
 

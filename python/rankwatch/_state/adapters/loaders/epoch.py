@@ -33,13 +33,14 @@ class Source:
         self._is_behind = False
 
     def moment(self, loader: Any) -> Record:
+        # Saves have the generators' states under the key "dice".
         return {"dice": Position([loader], own=self.own).opened, "changes": self.changes.take()}
 
     def put_back(self, loader: Any, moment: Record) -> None:
         self.put_changes_back(moment["changes"])
-        self.put_dice_back(loader, moment)
+        self.put_rng_back(loader, moment)
 
-    def put_dice_back(self, loader: Any, moment: Record) -> None:
+    def put_rng_back(self, loader: Any, moment: Record) -> None:
         Position([loader], own=self.own).put_back(moment["dice"])
 
     def has_earlier_epoch(self, then: Attributes) -> bool:
@@ -152,7 +153,7 @@ class Epoch:
             return map(self._skip, range(record["taken"]))
 
         with self.draws.watching():
-            moments = record["moments"] | {"now": self._position.dice()}
+            moments = record["moments"] | {"now": self._position.rng_states()}
             self._position.replay(open_epoch, record["taken"], moments)
         self.draws.stop_repeating()
 
@@ -173,7 +174,7 @@ class Epoch:
         return self.draws.is_needed
 
     def next(self) -> Any:
-        before = self._position.dice() if self.is_replayed else self._position.opened
+        before = self._position.rng_states() if self.is_replayed else self._position.opened
         try:
             with self.draws.watching():
                 batch = next(self.iterator)
@@ -217,19 +218,19 @@ class Look:
         self._before = source.changes.take()
         self._after: Attributes | None = None
         self._workers = start["workers"] if start else None
-        self._dice = start["dice"] if start else self._position.opened
+        self._rng_states = start["dice"] if start else self._position.opened
         if start:
             source.put_changes_back(start["changes"])
         self.iterator: Iterator[Any] | None = None
 
     def next(self) -> Any:
-        outer = self._position.dice()
-        self._position.put_back(self._dice)
+        outer = self._position.rng_states()
+        self._position.put_back(self._rng_states)
         try:
             with Draws(self._source.own, is_needed=False).watching():
                 return self._first() if self.iterator is None else next(self.iterator)
         finally:
-            self._dice = self._position.dice()
+            self._rng_states = self._position.rng_states()
             self._position.put_back(outer)
             self._after = self._source.changes.take()
 

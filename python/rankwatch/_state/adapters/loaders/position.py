@@ -12,7 +12,7 @@ from .. import generators
 from .parts import OwnGenerators, get_states, set_states
 
 #: The global generators, and the loaders' own by their paths.
-Dice = tuple[dict[str, Any], dict[str, Any]]
+RngStates = tuple[dict[str, Any], dict[str, Any]]
 
 
 class Position:
@@ -28,33 +28,36 @@ class Position:
         self.loaders, self.taken = list(loaders), taken
         numbered = {str(number): loader for number, loader in enumerate(self.loaders)}
         self._own = own or OwnGenerators(numbered)
-        self._moments = {"opened": self.dice()}
+        self._moments = {"opened": self.rng_states()}
 
-    def dice(self) -> Dice:
+    def rng_states(self) -> RngStates:
         return generators.take(), get_states(self._own.found())
 
-    def put_back(self, dice: Dice) -> None:
-        generators.put_back(dice[0])
-        set_states(self._own.found(), dice[1])
+    def put_back(self, rng_states: RngStates) -> None:
+        generators.put_back(rng_states[0])
+        set_states(self._own.found(), rng_states[1])
 
-    def count(self, before: Dice) -> None:
+    def count(self, before: RngStates) -> None:
         """A batch has been taken, with the generators as they were `before`."""
         self._moments.setdefault("first", before)
         self._moments["last"] = before
         self.taken += 1
 
     @property
-    def opened(self) -> Dice:
+    def opened(self) -> RngStates:
         return self._moments["opened"]
 
-    def past(self) -> dict[str, Dice]:
+    def past(self) -> dict[str, RngStates]:
         return dict(self._moments)
 
-    def moments(self) -> dict[str, Dice]:
-        return {**self._moments, "now": self.dice()}
+    def moments(self) -> dict[str, RngStates]:
+        return {**self._moments, "now": self.rng_states()}
 
     def replay(
-        self, open_epoch: Callable[[], Iterator[Any]], taken: int, moments: dict[str, Dice] | None
+        self,
+        open_epoch: Callable[[], Iterator[Any]],
+        taken: int,
+        moments: dict[str, RngStates] | None,
     ) -> Iterator[Any]:
         """A new iterator, past `taken` batches. A job of another size has no `moments`."""
         moments = dict(moments or self.moments())

@@ -156,7 +156,7 @@ class Tracker:
             # The code above the loop has run again. A generator, though, opens in mid-step.
             is_second = any(one.made == made and not one.asked for one in self._alive())
             if (made.is_for_loop or not made.is_through_generator) and not is_second:
-                self.source.put_dice_back(loader, self._pending[0]["now"])
+                self.source.put_rng_back(loader, self._pending[0]["now"])
         self._iterators.append(weakref.ref(batches))
         self._last_opened = batches.opened_at
         return batches
