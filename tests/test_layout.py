@@ -37,7 +37,7 @@ def imported_by(code):
 
 
 def test_a_keeper_imports_only_the_command():
-    added = imported_by("import rankwatch._cli") - imported_by("import os")
+    added = imported_by("import rankwatch._cli") - imported_by("import importlib, os")
     assert added == {"rankwatch", "rankwatch._cli", "rankwatch._native"}
 
 

@@ -1,5 +1,6 @@
 """Saves on disk: stock torch reads them, and a job of any size resumes from them."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -144,6 +145,14 @@ def sample_values(rank):
     mesh = torch.distributed.init_device_mesh("cpu", (2,))
     layer = torch.distributed.fsdp.fully_shard(torch.nn.Linear(2, 3, bias=False), mesh=mesh)
     return {"layer": layer, "step": 0, "own": None, "scale": torch.nn.Parameter(torch.zeros(()))}
+
+
+def test_a_save_names_no_module_that_may_move(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    values = {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "bias": model.bias}
+    Slots().commit(values).save(tmp_path)
+    written = b"".join(file.read_bytes() for file in (tmp_path / "latest").iterdir())
+    assert set(re.findall(rb"rankwatch\._[a-z_.]+", written)) == {b"rankwatch._format"}
 
 
 @pytest.mark.core

@@ -66,9 +66,8 @@ class Recorder:
             raise NotKept(
                 f"the gradient of {next(names, 'a parameter')} was not zeroed between two steps of "
                 "its optimizer, and this job has resumed from a commit that left it out before "
-                "that was known. Call optimizer.zero_grad() once for each step. "
-                "If gradients are meant "
-                "to add up over steps, add them up in tensors of the State."
+                "that was known. Call optimizer.zero_grad() once for each step. If gradients are "
+                "meant to add up over steps, add them up in tensors of the State."
             )
         self._carries = True
 
