@@ -12,7 +12,7 @@ use rankwatch_core::types::cause::{Cause, Raised};
 use rankwatch_core::types::ranks::Rank;
 use rankwatch_core::types::stack::{Frame, Stack};
 use rankwatch_core::types::text::clip;
-use rankwatch_worker::{GilTask, Interpreter, cuda, fault, keeper};
+use rankwatch_worker::{GilTask, Interpreter, cuda, fault, gpu, keeper};
 
 use crate::gil_thread::GilThread;
 
@@ -104,7 +104,7 @@ fn take_unsampled() -> bool {
 /// With `look`, the contexts are checked now, and else as they were last seen.
 #[pyfunction]
 fn context_is_dead(py: Python<'_>, look: bool) -> bool {
-    if look { py.detach(cuda::check) } else { cuda::is_dead() }
+    if look { py.detach(cuda::check) } else { gpu::is_dead() }
 }
 
 #[pyfunction]
@@ -124,7 +124,7 @@ fn await_echo(py: Python<'_>) {
 
 #[pyfunction]
 fn reform() {
-    fault::reform();
+    rankwatch_worker::reform();
 }
 
 export!(functions: [notice, fault_is_open, awaits_restart, fault_is_abandoned, is_tainted, owed, serve, owe_again, raise_in, take_unsampled, context_is_dead, fail, declare, await_echo, reform], classes: []);

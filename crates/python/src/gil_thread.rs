@@ -9,7 +9,7 @@ use parking_lot::{Condvar, Mutex};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use rankwatch_core::protocol::worker_message::INTERRUPT_SIGNAL;
-use rankwatch_worker::{GilTask, Interpreter, fault, keeper, threads};
+use rankwatch_worker::{GilTask, Interpreter, fault, keeper, spawn, threads};
 
 const LAST_GIL_TASKS: Duration = Duration::from_secs(2);
 const LAST_CALLBACKS: Duration = Duration::from_secs(30);
@@ -62,7 +62,7 @@ pub fn gil_tasks(py: Python<'_>) -> Option<&Bound<'_, PyAny>> {
 
 pub fn start(gil_tasks: Py<PyAny>) -> io::Result<()> {
     let _ = GIL_TASKS.set(gil_tasks);
-    threads::spawn("rankwatch-py", || {
+    spawn("rankwatch-py", || {
         loop {
             let mut queue = QUEUE.lock();
             queue.busy = false;
@@ -87,7 +87,7 @@ fn run_callbacks() {
         CHANGED.notify_all();
     };
     count(1);
-    let spawned = threads::spawn("rankwatch-hooks", move || {
+    let spawned = spawn("rankwatch-hooks", move || {
         run(GilTask::Callbacks);
         count(-1);
     });

@@ -57,7 +57,7 @@ impl Group {
     fn watch(&self, backend: &Bound<'_, PyAny>) -> bool {
         // SAFETY: a pybind11 instance of one C++ class has the object's address right after the
         // Python header, and the caller has checked the class.
-        unsafe { self.0.watch(*backend.as_ptr().add(1).cast::<usize>()) }
+        unsafe { rankwatch_worker::watch_backend(self.0, *backend.as_ptr().add(1).cast::<usize>()) }
     }
 
     /// Records that this thread is forming the group. False if it is cancelled.

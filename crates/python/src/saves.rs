@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use rankwatch_worker::preemption::{self, state_dir};
+use rankwatch_worker::{preemption, state_dir};
 
 #[pyfunction]
 fn watch_sigterm() {

@@ -13,7 +13,7 @@ use pyo3::prelude::*;
 use rankwatch_core::protocol::worker_message::FromWorker;
 use rankwatch_core::types::duration;
 use rankwatch_core::types::stack::StackSample;
-use rankwatch_worker::{cuda, fault, keeper, threads, watchdog};
+use rankwatch_worker::{cuda, fault, gpu, keeper, threads, watchdog};
 
 use crate::faults::{PyStack, stack};
 use crate::gil_thread::{self, GilThread};
@@ -65,7 +65,7 @@ fn policy() -> &'static str {
 
 #[pyfunction]
 fn is_blind() -> bool {
-    cuda::is_blind()
+    gpu::is_blind()
 }
 
 /// The thread that last issued a collective.
@@ -135,7 +135,7 @@ fn tell_unfixable() {
 
 #[pyfunction]
 fn want_callbacks() {
-    fault::HAS_CALLBACKS.store(true, Relaxed);
+    fault::want_callbacks();
 }
 
 #[pyfunction]

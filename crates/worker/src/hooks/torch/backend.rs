@@ -1,0 +1,127 @@
+//! Taps the virtual methods of torch's Gloo and NCCL backends.
+//!
+//! Every collective passes through one, whether it comes from Python, DDP's reducer or compiled
+//! code, and here its group and its arguments are known. All of these methods return a smart
+//! pointer through a hidden first argument and take only words, so one shape of tap fits all.
+
+use std::cell::Cell;
+use std::sync::OnceLock;
+
+use rankwatch_core::types::call::Op;
+
+use super::arguments::Arguments;
+use super::lazy;
+use crate::hooks::nccl;
+use crate::state::calls::{self, Refused};
+use crate::state::{damage, failures, groups, keeper};
+use crate::sys::abi::methods::{Parameter, TABLE_PREFIX, WORDS, recognise};
+use crate::sys::abi::{self, nccl2};
+use crate::sys::elf::Import;
+use crate::sys::patch::Finally;
+
+type Tap = extern "C-unwind" fn(usize, usize, usize, usize, usize, usize, usize) -> usize;
+
+struct Method {
+    real: Tap,
+    op: Op,
+    parameters: Vec<Parameter>,
+    /// Its class is the one to which `nccl-lazy` passes calls.
+    may_be_inner: bool,
+}
+
+macro_rules! taps {
+    ($($row:literal)*) => {
+        [$(tap::<{ $row * 8 }>, tap::<{ $row * 8 + 1 }>, tap::<{ $row * 8 + 2 }>, tap::<{ $row * 8 + 3 }>,
+           tap::<{ $row * 8 + 4 }>, tap::<{ $row * 8 + 5 }>, tap::<{ $row * 8 + 6 }>, tap::<{ $row * 8 + 7 }>),*]
+    };
+}
+static TAPS: [Tap; 112] = taps!(0 1 2 3 4 5 6 7 8 9 10 11 12 13);
+static TAPPED: [OnceLock<Method>; TAPS.len()] = [const { OnceLock::new() }; TAPS.len()];
+
+extern "C-unwind" fn tap<const N: usize>(
+    result: usize,
+    backend: usize,
+    a: usize,
+    b: usize,
+    c: usize,
+    d: usize,
+    e: usize,
+) -> usize {
+    TAPPED[N].get().map_or(result, |method| method.call(result, backend, [a, b, c, d, e]))
+}
+
+impl Method {
+    fn call(&self, result: usize, backend: usize, words: [usize; WORDS]) -> usize {
+        let [a, b, c, d, e] = words;
+        let real = || (self.real)(result, backend, a, b, c, d, e);
+        // Some methods are made of others.
+        if let Some(outer_call) = calls::current() {
+            if self.may_be_inner {
+                // SAFETY: this is a method of that class.
+                unsafe { lazy::lift_timeout(backend, outer_call) };
+            }
+            return real();
+        }
+        let group = keeper::get().and_then(|_| groups::at(backend));
+        let group = group.filter(|group| !(group.on_gpu && nccl::is_estimating()));
+        // SAFETY: the parameters come from the method's mangled name.
+        let arguments = unsafe { Arguments::new(&self.parameters, &words) };
+        let call = group.and_then(|group| Some((group, arguments.read(self.op, group)?)));
+        let Some((group, (route, signature))) = call else {
+            return real();
+        };
+        calls::set_splits(arguments.splits(self.op, group));
+        if let Err(Refused) = calls::enter(group, route, signature, true) {
+            // An exception would leave NCCL's batch open for good, so that fails at its end.
+            if !nccl::is_batching() {
+                abi::torch::throw(failures::REFUSAL);
+            }
+            return real();
+        }
+        if let Some(active) = calls::current().filter(|_| self.op != Op::Send) {
+            damage::note(active.handle, |add| arguments.storages(add));
+        }
+        let returned = Cell::new(false);
+        let _leave = Finally(|| calls::leave(returned.get()));
+        let work = real();
+        if group.on_gpu {
+            nccl::after_call();
+        }
+        returned.set(true);
+        work
+    }
+}
+
+/// False if some method has a form that is not known, so that calls would go unrecorded.
+pub fn attach(imports: &[Import]) -> bool {
+    let virtuals = imports.iter().filter(|import| import.in_virtual_table);
+    let found = virtuals.filter_map(|import| Some((import, recognise(import.name)?)));
+    let lazy = nccl2::Tables::find();
+    let mut methods = Vec::new();
+    for (import, (op, parameters)) in found {
+        let outer = lazy.as_ref().and_then(|tables| tables.outer_slot(import));
+        let slots = [(*import, outer.is_some())].into_iter().chain(outer.map(|it| (it, false)));
+        for (slot, may_be_inner) in slots {
+            let (Some(real), Some(parameters)) = (slot.target(), parameters.clone()) else {
+                return false;
+            };
+            // SAFETY: a method ignores the words beyond its own arguments.
+            let real = unsafe { std::mem::transmute::<usize, Tap>(real) };
+            methods.push((slot, Method { real, op, parameters, may_be_inner }));
+        }
+    }
+    methods.len() <= TAPS.len()
+        && methods.into_iter().zip(TAPS.iter().zip(&TAPPED)).all(
+            |((slot, method), (tap, place))| {
+                place.set(method).is_ok() && slot.redirect(*tap as usize)
+            },
+        )
+}
+
+/// # Safety
+/// `backend` must be the address of a live `c10d::Backend`.
+pub unsafe fn is_tapped(backend: usize) -> bool {
+    // SAFETY: the object begins with its virtual table, and more data follows that.
+    let table = unsafe { &*(abi::virtual_table(backend) as *const [usize; TABLE_PREFIX]) };
+    TAPS.iter().any(|tap| table.contains(&(*tap as usize)))
+}

@@ -1,0 +1,148 @@
+//! The thread that keeps the heartbeat going and takes the keeper's orders.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use parking_lot::{Mutex, RwLock};
+use rankwatch_core::protocol::wire::Decoder;
+use rankwatch_core::protocol::worker_message::{DUMP_SIGNAL, ToWorker};
+use rankwatch_core::types::commit::Resolution;
+use rankwatch_core::types::config::Policy;
+use rankwatch_ring::Ring;
+
+use super::{cancel, stuck};
+use crate::state::interpreter::{GilTask, Interpreter};
+use crate::state::keeper::{FORKED, KEEPER, Keeper};
+use crate::state::{checks, commits, failures, fault, gpu, preemption, state_dir, threads};
+use crate::sys::{signals, thread};
+
+const HEARTBEAT: Duration = Duration::from_millis(100);
+/// How often an exception that could not be raised yet is tried again.
+const RETRY: Duration = Duration::from_millis(5);
+/// How long a worker whose keeper has died waits to be killed together with its descendants.
+const ORPHANED: Duration = Duration::from_secs(1);
+
+struct Orders {
+    socket: UnixStream,
+    decoder: Decoder,
+}
+
+impl Orders {
+    /// `None` if nothing comes in time.
+    fn next(&mut self, patience: Option<Duration>) -> io::Result<Option<ToWorker>> {
+        let mut buffer = [0; 4096];
+        loop {
+            if let Some(order) = self.decoder.take().map_err(io::Error::other)? {
+                return Ok(Some(order));
+            }
+            self.socket.set_read_timeout(patience)?;
+            match self.socket.read(&mut buffer) {
+                Ok(0) => return Err(io::Error::other("the keeper has gone")),
+                Ok(read) => self.decoder.feed(&buffer[..read]),
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}
+
+/// Connects this process to its keeper. Called once.
+///
+/// `signalled` says that this is the main thread, and that it handles the interrupt signal.
+pub fn start(
+    socket: UnixStream,
+    ring: &File,
+    signalled: bool,
+    python: &'static dyn Interpreter,
+) -> io::Result<&'static Keeper> {
+    let mut orders = Orders { socket: socket.try_clone()?, decoder: Decoder::default() };
+    let Some(ToWorker::Welcome(worker_config)) = orders.next(None)? else {
+        return Err(io::Error::other("the keeper is of another version of rankwatch"));
+    };
+    let ring = Ring::open(ring)?;
+    // `faulthandler` puts this back as Python shuts down, when the keeper may still ask.
+    signals::disarm(DUMP_SIGNAL);
+    if signalled {
+        threads::adopt_main();
+    }
+    ring.issuer.store(thread::current(), Relaxed);
+    commits::settle(Resolution::Void, worker_config.next);
+    let keeper = KEEPER.get_or_init(|| Keeper {
+        ring,
+        python,
+        socket: Mutex::new(socket),
+        policy: RwLock::new(worker_config.policy),
+        worker_config,
+        endpoint: Default::default(),
+    });
+    extern "C" fn forked() {
+        FORKED.store(true, Relaxed);
+    }
+    // SAFETY: the handler only sets a flag.
+    unsafe { libc::pthread_atfork(None, None, Some(forked)) };
+    thread::spawn("rankwatch", move || watch(keeper, orders))?;
+    Ok(keeper)
+}
+
+fn watch(keeper: &'static Keeper, mut orders: Orders) {
+    let _ = keeper.ring.hold_life();
+    loop {
+        keeper.ring.beat();
+        preemption::poll();
+        stuck::poll(keeper);
+        let owed = !fault::owed().is_empty();
+        match orders.next(Some(if owed { RETRY } else { HEARTBEAT })) {
+            Ok(Some(order)) => obey(keeper, order),
+            Ok(None) if owed => keeper.python.post(GilTask::Deliver),
+            Ok(None) => {}
+            Err(_) => break,
+        }
+    }
+    if keeper.worker_config.sidecar {
+        return go_on_alone(keeper);
+    }
+    std::thread::sleep(ORPHANED);
+    // SAFETY: ends this process.
+    unsafe { libc::raise(libc::SIGKILL) };
+}
+
+fn go_on_alone(keeper: &Keeper) {
+    obey(keeper, ToWorker::Policy(Policy::Observe));
+    obey(keeper, ToWorker::Endpoint { endpoint: None, neighbours: Vec::new() });
+    preemption::IS_FUTILE.store(true, Relaxed);
+    commits::pause();
+    state_dir::lose_keeper();
+    let warning = "rankwatch: warning: this rank's keeper has died, so the rank runs as on stock \
+                   PyTorch, and makes no more commits\n";
+    let _ = io::stderr().write_all(warning.as_bytes());
+}
+
+fn obey(keeper: &Keeper, order: ToWorker) {
+    match order {
+        ToWorker::Welcome(_) => {}
+        ToWorker::Policy(policy) => {
+            if std::mem::replace(&mut *keeper.policy.write(), policy) != policy {
+                keeper.python.post(GilTask::Timeouts);
+            }
+        }
+        ToWorker::Endpoint { endpoint, neighbours } => {
+            *keeper.endpoint.0.lock() = Some((endpoint, neighbours));
+            keeper.endpoint.1.notify_all();
+        }
+        ToWorker::Fault(notice) => cancel::arm(keeper, notice),
+        ToWorker::Settled { number, clean } => fault::settle(keeper, number, clean, gpu::is_dead),
+        ToWorker::Checked { request, call_id } => checks::answer(request, call_id),
+        ToWorker::GivenUp(group) => failures::give_up(group),
+        ToWorker::Abandon => cancel::abandon(keeper),
+        ToWorker::Look => keeper.python.post(GilTask::Look),
+        ToWorker::Counted { resolution, next } => commits::settle(resolution, next),
+        ToWorker::CommitsPaused => commits::pause(),
+        ToWorker::Preempt => preemption::request(),
+        ToWorker::StateDir(answer) => state_dir::hear_turn(answer),
+        ToWorker::MayExit { saved } => state_dir::hear_last_save(saved),
+    }
+}

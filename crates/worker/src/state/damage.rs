@@ -1,0 +1,84 @@
+//! Remembers the memory that open calls work on, to say after a fault what they cannot have touched.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use rankwatch_core::types::call::{Op, Progress, Status};
+
+use super::calls::Handle;
+use super::{fault, gpu, keeper};
+
+/// Stands for memory whose place is not known, such as a sparse tensor's.
+pub(crate) const ANYWHERE: Range<usize> = 0..usize::MAX;
+const FEWEST_TO_PRUNE: usize = 64;
+
+struct Storages {
+    /// With the call id of their call.
+    all: Vec<(u64, Range<usize>)>,
+    prune_at: usize,
+}
+
+static STORAGES: Mutex<Storages> = Mutex::new(Storages { all: Vec::new(), prune_at: 0 });
+static HAS_LOST_TRACK: AtomicBool = AtomicBool::new(false);
+
+pub struct Damage {
+    /// Of the first call that was cancelled or failed.
+    pub call_id: u64,
+    pub storages: Vec<Range<usize>>,
+    pub on_gpu: bool,
+}
+
+fn is_damaged(status: Status) -> bool {
+    status.cancelled || status.progress == Progress::Failed
+}
+
+fn status_of(call_id: u64) -> Option<Status> {
+    keeper::get()?.ring.slot(call_id).read(call_id).map(|(_, status)| status)
+}
+
+/// `list` passes each of the call's storages to the function that it is given.
+pub(crate) fn note(call: Handle, list: impl FnOnce(&mut dyn FnMut(Range<usize>))) {
+    let Storages { all, prune_at } = &mut *STORAGES.lock();
+    if all.len() >= *prune_at {
+        let matters = |status: Status| status.progress.is_open() || is_damaged(status);
+        all.retain(|(call_id, _)| status_of(*call_id).is_some_and(matters));
+        *prune_at = all.len() * 2 + FEWEST_TO_PRUNE;
+    }
+    list(&mut |storage| all.push((call.call_id, storage)));
+}
+
+/// Work has been cut short that is not on record.
+pub(crate) fn lose_track() {
+    HAS_LOST_TRACK.store(true, Relaxed);
+}
+
+/// The script has recovered.
+pub(crate) fn forget() {
+    STORAGES.lock().all.clear();
+    HAS_LOST_TRACK.store(false, Relaxed);
+}
+
+/// `None` unless it is proven that the open fault has left garbage nowhere else.
+pub fn assess() -> Option<Damage> {
+    let keeper = keeper::get()?;
+    if !fault::is_contained() || gpu::is_dead() || gpu::is_blind() || HAS_LOST_TRACK.load(Relaxed) {
+        return None;
+    }
+    let mut damage =
+        Damage { call_id: keeper.ring.head() + 1, storages: Vec::new(), on_gpu: false };
+    let storages = STORAGES.lock();
+    for (call, status) in keeper.ring.slots().iter().filter_map(|slot| slot.read(slot.call_id())) {
+        if is_damaged(status) {
+            if call.signature.op == Op::GraphReplay {
+                return None;
+            }
+            damage.call_id = damage.call_id.min(call.call_id);
+            damage.on_gpu |= status.stream.is_some();
+        }
+    }
+    let damaged =
+        storages.all.iter().filter(|(call_id, _)| status_of(*call_id).is_none_or(is_damaged));
+    damage.storages.extend(damaged.map(|(_, storage)| storage.clone()));
+    (!damage.storages.contains(&ANYWHERE)).then_some(damage)
+}

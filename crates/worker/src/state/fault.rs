@@ -1,0 +1,265 @@
+//! The latest fault as this worker knows it: which threads are owed `Fault`, and what is tainted.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+use rankwatch_core::protocol::worker_message::{FaultNumber, FromWorker, Notice};
+use rankwatch_core::types::cause::Cause;
+
+use super::interpreter::GilTask;
+use super::keeper::{self, Keeper};
+use super::{preemption, threads};
+
+/// How long a cancel waits for the GIL, to arm a thread other than the main one. The thread may
+/// hold the GIL while it waits for the very call that is to be cancelled.
+const ARMING: Duration = Duration::from_millis(20);
+/// How long this worker waits to hear its own failure back as a fault.
+const ECHO: Duration = Duration::from_secs(2);
+/// A rank is tainted unless the keepers prove otherwise in this time.
+const PROOF: Duration = Duration::from_secs(5);
+
+struct State {
+    notice: Option<Notice>,
+    /// `None` until the keepers have compared notes.
+    tainted: Option<bool>,
+    /// What they found: whether every finished call of the job is good.
+    clean: Option<bool>,
+    /// A default group has formed since.
+    reformed: bool,
+    /// No default group can form any more.
+    abandoned: bool,
+    /// The fault of which this worker has told its keeper.
+    reported: Option<FaultNumber>,
+    /// The threads in which `Fault` is still to be raised.
+    owed: Vec<u64>,
+    /// The threads that have had their exception, each with the fault that it was for.
+    served: Vec<(u64, FaultNumber)>,
+    /// The fault is known, and the cancel is not through yet.
+    arming: bool,
+    unsampled: bool,
+    /// Counts the rounds of [`GilTask::Deliver`].
+    rounds: u64,
+}
+
+static STATE: Mutex<State> = Mutex::new(State {
+    notice: None,
+    tainted: None,
+    clean: None,
+    reformed: false,
+    abandoned: false,
+    reported: None,
+    owed: Vec::new(),
+    served: Vec::new(),
+    arming: false,
+    unsampled: false,
+    rounds: 0,
+});
+static CHANGED: Condvar = Condvar::new();
+/// Without callbacks, the end of a worker need not wait for the GIL.
+static HAS_CALLBACKS: AtomicBool = AtomicBool::new(false);
+
+impl State {
+    /// The fault that a failure belongs to if it happens now.
+    fn number(&self) -> FaultNumber {
+        self.notice.as_ref().map_or(0, |notice| notice.number + u32::from(self.reformed))
+    }
+
+    fn has_heard_of(&self, number: FaultNumber) -> bool {
+        self.notice.as_ref().is_some_and(|notice| notice.number >= number)
+    }
+}
+
+/// Records a new fault. It counts as being armed until [`finish_arming`].
+pub(crate) fn open(notice: Notice) {
+    let mut state = STATE.lock();
+    state.served.retain(|(_, served)| *served >= notice.number);
+    (state.notice, state.reformed, state.abandoned) = (Some(notice), false, false);
+    (state.tainted, state.clean, state.arming, state.unsampled) = (None, None, true, true);
+}
+
+pub(crate) fn finish_arming() {
+    STATE.lock().arming = false;
+    CHANGED.notify_all();
+}
+
+/// No default group can form any more. Returns the fault's number.
+pub(crate) fn abandon(has_gpu_calls: impl FnOnce() -> bool) -> FaultNumber {
+    let mut state = STATE.lock();
+    (state.abandoned, state.reformed) = (true, false);
+    preemption::IS_FUTILE.store(keeper::policy().intervenes(), Relaxed);
+    // Whoever waits in a new group needs a way out, though it has had its exception.
+    if has_gpu_calls() {
+        state.served.clear();
+    }
+    state.number()
+}
+
+pub(crate) fn taint() {
+    STATE.lock().tainted = Some(true);
+}
+
+pub fn want_callbacks() {
+    HAS_CALLBACKS.store(true, Relaxed);
+}
+
+pub(crate) fn has_callbacks() -> bool {
+    HAS_CALLBACKS.load(Relaxed)
+}
+
+pub(crate) fn settle(
+    keeper: &Keeper,
+    number: FaultNumber,
+    clean: bool,
+    context_is_dead: fn() -> bool,
+) {
+    let mut state = STATE.lock();
+    if state.notice.as_ref().is_none_or(|notice| notice.number != number) {
+        return;
+    }
+    state.clean = Some(clean);
+    if state.tainted.is_some() {
+        CHANGED.notify_all();
+        return;
+    }
+    state.tainted = Some(!clean || context_is_dead());
+    let interrupts = !clean && !state.reformed && keeper::policy().raises();
+    drop(state);
+    CHANGED.notify_all();
+    if interrupts {
+        interrupt(keeper, number, vec![keeper.ring.issuer.load(Relaxed)]);
+    }
+}
+
+pub(crate) fn interrupt(keeper: &Keeper, number: FaultNumber, mut threads: Vec<u64>) {
+    let mut state = STATE.lock();
+    threads.retain(|thread| {
+        !state.served.contains(&(*thread, number)) && !state.owed.contains(thread)
+    });
+    state.owed.extend(&threads);
+    if threads.contains(&threads::main()) {
+        keeper.python.interrupt_main();
+    }
+    if threads.iter().any(|thread| *thread != threads::main()) {
+        let round = state.rounds;
+        keeper.python.post(GilTask::Deliver);
+        CHANGED.wait_while_for(&mut state, |state| state.rounds == round, ARMING);
+    }
+}
+
+/// How many faults this worker has recovered from.
+pub(crate) fn number() -> FaultNumber {
+    STATE.lock().number()
+}
+
+pub fn notice() -> Option<Notice> {
+    STATE.lock().notice.clone()
+}
+
+/// Whether there is a fault, and this rank has formed no default group since.
+pub fn is_open() -> bool {
+    let state = STATE.lock();
+    state.notice.is_some() && !state.reformed
+}
+
+pub fn is_abandoned() -> bool {
+    STATE.lock().abandoned
+}
+
+pub fn owed() -> Vec<u64> {
+    STATE.lock().owed.clone()
+}
+
+/// Notes that a thread has its exception, be it `Fault` or its own error.
+pub fn serve(thread: u64) {
+    let mut state = STATE.lock();
+    let number = state.number();
+    state.owed.retain(|owed| *owed != thread);
+    if !state.served.contains(&(thread, number)) {
+        state.served.push((thread, number));
+    }
+    let heard = state.has_heard_of(number);
+    drop(state);
+    if heard {
+        keeper::tell(&FromWorker::Delivered);
+    }
+}
+
+/// The interpreter has discarded this thread's `Fault`.
+pub fn owe_again(thread: u64) {
+    STATE.lock().owed.push(thread);
+    if let Some(keeper) = keeper::get() {
+        keeper.python.post(GilTask::Deliver);
+    }
+}
+
+pub fn finish_round() {
+    STATE.lock().rounds += 1;
+    CHANGED.notify_all();
+}
+
+/// True once for each fault: the stacks must be taken before the exception unwinds them.
+pub fn take_unsampled() -> bool {
+    std::mem::take(&mut STATE.lock().unsampled)
+}
+
+/// Tells the keeper that this worker has failed.
+pub fn report(cause: Cause) {
+    let mut state = STATE.lock();
+    let number = state.number();
+    state.reported = Some(number);
+    drop(state);
+    keeper::tell(&FromWorker::Failed(number, cause));
+}
+
+/// Waits until a failure that this worker has reported has come back as a fault.
+pub fn await_echo() {
+    let unechoed = |state: &mut State| {
+        state.arming || state.reported.is_some_and(|number| !state.has_heard_of(number))
+    };
+    CHANGED.wait_while_for(&mut STATE.lock(), unechoed, ECHO);
+}
+
+pub(crate) fn await_until(patience: Duration, condition: impl Fn() -> bool) -> bool {
+    let deadline = Instant::now() + patience;
+    while !condition() && Instant::now() < deadline {
+        CHANGED.wait_for(&mut STATE.lock(), Duration::from_millis(2));
+    }
+    condition()
+}
+
+/// Waits for the proof, if it is not in yet.
+pub fn is_tainted(number: FaultNumber) -> bool {
+    let mut state = STATE.lock();
+    let current =
+        |state: &State| state.notice.as_ref().is_some_and(|notice| notice.number == number);
+    CHANGED.wait_while_for(&mut state, |state| current(state) && state.tainted.is_none(), PROOF);
+    !current(&state) || *state.tainted.get_or_insert(true)
+}
+
+/// Whether garbage is proven to be only in calls that never finished. Waits for that proof.
+pub(crate) fn is_contained() -> bool {
+    let mut state = STATE.lock();
+    CHANGED.wait_while_for(
+        &mut state,
+        |state| state.notice.is_some() && state.clean.is_none(),
+        PROOF,
+    );
+    *state.clean.get_or_insert(false) && !state.reformed
+}
+
+/// Makes [`await_until`] look again.
+pub(crate) fn wake() {
+    CHANGED.notify_all();
+}
+
+/// A new default group has formed on this rank. True if that closes a fault.
+pub(crate) fn close() -> bool {
+    let mut state = STATE.lock();
+    let closes = state.notice.is_some() && !std::mem::replace(&mut state.reformed, true);
+    if closes {
+        state.owed.clear();
+        preemption::IS_FUTILE.store(false, Relaxed);
+    }
+    closes
+}

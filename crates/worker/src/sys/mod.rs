@@ -1,0 +1,12 @@
+//! The process as the system, the loader and the CUDA driver see it. Nothing here knows of a job.
+
+#[macro_use]
+pub mod patch;
+
+pub mod abi;
+pub mod driver;
+pub mod elf;
+pub mod health;
+pub mod signals;
+pub mod thread;
+mod xids;
