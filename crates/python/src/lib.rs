@@ -12,6 +12,7 @@ macro_rules! export {
 }
 
 mod attach;
+mod cgroups;
 mod checks;
 mod command;
 mod commits;
@@ -31,6 +32,7 @@ use rankwatch_core::{protocol::worker_message, types::cause};
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     attach::export(module)?;
+    cgroups::export(module)?;
     checks::export(module)?;
     command::export(module)?;
     commits::export(module)?;
