@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 from support import sockets
+from support.host_jobs import PEER_PORTS, HostsJob
+from support.hosts import Hosts
 from support.jobs import eventually
-from support.network import MESH_PORTS, HostsJob, Network
 
 pytestmark = pytest.mark.slow
 
@@ -30,18 +31,18 @@ with handler():
         if part[1]:
             break
         time.sleep(0.05)
-    expected = sum(step + it for step in range(state.step) for it in range(size))
+    expected = sum(step + peer for step in range(state.step) for peer in range(size))
     note("done", is_right=state.total == expected)
 """
 SAVING = ["--state-dir=state", "--save-every=1s", "--unreachable=3s"]
-MESH = [f"tcp {end} {MESH_PORTS}" for end in ("sport", "dport")]
+PEER_TRAFFIC = [f"tcp {end} {PEER_PORTS}" for end in ("sport", "dport")]
 
 
 @pytest.fixture
 def network(tmp_path):
     if os.geteuid() != 0 or not (shutil.which("ip") and shutil.which("nft")):
         pytest.skip("a network of hosts needs root, iproute2 and nftables")
-    network = Network(tmp_path)
+    network = Hosts(tmp_path)
     yield network
     network.close()
 
@@ -93,7 +94,7 @@ def test_each_host_reports_a_death_and_restarts_warm(network, launch, rendezvous
     keepers = [job.pid("keeper", rank) for rank in range(4)]
     for note in job.notes("resumed"):
         ((address, port),) = sockets.listening(keepers[note["rank"]])
-        assert address == network.addresses[int(note["host"][-1])] and port in (29700, 29701)
+        assert address == network.addresses[note["host"]] and port in (29700, 29701)
     host = next(note["host"] for note in job.notes("resumed") if note["rank"] == 3)
     os.kill(job.pid("worker", 3), signal.SIGKILL)
     eventually(lambda: len(job.notes("resumed")) == 8, "the restart")
@@ -130,13 +131,13 @@ def test_a_bad_network_and_bad_clocks_raise_nothing(network, launch, tmp_path):
     trains(job)
 
     # TCP alone would be silent for 12 s after this.
-    network.cut_off(0)
+    network.cut_off("node0")
     time.sleep(6.6)
     network.drop()
     trains(job)
 
-    link = "ip saddr {{ {0}, {1} }} ip daddr {{ {0}, {1} }}".format(*network.addresses)
-    for matches in ([f"{link} {it}" for it in MESH], MESH):
+    link = "ip saddr {{ {0}, {1} }} ip daddr {{ {0}, {1} }}".format(*network.addresses.values())
+    for matches in ([f"{link} {match}" for match in PEER_TRAFFIC], PEER_TRAFFIC):
         assert not job.said()
         network.drop(*matches)
         deadline = time.monotonic() + limit + 2
@@ -155,11 +156,11 @@ def test_the_host_with_the_store_vanishes(network, launch, rendezvous):
     network.build(4)
     job = launch(*SAVING, "--rdzv-conf=read_timeout=30", hosts=3, rendezvous=rendezvous)
     has_saved(job)
-    assert next(it["host"] for it in job.notes("resumed") if it["rank"] == 0) == "node0"
+    assert next(note["host"] for note in job.notes("resumed") if note["rank"] == 0) == "node0"
     earliest = time.time()
-    network.cut_off(0)
+    network.cut_off("node0")
     latest = time.time()
-    network.power_off(0)
+    network.power_off("node0")
     job.finish()
 
     assert 0 not in job.statuses
@@ -180,7 +181,7 @@ def test_torchrun_goes_on_from_the_save_when_a_lost_host_is_replaced(network, la
     network.build(3)
     job = launch(*SAVING, "--max-restarts=2", hosts=2, rendezvous="c10d")
     has_saved(job)
-    network.power_off(1)
+    network.power_off("node1")
     job.wait_for("handled", [0])
     job.processes.append(job.launch(2))
     eventually(lambda: len(job.notes("resumed")) == 4, "the restart")
@@ -193,12 +194,12 @@ def test_both_sides_of_a_long_partition_end_and_the_save_is_whole(network, launc
     network.build(2)
     job = launch(*SAVING, "--restarts=1")
     has_saved(job)
-    network.cut_off(1)
+    network.cut_off("node1")
     job.finish()
 
     assert job.statuses == [1, 1] and job.noted("handled") == [0, 1]
     assert [file.stem.rsplit("-", 1)[1] for file in job.reports()] == ["side0", "side1"]
-    verdicts = [(it["kind"], it["culprits"]) for it in job.incidents]
+    verdicts = [(incident["kind"], incident["culprits"]) for incident in job.incidents]
     assert verdicts == [("unreachable", [1]), ("unreachable", [0])]
 
     network.drop()
@@ -218,7 +219,9 @@ def test_both_sides_of_a_long_partition_end_and_the_save_is_whole(network, launc
 )
 def test_keepers_listen_on_the_interface_that_is_named(network, start, variables, expected):
     network.build(1, ipv6=True)
-    job = start("serve()", prelude="from bare import *\n", prefix=network.enter(0), env=variables)
+    job = start(
+        "serve()", prelude="from bare import *\n", prefix=network.on("node0"), env=variables
+    )
     job.wait_for("pid")
     for rank in range(job.ranks):
         assert [address for address, _ in sockets.listening(job.pid("keeper", rank))] == [expected]

@@ -3,8 +3,8 @@
 import shlex
 
 import pytest
-from support import cluster as jobs
-from support.cluster import NODES, cluster, need
+from support import host_jobs as jobs
+from support.hosts import ADDRESSES, NODES, cluster, need
 from support.jobs import RANKWATCH, eventually
 from support.saved import saved_step
 
@@ -20,7 +20,9 @@ def mpirun(tmp_path_factory):
     need("mpirun.openmpi", "mpirun.mpich")
     with cluster(tmp_path_factory.mktemp("mpi")) as hosts:
         ssh = hosts.folder / "remote"
-        cases = "".join(f'{it}) exec {shlex.join(hosts.on(it))} sh -c "$*";; ' for it in NODES)
+        cases = "".join(
+            f'{node}) exec {shlex.join(hosts.on(node))} sh -c "$*";; ' for node in NODES
+        )
         ssh.write_text(f'#!/bin/sh\nhost=$1; shift\ncase "$host" in {cases}esac\n')
         ssh.chmod(0o755)
         programs = {
@@ -54,10 +56,10 @@ def test_warm_restarts_work_across_hosts(run, mpirun, kind, on):
 def test_each_job_has_one_port_of_its_own(run, mpirun, kind):
     launcher = [*mpirun(kind, "node08", "node08:3"), *EXEC]
     seen = [set(run(SHOW, launcher=launcher, prelude="").stdout.splitlines()) for _ in range(3)]
-    assert [len(it) for it in seen] == [1, 1, 1]
+    assert [len(places) for places in seen] == [1, 1, 1]
     # Two of these may be the same by chance.
     assert len(set.union(*seen)) > 1
-    assert all(it.startswith("127.0.0.1 ") for it in set.union(*seen))
+    assert all(place.startswith("127.0.0.1 ") for place in set.union(*seen))
 
 
 def test_the_script_can_still_use_mpi(run, mpirun):
@@ -72,14 +74,14 @@ def test_the_script_can_still_use_mpi(run, mpirun):
         launcher=[*mpirun("openmpi", "head"), "--mca", "btl", "self,tcp", *EXEC],
         prelude="",
     )
-    assert sorted(job.stdout.split()) == [f"{it}={it}@node08" for it in range(3)]
+    assert sorted(job.stdout.split()) == [f"{rank}={rank}@node08" for rank in range(3)]
     job.assert_healthy()
 
 
 def test_with_no_shared_home_rank_0_is_taken_to_be_where_mpirun_is(run, mpirun):
     apart = ["sh", "-c", 'XDG_CACHE_HOME=$PWD/$(hostname) exec "$@"', "sh"]
     job = run(SHOW, launcher=[*mpirun("openmpi", "node08"), *apart, *EXEC], prelude="")
-    assert sorted(job.stdout.split()[::2]) == [jobs.ADDRESSES["node08"], "node08", "node08"]
+    assert sorted(job.stdout.split()[::2]) == [ADDRESSES["node08"], "node08", "node08"]
     assert len(job.said("Set MASTER_ADDR")) == 1
 
 

@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import cluster as jobs
-from support.cluster import ADDRESSES, NODES, cluster, need
+from support import host_jobs as jobs
+from support.hosts import ADDRESSES, NODES, cluster, need
 from support.jobs import RANKWATCH, eventually
 
 pytestmark = pytest.mark.slow
@@ -21,7 +21,7 @@ WIRE = {"GLOO_SOCKET_IFNAME": "wire"}
 SHOW = """
 import os
 names = ["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"]
-os.write(1, " ".join(os.environ.get(it, "-") for it in names).encode() + b"\\n")
+os.write(1, " ".join(os.environ.get(name, "-") for name in names).encode() + b"\\n")
 """
 
 CONFIGURATION = """
@@ -72,7 +72,7 @@ def slurm():
             return [*hosts.on("head"), *configured, *shlex.split(line)]
 
         def is_ready():
-            assert all(it.poll() is None for it in hosts.daemons), "a daemon has ended"
+            assert all(daemon.poll() is None for daemon in hosts.daemons), "a daemon has ended"
             return subprocess.run(slurm("sinfo -ho %t"), capture_output=True).stdout == b"idle\n"
 
         try:
@@ -117,18 +117,18 @@ def test_sigusr1_arrives_once_and_scancel_saves(start, run, slurm, srun, tmp_pat
 
     after_some_steps(f"scancel --signal=USR1 {number}")
     job.wait_for("signalled")
-    assert [len(it.read_bytes()) for it in job.folder.glob("signals*")] == [1, 1, 1]
+    assert [len(file.read_bytes()) for file in job.folder.glob("signals*")] == [1, 1, 1]
 
     # On a busy machine, the savers' imports alone can take longer than KillWait.
     eventually(lambda: list(tmp_path.glob("state/save-*")), "a first save")
     subprocess.run(slurm(f"scancel {number}"), check=True)
     eventually(lambda: not job.living(), "the job to end")
     assert job.incidents == []
-    last = max(it["step"] for it in job.notes("step"))
+    last = max(note["step"] for note in job.notes("step"))
 
     job = run(f"count({last + 2})", f"--state-dir={tmp_path}/state", **how)
-    assert [it["step"] for it in job.notes("resumed")] == [last] * 3
-    assert [it["is_right"] for it in job.notes("done")] == [True] * 3
+    assert [note["step"] for note in job.notes("resumed")] == [last] * 3
+    assert [note["is_right"] for note in job.notes("done")] == [True] * 3
     assert job.statuses == [0]
 
 
@@ -146,9 +146,9 @@ def test_only_the_tasks_of_a_step_are_ranks(run, slurm):
     launcher += [*slurm(f"{submit} --output=shown --error=stderr batch"), *EXEC]
     job = run(SHOW, launcher=launcher, prelude="")
     shown = (job.folder / "shown").read_text()
-    steps = [sorted(re.sub(r" \d{5}", "", it).splitlines()) for it in shown.split("\n\n")[:-1]]
+    steps = [sorted(re.sub(r" \d{5}", "", step).splitlines()) for step in shown.split("\n\n")[:-1]]
     masters = ["127.0.0.1", ADDRESSES["head"], "mine"]
-    assert steps == [["- - - -"]] * 2 + [[f"0 2 {it}", f"1 2 {it}"] for it in masters]
+    assert steps == [["- - - -"]] * 2 + [[f"0 2 {master}", f"1 2 {master}"] for master in masters]
     ports = re.findall(r"\d{5}", shown + (job.folder / "ports").read_text())
     assert ports[::2] == ports[1::2]
     assert len(set(ports)) == 4
@@ -164,7 +164,7 @@ def test_torchrun_keeps_its_own_ranks_under_srun(run, slurm):
     shape = "--nnodes=2 --nproc-per-node=2 --node-rank=$SLURM_NODEID --master-addr=node08"
     shell = ["sh", "-c", f'exec {shlex.join(RANKWATCH)} run {shape} "$0"']
     job = run(SHOW, launcher=[*slurm("srun -w node[08-09] -n 2"), *shell], prelude="")
-    assert sorted(job.stdout.splitlines()) == [f"{it} 4 node08 29500" for it in range(4)]
+    assert sorted(job.stdout.splitlines()) == [f"{rank} 4 node08 29500" for rank in range(4)]
 
 
 def test_mpirun_keeps_its_own_ranks_in_an_allocation(run, slurm):
@@ -172,8 +172,8 @@ def test_mpirun_keeps_its_own_ranks_in_an_allocation(run, slurm):
     line = "salloc --quiet --nodelist=node[08-09] --ntasks-per-node=2"
     line += " mpirun.openmpi --allow-run-as-root --bind-to none"
     job = run(SHOW, launcher=[*slurm(line), *EXEC], prelude="")
-    shown = sorted(it.split()[:3] for it in job.stdout.splitlines())
-    assert shown == [[str(it), "4", "node08"] for it in range(4)]
+    shown = sorted(line.split()[:3] for line in job.stdout.splitlines())
+    assert shown == [[str(rank), "4", "node08"] for rank in range(4)]
 
 
 def test_a_command_typed_into_an_interactive_step_runs_alone(run, slurm):

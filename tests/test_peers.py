@@ -1,4 +1,4 @@
-"""Who can reach a keeper, and what its mesh costs. Most workers here do without torch."""
+"""Who can reach a keeper, and what its links cost. Most workers here do without torch."""
 
 import contextlib
 import math
@@ -21,7 +21,7 @@ def linked(job):
     job.wait_for("pid")
     keepers = [note["keeper"] for note in job.notes("pid")]
     distances = [1 << bit for bit in range((job.ranks - 1).bit_length())]
-    neighbours = len({sign * it % job.ranks for it in distances for sign in (1, -1)})
+    neighbours = len({sign * distance % job.ranks for distance in distances for sign in (1, -1)})
     eventually(lambda: min(sockets.connections(keepers)) >= neighbours, "the links")
     return keepers
 
@@ -72,9 +72,9 @@ def test_two_jobs_with_the_same_ports_and_token_never_cross(start):
     # The second job's store begins with the endpoints of an attempt whose ports the first job has.
     second = start(
         f"""
-        for endpoint in Path({str(first.folder)!r}).glob(f"rankwatch-endpoint-{{(rank + 1) % size}}"):
-            stale = endpoint.read_bytes()[:-32] + bytes(32)
-            with contextlib.suppress(FileExistsError), open(folder / endpoint.name, "xb") as file:
+        for entry in Path({str(first.folder)!r}).glob(f"rankwatch-endpoint-{{(rank + 1) % size}}"):
+            stale = entry.read_bytes()[:-32] + bytes(32)
+            with contextlib.suppress(FileExistsError), open(folder / entry.name, "xb") as file:
                 file.write(stale)
         serve()
         """,
@@ -134,7 +134,7 @@ def test_another_user_gets_nothing_from_local_sockets_or_shared_memory(start):
     assert not any(as_nobody(lambda name=name: is_answered(name)) for name in names)
     assert not job.said("another user")
     assert sum(map(is_answered, names)) == 2 and job.said("another user")
-    memory = [path for path, it in sockets.descriptors(keeper).items() if "memfd:" in it]
+    memory = [path for path, target in sockets.descriptors(keeper).items() if "memfd:" in target]
     assert memory and all(map(can_be_opened, memory))
     assert not as_nobody(lambda: any(map(can_be_opened, memory)))
     assert "/dev/shm" not in Path(f"/proc/{keeper}/maps").read_text()
