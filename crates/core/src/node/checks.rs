@@ -36,7 +36,7 @@ impl Node {
 
     pub(super) fn hear_new_group(&mut self, formation: Formation) {
         if formation.involves(self.rank) {
-            self.commits.follows_a_new_group = true;
+            self.commits.note_new_group();
             self.ask();
         }
         self.attempt.worker.formations.add(self.rank, formation);

@@ -13,7 +13,7 @@ impl Node {
         let leaving = self.attempt.worker.exiting || self.attempt.worker.exit.is_some();
         if !(leaving || self.attempt.ending_since.is_some() || self.is_stopping()) {
             Stage::Running
-        } else if self.commits.good.is_some() {
+        } else if self.commits.good().is_some() {
             Stage::Saving
         } else {
             Stage::Ending
@@ -41,7 +41,7 @@ impl Node {
             self.config.grace.map_or(timers::KILL_DELAY, |grace| grace.min(timers::KILL_DELAY));
         let kill = (evidence_taken && worker.frozen)
             || (evidence_taken && policy == Policy::Kill && (callbacks_done || grace_over))
-            || self.preemption_is_overdue()
+            || self.preemption.is_overdue(self.now, &self.config)
             || worker.terminated_at.is_some_and(|at| self.since(at) >= last_chance);
         if kill {
             self.attempt.worker.killed = true;
@@ -95,7 +95,7 @@ impl Node {
         let ours = self.attempt.worker.killed
             || (self.attempt.worker.terminated_at.is_some() && exit == Exit::Signal(SIGTERM));
         self.attempt.finished = true;
-        let preempted = self.saves.preempted_at.is_some() && exit != Exit::SUCCESS;
+        let preempted = self.preemption.has_begun() && exit != Exit::SUCCESS;
         let unsaved = self.loses_progress();
         if unsaved
             && exit == Exit::SUCCESS
@@ -113,7 +113,7 @@ impl Node {
             _ => exit,
         };
         if exit == Exit::PREEMPTED && preempted && self.rank == 0 {
-            let saved = self.commits.good.is_some();
+            let saved = self.commits.good().is_some();
             let how = if saved { "the last commit is saved" } else { "no commit was new" };
             self.actions.push(Action::Say(format!("preempted: {how}")));
         }

@@ -104,11 +104,11 @@ impl Node {
         let own = claim.culprits == RankSet::one(self.rank);
         let finished = if own { self.journal.last_finished() } else { Vec::new() };
         let time = self.unix_time;
-        self.sound(None, Alarm { job, attempt, number, time, claim, finished, side });
+        self.open_fault(None, Alarm { job, attempt, number, time, claim, finished, side });
     }
 
     /// Opens the fault, unless it is old news.
-    pub(super) fn sound(&mut self, from: Option<Rank>, alarm: Alarm) {
+    pub(super) fn open_fault(&mut self, from: Option<Rank>, alarm: Alarm) {
         if alarm.number < self.attempt.fault_number + u32::from(self.attempt.fault.is_some()) {
             return;
         }
@@ -321,7 +321,7 @@ impl Node {
     }
 
     pub(super) fn follow_fault_decision(&mut self, decision: FaultDecision, is_own: bool) {
-        self.sound(None, decision.alarm.clone());
+        self.open_fault(None, decision.alarm.clone());
         let (number, speaks) = (decision.alarm.number, self.speaks());
         let Some(fault) = self.attempt.fault.as_mut().filter(|fault| fault.alarm.number == number)
         else {

@@ -29,8 +29,9 @@ impl Node {
             self.send(rank, Message::JobConfig(self.config.clone()));
         }
         self.note_newcomer(rank);
-        self.doubt_round_of(rank);
-        for news in self.news_of_restart().into_iter().chain(self.news_of_saves()) {
+        self.restarts.note_new_link(rank);
+        for news in self.restarts.news(self.commits.good()).into_iter().chain(self.news_of_saves())
+        {
             self.send(rank, news);
         }
         if let Some(fault) = &self.attempt.fault {
@@ -50,7 +51,7 @@ impl Node {
     pub(super) fn hear(&mut self, from: Rank, message: Message) {
         self.links.hear(self.now, from);
         match message {
-            _ if self.is_from_an_earlier_round(from, &message) => {}
+            _ if self.restarts.is_from_an_earlier_round(from, &message) => {}
             Message::Heartbeat => {}
             Message::JobConfig(_) if self.config_agreed => {}
             Message::JobConfig(config) => {
@@ -58,7 +59,7 @@ impl Node {
                 self.flood(Some(from), &Message::JobConfig(config.clone()));
                 (self.config, self.config_agreed) = (config, true);
             }
-            Message::Alarm(alarm) => self.sound(Some(from), alarm),
+            Message::Alarm(alarm) => self.open_fault(Some(from), alarm),
             Message::Ask { after } => self.hear_ask(from, after),
             Message::Query { query_id, question, budget } => {
                 self.join_query(Some(from), query_id, question, budget);
@@ -106,7 +107,7 @@ impl Node {
         }
     }
 
-    pub(super) fn keep_pace(&mut self) {
+    pub(super) fn gossip_if_due(&mut self) {
         if self.since(self.pace.heartbeat_at) >= timers::HEARTBEAT_INTERVAL {
             self.pace.heartbeat_at = self.now;
             self.flood(None, &Message::Heartbeat);

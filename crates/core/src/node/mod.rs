@@ -9,10 +9,8 @@ mod commits;
 mod ending;
 mod fault;
 mod gossip;
-mod last_save;
 mod latecomers;
 mod moment;
-mod preemption;
 mod queries;
 mod restart;
 mod saves;
@@ -36,6 +34,7 @@ use crate::protocol::peer_message::{Message, QueryId, Question, SaveError};
 use crate::protocol::status::{Status, WaitRatio};
 use crate::protocol::view::Lost;
 use crate::protocol::worker_message::{FaultNumber, FromWorker, ToWorker};
+use crate::recovery::{Commits, LastSave, Preemption, Restarts, Saves};
 use crate::types::cause::{Exit, is_stop_signal};
 use crate::types::commit::Slot;
 use crate::types::config::JobConfig;
@@ -174,7 +173,7 @@ struct Attempt {
     fault_number: FaultNumber,
     /// When the grace began.
     ending_since: Option<Time>,
-    last_save: last_save::LastSave,
+    last_save: LastSave,
     over: bool,
     finished: bool,
 }
@@ -206,9 +205,10 @@ pub struct Node {
     decisions: BTreeMap<Rank, u64>,
     warned: BTreeSet<String>,
 
-    commits: commits::Commits,
-    saves: saves::Saves,
-    restarts: restart::Restarts,
+    commits: Commits,
+    saves: Saves,
+    preemption: Preemption,
+    restarts: Restarts,
 }
 
 impl Node {
@@ -234,9 +234,10 @@ impl Node {
             query_ids: BTreeMap::new(),
             decisions: BTreeMap::new(),
             warned: BTreeSet::new(),
-            commits: Default::default(),
-            saves: Default::default(),
-            restarts: Default::default(),
+            commits: Commits::default(),
+            saves: Saves::default(),
+            preemption: Preemption::default(),
+            restarts: Restarts::default(),
         }
     }
 
@@ -284,22 +285,25 @@ impl Node {
                 }
                 self.hear_worker(message);
             }
-            Event::Pulse { silent, traced } => self.feel_pulse(silent, traced),
+            Event::Pulse { silent, traced } => self.note_pulse(silent, traced),
             Event::Usage { busy } => self.note_usage(busy),
             Event::Latecomers(found) => self.attempt.worker.latecomers.found = found,
             Event::Sampled(stack_sample) => self.sampled(stack_sample),
             Event::Dying { exit, out_of_memory } => {
-                self.worker_dies(exit.map(|exit| self.own_exit(exit)), out_of_memory);
+                self.worker_dies(
+                    exit.map(|exit| self.attempt.last_save.own_exit(exit)),
+                    out_of_memory,
+                );
             }
             Event::Reaped { exit, out_of_memory } => {
-                self.worker_dies(Some(self.own_exit(exit)), out_of_memory);
+                self.worker_dies(Some(self.attempt.last_save.own_exit(exit)), out_of_memory);
                 self.attempt.worker.reaped_at = Some(self.now);
                 self.ask();
             }
             Event::Signalled(signal) if is_stop_signal(signal) => {
                 self.told_to_stop_at = Some(self.now);
                 if signal == SIGTERM {
-                    self.take_notice();
+                    self.note_sigterm();
                 }
             }
             Event::Signalled(_) => {}
@@ -317,7 +321,7 @@ impl Node {
         }
         if !self.attempt.finished {
             self.tell_worker_if_due();
-            self.keep_pace();
+            self.gossip_if_due();
             self.raise_held_claim();
             self.ask_if_worried();
             self.run_queries();

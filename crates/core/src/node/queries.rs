@@ -105,7 +105,7 @@ impl Node {
         let lost_a_neighbour = missed > std::mem::replace(&mut self.attempt.asking.missed, missed);
         let worried = !stalled.is_empty()
             || self.attempt.asking.unanswered.is_some()
-            || self.commits.paused
+            || self.commits.are_paused()
             || (self.attempt.doubts.are_open() && self.attempt.fault.is_none())
             || self.journal.failed().is_some()
             || missed > 0
@@ -238,11 +238,11 @@ impl Node {
                 let status = status::of(&view, &self.config, self.world_size, fault);
                 self.actions.push(Action::Status(status));
             }
-            // While links are still forming there can be two leaders, and the lower one rules.
+            // While links are still forming there can be two leaders, and the lower one decides.
             None if view.covered.first() < Some(self.rank) => {}
             None => {
                 view.admit_latecomers();
-                self.rule(query_id, query.question, &view);
+                self.decide(query_id, query.question, &view);
             }
         }
     }
@@ -252,7 +252,7 @@ impl Node {
         let mut view = JobView {
             covered: me.clone(),
             backend_error: self.attempt.worker.backend_error.clone(),
-            commits: self.draw_commits(),
+            commits: self.commits.poll(),
             timed_out: self.attempt.worker.own_timeouts.draw(self.rank),
             ..JobView::default()
         };
@@ -296,7 +296,7 @@ impl Node {
         view
     }
 
-    fn rule(&mut self, query_id: QueryId, question: Question, view: &JobView) {
+    fn decide(&mut self, query_id: QueryId, question: Question, view: &JobView) {
         let case = Case {
             now: self.now,
             config: &self.config,
@@ -317,7 +317,7 @@ impl Node {
             conclusion.again.map(|(pause, question)| (self.now + pause, question));
         let mut decision = conclusion.decision;
         decision.commits = self.commit_decision(view, conclusion.agreed);
-        let restarts = decision.over && self.rule_on_sequel(view, &mut decision);
+        let restarts = decision.over && self.decide_on_restart(view, &mut decision);
         if decision != Decision::default() {
             self.follow(None, Box::new(Decision { query_id, ..decision }));
         } else if self.attempt.planned.is_none() {

@@ -1,114 +1,49 @@
-//! When the last good commit goes to disk.
-//!
-//! Rank 0 orders a save, and each keeper starts a saver. The save has succeeded when rank 0's
-//! saver has, and has failed when any saver has.
+//! Orders saves and passes their news on: the regular ones, the last one, and that at a preemption.
 
-use crate::Time;
 use crate::protocol::peer_message::{Message, SaveError, SaveOrder};
-use crate::types::commit::{CommitId, Resolution, Slot};
+use crate::protocol::view::Trait;
+use crate::protocol::worker_message::ToWorker;
+use crate::recovery::LastSaveStep;
+use crate::types::commit::{CommitId, Resolution};
 use crate::types::duration::{show, spent};
 use crate::types::ranks::Rank;
 use crate::types::timers;
 
 use super::{Action, Node};
 
-const MOST_RETRIES: u8 = 2;
-
-struct Save {
-    order: SaveOrder,
-    begun_at: Time,
-    /// The slot that this rank's saver reads.
-    slot: Option<Slot>,
-    /// With the error, if it failed.
-    ended: Option<Option<SaveError>>,
-}
-
-impl Save {
-    fn is_to_be_retried(&self) -> bool {
-        let lost_saver = matches!(&self.ended, Some(Some(error)) if error.lost_saver);
-        lost_saver && self.order.retries < MOST_RETRIES
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Saves {
-    latest: Option<Save>,
-    saved: Option<CommitId>,
-    /// When SIGTERM came, to this keeper or to any worker.
-    pub notice_at: Option<Time>,
-    /// The last commit is to be saved without a wait for the next.
-    pub is_urgent: bool,
-    pub preempted_at: Option<Time>,
-    /// The worker has been told to stop at a commit.
-    pub stopped: bool,
-    /// But it only hears that once the commit is saved.
-    pub holds_worker: bool,
-}
-
-impl Saves {
-    pub fn slot(&self) -> Option<Slot> {
-        self.latest.as_ref()?.slot
-    }
-
-    /// The commit that is being saved.
-    pub fn under_way(&self) -> Option<CommitId> {
-        self.running().map(|save| save.order.count.commit_id)
-    }
-
-    pub fn wants_retry(&self) -> bool {
-        self.latest.as_ref().is_some_and(Save::is_to_be_retried)
-    }
-
-    fn running(&self) -> Option<&Save> {
-        self.latest.as_ref().filter(|save| save.ended.is_none())
-    }
-}
-
 impl Node {
-    pub(super) fn good_commit_id(&self) -> Option<CommitId> {
-        self.commits.good.map(|(count, _)| count.commit_id)
-    }
-
     /// Whether there is a good commit that belongs on disk and is not there.
     pub(super) fn has_unsaved_commit(&self) -> bool {
-        self.config.saves && self.good_commit_id() > self.saves.saved
+        self.config.saves && self.commits.good_id() > self.saves.saved()
     }
 
     /// The end of a sentence about a save that is missed. Only this job's own saves are known here.
     pub(super) fn what_stands(&self) -> &'static str {
-        if self.saves.saved.is_some() { ", and the previous save stands" } else { "" }
+        if self.saves.saved().is_some() { ", and the previous save stands" } else { "" }
     }
 
-    pub(super) fn order_save(&mut self) {
-        let Some((count, _)) = self.commits.good else { return };
-        let latest = self.saves.latest.as_ref();
-        let number = latest.map_or(0, |save| save.order.number + 1);
-        let retried = latest.filter(|save| save.is_to_be_retried());
-        let retries = retried.map_or(0, |save| save.order.retries + 1);
-        self.saves.is_urgent = false;
-        self.begin_save(None, SaveOrder { number, count, retries });
+    fn order_save(&mut self) {
+        let Some(count) = self.commits.good() else { return };
+        let order = self.saves.order(count);
+        self.begin_save(None, order);
     }
 
     pub(super) fn save_if_due(&mut self) {
         if self.rank != 0 {
             return;
         }
-        if self
-            .saves
-            .running()
-            .is_some_and(|save| self.since(save.begun_at) >= timers::SAVE_TIMEOUT)
-        {
+        if self.saves.has_timed_out(self.now) {
             self.fail_save(format!("it has not ended in {}", show(timers::SAVE_TIMEOUT)));
         }
-        if self.attempt.last_save.is_due {
+        if self.attempt.last_save.is_due() {
             return self.order_last_save();
         }
-        if self.saves.running().is_some() {
+        if self.saves.under_way().is_some() {
             return;
         }
-        let since = self.since(self.saves.latest.as_ref().map_or(Time::ZERO, |it| it.begun_at));
-        let is_time = self.saves.preempted_at.is_none() && spent(self.config.save_every, since);
-        let is_due = is_time || self.saves.is_urgent || self.saves.wants_retry();
+        let since = self.saves.age(self.now);
+        let is_time = !self.preemption.has_begun() && spent(self.config.save_every, since);
+        let is_due = is_time || self.saves.is_urgent() || self.saves.wants_retry();
         if is_due && self.has_unsaved_commit() {
             self.order_save();
         } else if self.now >= timers::NO_STATE_WARNING_DELAY
@@ -119,7 +54,7 @@ impl Node {
     }
 
     pub(super) fn warn_of_nothing_to_save(&mut self) {
-        let is_idle = self.rank == 0 && self.config.saves && !self.commits.in_use;
+        let is_idle = self.rank == 0 && self.config.saves && !self.commits.are_in_use();
         if is_idle && self.warned.insert("nothing to save".to_owned()) {
             let text = "the script has made no rankwatch.State, so nothing is saved to --state-dir";
             self.actions.push(Action::Warn(text.to_owned()));
@@ -127,15 +62,14 @@ impl Node {
     }
 
     pub(super) fn begin_save(&mut self, from: Option<Rank>, order: SaveOrder) {
-        if self.saves.latest.as_ref().is_some_and(|save| save.order.number >= order.number) {
+        if !self.saves.begin(self.now, order) {
             return;
         }
-        self.saves.latest = Some(Save { order, begun_at: self.now, slot: None, ended: None });
         self.flood(from, &Message::Save(order));
         self.accept(order.count);
-        let slot =
-            self.commits.good.filter(|it| it.0.commit_id == order.count.commit_id).map(|it| it.1);
-        self.saves.latest.iter_mut().for_each(|save| save.slot = slot);
+        let is_held = self.commits.good_id() == Some(order.count.commit_id);
+        let slot = self.commits.good_slot().filter(|_| is_held);
+        self.saves.read_from(slot);
         match slot {
             Some(slot) => {
                 let after_failure = self.is_saving_after_failure();
@@ -150,9 +84,8 @@ impl Node {
     }
 
     pub(super) fn saver_ends(&mut self, error: Option<SaveError>) {
-        let Some(save) = self.saves.latest.as_mut().filter(|it| it.ended.is_none()) else { return };
-        let (me, number) = (self.rank, save.order.number);
-        save.slot = None;
+        let Some(number) = self.saves.release_slot() else { return };
+        let me = self.rank;
         if me == 0 || error.is_some() {
             let error = error
                 .map(|error| SaveError { text: format!("on rank {me}, {}", error.text), ..error });
@@ -161,19 +94,9 @@ impl Node {
     }
 
     pub(super) fn end_save(&mut self, from: Option<Rank>, number: u32, error: Option<SaveError>) {
-        let Some(save) = self.saves.latest.as_mut().filter(|it| it.order.number == number) else {
-            return;
-        };
-        // A saver that is cut short can fail after rank 0 has published the save.
-        if save.ended.as_ref().is_some_and(|ended| ended.is_none() || error.is_some()) {
-            return;
-        }
-        (save.ended, save.slot) = (Some(error.clone()), None);
-        let (commit_id, took) =
-            (save.order.count.commit_id, self.now.saturating_sub(save.begun_at));
-        let is_last = save.order.count.resolution == Resolution::Last && !save.is_to_be_retried();
+        let Some(ended) = self.saves.end(self.now, number, error.clone()) else { return };
         self.actions.push(Action::StopSaving);
-        if is_last && std::mem::take(&mut self.saves.holds_worker) {
+        if ended.releases_worker {
             self.release_worker(Resolution::Last);
         }
         self.flood(from, &Message::Saved { number, error: error.clone() });
@@ -188,16 +111,17 @@ impl Node {
                 format!("the state was not saved{}: {}", self.what_stands(), error.text)
             }
             (None, allowed) => {
-                self.saves.saved = Some(commit_id);
-                let calm = !self.attempt.worker.exiting && self.saves.preempted_at.is_none();
-                let Some(allowed) = allowed.filter(|it| calm && took > *it) else { return };
+                let calm = !self.attempt.worker.exiting && !self.preemption.has_begun();
+                let Some(allowed) = allowed.filter(|allowed| calm && ended.took > *allowed) else {
+                    return;
+                };
                 if !self.warned.insert("slow saves".to_owned()) {
                     return;
                 }
                 format!(
                     "a save took {}, and a preempted job may have only {} for it: give it more \
                      time in the launcher and with --grace, or choose a faster --state-dir",
-                    show(took),
+                    show(ended.took),
                     show(allowed)
                 )
             }
@@ -209,10 +133,124 @@ impl Node {
 
     /// What a neighbour may have missed while its link was down.
     pub(super) fn news_of_saves(&self) -> Vec<Message> {
-        let save = self.saves.latest.as_ref().map(|save| match &save.ended {
-            Some(error) => Message::Saved { number: save.order.number, error: error.clone() },
-            None => Message::Save(save.order),
-        });
-        save.into_iter().chain(self.saves.preempted_at.map(|_| Message::Preempt)).collect()
+        let preempt = self.preemption.has_begun().then_some(Message::Preempt);
+        self.saves.news().into_iter().chain(preempt).collect()
+    }
+
+    /// Called on rank 0 once no further commit can come. Says whether the job must wait.
+    pub(super) fn save_for_good(&mut self) -> bool {
+        self.attempt.last_save.make_due();
+        self.order_last_save();
+        self.saves.under_way().is_some()
+    }
+
+    fn order_last_save(&mut self) {
+        let Some(good) = self.commits.good_id().filter(|_| self.has_unsaved_commit()) else {
+            return;
+        };
+        let on_short_notice = self.is_on_short_notice();
+        match self.attempt.last_save.step(good, &self.saves, on_short_notice) {
+            LastSaveStep::Wait => {}
+            LastSaveStep::Save => self.order_save(),
+            LastSaveStep::GiveUp => self.give_up_last_save(None, good),
+        }
+    }
+
+    fn is_saving_after_failure(&self) -> bool {
+        let is_last = self.attempt.last_save.is_due() || self.is_on_notice();
+        is_last
+            && (self.attempt.fault.is_some()
+                || self.attempt.last_save.is_wanted_by_a_failing_worker())
+    }
+
+    /// Whether the state folder would lack the script's last commit if the job ended now.
+    pub(super) fn loses_progress(&self) -> bool {
+        self.has_unsaved_commit() || (self.config.saves && self.commits.are_paused())
+    }
+
+    pub(super) fn want_last_save(
+        &mut self,
+        from: Option<Rank>,
+        commit_id: CommitId,
+        failing: bool,
+    ) {
+        if self.attempt.last_save.want(commit_id, failing) {
+            self.flood(from, &Message::LastSaveWanted { commit_id, failing });
+            if self.rank == 0 {
+                self.save_for_good();
+            }
+        }
+    }
+
+    pub(super) fn give_up_last_save(&mut self, from: Option<Rank>, commit_id: CommitId) {
+        if self.attempt.last_save.give_up(commit_id) {
+            self.flood(from, &Message::LastSaveFailed(commit_id));
+        }
+    }
+
+    pub(super) fn hold_exit(&mut self) {
+        if self.config.sidecar {
+            self.attempt.last_save.hold_exit(self.now);
+        }
+    }
+
+    pub(super) fn release_exit_if_due(&mut self) {
+        // A save needs every keeper, and only its neighbours miss one.
+        if let Some(wanted) = self.attempt.last_save.wanted()
+            && self.links.missed(self.now, self.config.unreachable) > 0
+        {
+            self.give_up_last_save(None, wanted);
+        }
+        let Some(since) = self.attempt.last_save.exit_held_since() else { return };
+        let may_count =
+            self.config.saves && self.attempt.fault.is_none() && !self.commits.are_paused();
+        if may_count
+            && self.commits.is_undecided()
+            && self.since(since) < timers::LAST_COMMIT_TIMEOUT
+        {
+            return;
+        }
+        let failing = self.worker_traits().contains(&Trait::Failing);
+        if let Some(good) = self.commits.good_id().filter(|_| self.has_unsaved_commit()) {
+            self.want_last_save(None, good, failing);
+            if !self.attempt.last_save.is_given_up(good) {
+                return;
+            }
+        }
+        let saved = !self.loses_progress();
+        self.attempt.last_save.release_exit(saved, failing);
+        self.tell(ToWorker::MayExit { saved });
+    }
+
+    /// Whether SIGKILL is to be expected.
+    pub fn is_on_notice(&self) -> bool {
+        self.preemption.expects_sigkill(self.now)
+    }
+
+    /// Whether it may come at any moment.
+    fn is_on_short_notice(&self) -> bool {
+        self.is_on_notice() && !self.config.has_long_notice()
+    }
+
+    pub(super) fn note_sigterm(&mut self) {
+        if self.preemption.note_sigterm(self.now) {
+            self.saves.set_urgent(self.is_on_short_notice());
+        }
+    }
+
+    pub(super) fn preempt(&mut self, from: Option<Rank>) {
+        if !self.preemption.has_begun() {
+            self.note_sigterm();
+            self.preemption.begin(self.now);
+            self.flood(from, &Message::Preempt);
+            self.tell(ToWorker::Preempt);
+        }
+    }
+
+    pub(super) fn stop_at_commit(&mut self) {
+        self.preemption.reach_commit();
+        if self.rank == 0 {
+            self.save_for_good();
+        }
     }
 }

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use crate::protocol::view::Trait;
+use crate::types::call::Progress;
 use crate::types::duration::{Limit, spent};
-use crate::types::idle::{Idleness, StallLimits};
+use crate::types::idle::{Idleness, Milestones, StallLimits};
 use crate::types::stack::StackSample;
 use crate::types::timers;
 
@@ -12,12 +13,20 @@ use super::{Action, Node};
 
 impl Node {
     pub(super) fn measure_usage_if_due(&mut self) {
-        let call = self.journal.recent().next().map_or(0, |call| call.call_id);
-        let phase = self.attempt.worker.phases.last().map(|phase| phase.entered_at);
-        let is_watched = self.attempt.fault.is_none() && self.attempt.worker.exit.is_none();
-        if is_watched
-            && self.attempt.worker.idle.is_due(self.now, (call, self.commits.counted, phase))
-        {
+        let worker = &mut self.attempt.worker;
+        if self.attempt.fault.is_some() || worker.exit.is_some() {
+            return;
+        }
+        let oldest_open =
+            self.journal.unfinished().find(|open| open.status.progress != Progress::Posted);
+        let milestones = Milestones {
+            latest_call: self.journal.recent().next().map_or(0, |call| call.call_id),
+            oldest_open_call: oldest_open.map(|open| open.call.call_id),
+            commits: self.commits.counted(),
+            phase_entered_at: worker.phases.last().map(|phase| phase.entered_at),
+            exiting: worker.exiting,
+        };
+        if worker.idle.is_due(self.now, milestones) {
             self.actions.push(Action::MeasureUsage);
         }
     }
@@ -65,12 +74,12 @@ impl Node {
                 .find(|call| is_default(call.position.channel))
                 .map_or(Some(timers::DEFAULT_GROUP_TIMEOUT), |call| call.limit)
         };
-        let can_resume = self.commits.good.is_some() && self.has_restarts_left();
+        let can_resume = self.commits.good().is_some() && self.has_restarts_left();
         self.config.timeout.unwrap_or_else(|| can_resume.then(groups_own).flatten())
     }
 
     pub(super) fn stall_limits(&self) -> StallLimits {
-        StallLimits { idle: self.idle_limit(), earlier: self.restarts.stalls.clone() }
+        StallLimits { idle: self.idle_limit(), earlier: self.restarts.stalls().to_vec() }
     }
 
     pub(super) fn draw_idleness(

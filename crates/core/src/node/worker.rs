@@ -123,7 +123,7 @@ impl Node {
             }
             FromWorker::Refused => self.note_refusal(),
             FromWorker::Unfixable => worker.unfixable = true,
-            FromWorker::StateMade => self.commits.in_use = true,
+            FromWorker::StateMade => self.commits.note_state(),
             FromWorker::Commit(commit) => self.hear_commit(commit),
             FromWorker::AwaitsCommit(waits) => self.hear_commit_wait(waits),
             FromWorker::HoldsGpuMemory(held) => worker.holds_gpu_memory = held,
@@ -143,7 +143,7 @@ impl Node {
         }
     }
 
-    pub(super) fn feel_pulse(&mut self, silent: Duration, traced: bool) {
+    pub(super) fn note_pulse(&mut self, silent: Duration, traced: bool) {
         let worker = &mut self.attempt.worker;
         worker.traced = traced;
         worker.stopped = traced || silent >= timers::HEARTBEAT_STOPPED;
@@ -158,7 +158,7 @@ impl Node {
         let (None, Some(exit)) = (self.attempt.worker.exit, exit) else { return };
         self.attempt.worker.exit = Some(exit);
         let ours = self.attempt.worker.killed || self.attempt.worker.terminated_at.is_some();
-        let preempted = self.saves.preempted_at.is_some() && (ours || exit == Exit::PREEMPTED);
+        let preempted = self.preemption.has_begun() && (ours || exit == Exit::PREEMPTED);
         // Ray ends the processes that have done their work by force.
         let dismissed = self.config.sidecar && self.attempt.worker.retired;
         if exit != Exit::SUCCESS
@@ -178,7 +178,7 @@ impl Node {
     }
 
     pub(super) fn is_stopping(&self) -> bool {
-        self.saves.preempted_at.is_some()
+        self.preemption.has_begun()
             || self.told_to_stop_at.is_some_and(|at| self.since(at) < timers::STOP_SIGNAL_WINDOW)
     }
 

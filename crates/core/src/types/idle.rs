@@ -12,13 +12,21 @@ use crate::types::timers;
 /// A window is this part of the time without progress.
 const WINDOWS: u32 = 16;
 
-/// Changes with each call, commit and phase of a worker.
-pub type Progress = (u64, u64, Option<Time>);
+/// How far a worker has come. Its idle time starts afresh whenever any of this changes.
+#[derive(Default, PartialEq, Eq)]
+pub struct Milestones {
+    pub latest_call: u64,
+    /// Time spent waiting in a call is not idle time once that call has ended.
+    pub oldest_open_call: Option<u64>,
+    pub commits: u64,
+    pub phase_entered_at: Option<Time>,
+    pub exiting: bool,
+}
 
 /// Measures nothing while a worker makes progress.
 #[derive(Default)]
 pub struct IdleWatch {
-    progress: Progress,
+    milestones: Milestones,
     progressed_at: Time,
     measured_at: Option<Time>,
     /// The first and the last moment of the idle windows that lead up to now.
@@ -27,9 +35,9 @@ pub struct IdleWatch {
 
 impl IdleWatch {
     /// Whether the worker's activity is to be measured now.
-    pub fn is_due(&mut self, now: Time, progress: Progress) -> bool {
-        if progress != self.progress {
-            *self = Self { progress, progressed_at: now, ..Self::default() };
+    pub fn is_due(&mut self, now: Time, milestones: Milestones) -> bool {
+        if milestones != self.milestones {
+            *self = Self { milestones, progressed_at: now, ..Self::default() };
         }
         let window = (now.saturating_sub(self.progressed_at) / WINDOWS)
             .clamp(timers::MIN_USAGE_WINDOW, timers::MAX_USAGE_WINDOW);
@@ -99,7 +107,9 @@ mod tests {
     fn only_whole_idle_windows_since_the_last_progress_count() {
         let mut watch = IdleWatch::default();
         let mut idle_at = |second, call, busy| {
-            if watch.is_due(seconds(second), (call, 0, None)) {
+            if watch
+                .is_due(seconds(second), Milestones { latest_call: call, ..Milestones::default() })
+            {
                 watch.note(seconds(second), busy);
             }
             watch.idle_for().map(|time| time.as_secs())

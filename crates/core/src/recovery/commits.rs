@@ -1,0 +1,268 @@
+//! This rank's commits, from the worker's copy until they count.
+
+use std::collections::BTreeMap;
+
+use crate::types::call::CallPosition;
+use crate::types::commit::{self, CommitId, Count, Poll, Resolution, Slot, Vote};
+use crate::types::ranks::Rank;
+
+/// A commit as this rank has made it.
+pub struct Snapshot {
+    pub vote: Vote,
+    /// The worker's last call before it.
+    pub call_id: u64,
+    pub places: Vec<(CallPosition, u64)>,
+    /// The last `all_to_all` in each channel that has had one since the commit before.
+    pub exchanges: Vec<CallPosition>,
+}
+
+struct Pending {
+    snapshot: Snapshot,
+    slot: Slot,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Stage {
+    Spoiled,
+    Copying,
+    Whole,
+    Voted,
+}
+
+#[derive(Default)]
+pub struct Commits {
+    /// The script has made a `State`.
+    in_use: bool,
+    /// The latest commit that counts, and its slot.
+    good: Option<(Count, Slot)>,
+    counted: u64,
+    /// A group has formed since the last commit, and no digest shows who passed which list.
+    follows_a_new_group: bool,
+    /// The worker's last call before its last commit.
+    call_id: u64,
+    latest: Option<Count>,
+    pending: Option<Pending>,
+    /// The worker's last commit, if it was skipped.
+    skipped: Option<CommitId>,
+    /// The slot that the worker was told to use next.
+    next: Slot,
+    from_children: BTreeMap<Rank, Vote>,
+    paused: bool,
+    /// The commit that the last query found whole everywhere, with a sum other than zero.
+    uneven: Option<CommitId>,
+}
+
+impl Commits {
+    pub fn note_state(&mut self) {
+        self.in_use = true;
+    }
+
+    pub fn are_in_use(&self) -> bool {
+        self.in_use
+    }
+
+    pub fn note_new_group(&mut self) {
+        self.follows_a_new_group = true;
+    }
+
+    /// The latest commit that a worker can resume from.
+    pub fn good(&self) -> Option<Count> {
+        self.good.map(|(count, _)| count)
+    }
+
+    pub fn good_id(&self) -> Option<CommitId> {
+        self.good().map(|count| count.commit_id)
+    }
+
+    pub fn good_slot(&self) -> Option<Slot> {
+        self.good.map(|(_, slot)| slot)
+    }
+
+    /// The latest commit that was decided, in whichever way.
+    pub fn latest(&self) -> Option<Count> {
+        self.latest
+    }
+
+    /// How many commits have counted, in all rounds.
+    pub fn counted(&self) -> u64 {
+        self.counted
+    }
+
+    /// The worker's last call before the commit that precedes this one.
+    pub fn call_before(&self, commit_id: CommitId) -> u64 {
+        if commit_id.count > 1 { self.call_id } else { 0 }
+    }
+
+    pub fn skip(&mut self, commit_id: CommitId) {
+        self.skipped = Some(commit_id);
+    }
+
+    pub fn begin(&mut self, mut snapshot: Snapshot) {
+        // A sum other than zero makes a query look at the commit before it counts.
+        let follows_a_new_group = std::mem::take(&mut self.follows_a_new_group);
+        snapshot.vote.sum = snapshot.vote.sum.wrapping_add(follows_a_new_group.into());
+        (self.call_id, self.skipped) = (snapshot.call_id, None);
+        self.pending = Some(Pending { snapshot, slot: self.next, stage: Stage::Copying });
+    }
+
+    pub fn pending(&self) -> Option<&Snapshot> {
+        self.pending.as_ref().map(|pending| &pending.snapshot)
+    }
+
+    /// The slot that is being written, and the seal that will show it to be whole.
+    pub fn awaited_seal(&self) -> Option<(Slot, u64)> {
+        let pending = self.pending.as_ref().filter(|pending| pending.stage == Stage::Copying)?;
+        Some((pending.slot, pending.snapshot.vote.commit_id.seal()))
+    }
+
+    pub fn is_copying(&self) -> bool {
+        self.awaited_seal().is_some()
+    }
+
+    /// Whether there is a commit that may still count.
+    pub fn is_undecided(&self) -> bool {
+        self.pending.as_ref().is_some_and(|pending| pending.stage != Stage::Spoiled)
+    }
+
+    pub fn seal(&mut self) {
+        self.pending.iter_mut().for_each(|pending| pending.stage = Stage::Whole);
+    }
+
+    pub fn spoil(&mut self) {
+        self.pending.iter_mut().for_each(|pending| pending.stage = Stage::Spoiled);
+    }
+
+    pub fn note_vote(&mut self, child: Rank, vote: Vote) {
+        self.from_children.insert(child, vote);
+    }
+
+    /// The vote of this rank and all below it, once, when the commit is whole on each of them.
+    pub fn take_vote(&mut self, rank: Rank, world_size: u32) -> Option<Vote> {
+        let pending = self.pending.as_mut().filter(|pending| pending.stage == Stage::Whole)?;
+        let mut vote = pending.snapshot.vote;
+        for child in commit::children(rank, world_size) {
+            let theirs = self.from_children.get(&child);
+            vote.add(theirs.filter(|theirs| theirs.commit_id == vote.commit_id)?);
+        }
+        pending.stage = Stage::Voted;
+        Some(vote)
+    }
+
+    /// Takes rank 0's word on a commit. Says whether it was the pending one.
+    pub fn accept(&mut self, count: Count) -> bool {
+        let is_meant = |pending: &mut Pending| pending.snapshot.vote.commit_id == count.commit_id;
+        let Some(pending) = self.pending.take_if(is_meant) else { return false };
+        self.latest = Some(count);
+        if matches!(count.resolution, Resolution::Good | Resolution::Last) {
+            self.good = Some((count, pending.slot));
+            self.counted += 1;
+        }
+        true
+    }
+
+    /// Says whether there was one.
+    pub fn drop_pending(&mut self) -> bool {
+        self.pending.take().is_some()
+    }
+
+    /// Chooses the slot for the next commit.
+    pub fn claim_free_slot(&mut self, being_saved: Option<Slot>) -> Slot {
+        let taken = [self.good_slot(), being_saved];
+        self.next = (0..).find(|slot| !taken.contains(&Some(*slot))).unwrap_or_default();
+        self.next
+    }
+
+    pub fn are_paused(&self) -> bool {
+        self.paused
+    }
+
+    /// Says whether that is new.
+    pub fn pause(&mut self) -> bool {
+        !std::mem::replace(&mut self.paused, true)
+    }
+
+    pub fn unpause(&mut self) {
+        self.paused = false;
+    }
+
+    /// Notes which commit a query has found whole everywhere. Returns that of the query before.
+    pub fn note_whole_everywhere(&mut self, commit_id: Option<CommitId>) -> Option<CommitId> {
+        std::mem::replace(&mut self.uneven, commit_id)
+    }
+
+    /// This rank's answer to a query.
+    pub fn poll(&self) -> Poll {
+        let after = |commit_id: CommitId| CommitId { count: commit_id.count + 1, ..commit_id };
+        let Some(Pending { snapshot, stage, .. }) = &self.pending else {
+            // A rank that did not skip it would wait for this one's vote for ever.
+            return Poll { latest: self.skipped.map(after), ..Poll::default() };
+        };
+        // A spoiled commit is as good as passed over.
+        let commit_id = snapshot.vote.commit_id;
+        let latest = if *stage == Stage::Spoiled { after(commit_id) } else { commit_id };
+        let mut poll = Poll { latest: Some(latest), ..Poll::default() };
+        if *stage >= Stage::Whole {
+            poll.votes.insert(commit_id, snapshot.vote);
+            poll.places.extend(&snapshot.places);
+            poll.exchanges.extend(&snapshot.exchanges);
+        }
+        poll
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn vote(count: u64) -> Vote {
+        let commit_id = CommitId { count, ..CommitId::default() };
+        Vote { commit_id, ranks: 1, sum: 0, origin: Some(0), last: false }
+    }
+
+    fn begin(commits: &mut Commits, count: u64) {
+        commits.begin(Snapshot {
+            vote: vote(count),
+            call_id: 0,
+            places: vec![],
+            exchanges: vec![],
+        });
+    }
+
+    #[test]
+    fn a_rank_votes_once_when_it_and_its_children_have_the_same_commit_whole() {
+        let mut commits = Commits::default();
+        begin(&mut commits, 2);
+        assert_eq!(commits.take_vote(1, 2), None);
+        commits.seal();
+        commits.note_vote(1, vote(1));
+        assert_eq!(commits.take_vote(0, 2), None);
+        commits.note_vote(1, vote(2));
+        assert_eq!(commits.take_vote(0, 2), Some(Vote { ranks: 2, ..vote(2) }));
+        assert_eq!(commits.take_vote(0, 2), None);
+    }
+
+    #[test]
+    fn the_good_commit_and_the_one_being_saved_are_not_overwritten() {
+        let mut commits = Commits::default();
+        begin(&mut commits, 1);
+        assert!(!commits.accept(vote(2).count()));
+        assert!(commits.accept(vote(1).count()));
+        assert_eq!(commits.claim_free_slot(Some(1)), 2);
+        begin(&mut commits, 2);
+        assert!(commits.accept(Vote { origin: None, ..vote(2) }.count()));
+        assert_eq!((commits.good(), commits.good_slot()), (Some(vote(1).count()), Some(0)));
+    }
+
+    #[test]
+    fn a_spoiled_or_skipped_commit_shows_as_passed_over() {
+        let (mut spoiled, mut skipped) = (Commits::default(), Commits::default());
+        begin(&mut spoiled, 1);
+        spoiled.spoil();
+        skipped.skip(vote(1).commit_id);
+        for commits in [spoiled, skipped] {
+            assert_eq!(commits.poll().latest, Some(vote(2).commit_id));
+            assert!(commits.poll().votes.is_empty() && !commits.is_undecided());
+        }
+    }
+}

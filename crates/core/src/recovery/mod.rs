@@ -1,0 +1,15 @@
+//! What lets a job go on after a fault: commits, saves and restarts.
+//!
+//! Each type owns its state and sends nothing. The node acts on what they return.
+
+mod commits;
+mod last_save;
+mod preemption;
+mod restarts;
+mod saves;
+
+pub use commits::{Commits, Snapshot};
+pub use last_save::{LastSave, LastSaveStep};
+pub use preemption::Preemption;
+pub use restarts::Restarts;
+pub use saves::Saves;
