@@ -5,7 +5,7 @@ import tempfile
 from importlib.util import find_spec
 
 import pytest
-from support.cluster import cluster
+from support.hosts import cluster
 from support.jobs import PATIENCE
 
 pytestmark = pytest.mark.slow

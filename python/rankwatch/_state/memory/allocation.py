@@ -2,18 +2,19 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
+
+from ... import _native
 
 _PROC = Path("/proc")
 _CHUNK = 16 << 20
 #: Left for the script, beyond the chunks that other ranks may be taking at this moment.
 _MARGIN = 64 << 20
-#: For each kind of cgroup mount: the limit, the use, and the prefix of totals in memory.stat.
+#: For each cgroup version: the limit, the use, and the prefix of totals in memory.stat.
 _FILES = {
-    "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-    "cgroup2": ("memory.max", "memory.current", ""),
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    2: ("memory.max", "memory.current", ""),
 }
 
 
@@ -50,17 +51,17 @@ def room() -> tuple[int, str] | None:
     return min(_rooms(cgroups()), default=None)
 
 
-def cgroups() -> list[tuple[Path, str]]:
-    """This process's memory cgroups and those above them, each with its kind."""
-    return list(_cgroups(_PROC / "self"))
+def cgroups() -> list[tuple[Path, int]]:
+    """This process's memory cgroups and those above them, each with its version."""
+    return _native.memory_cgroups(_PROC / "self")
 
 
-def _rooms(groups: list[tuple[Path, str]]) -> Iterator[tuple[int, str]]:
+def _rooms(groups: list[tuple[Path, int]]) -> Iterator[tuple[int, str]]:
     """The bytes that each limit still allows, with its name."""
     with contextlib.suppress(OSError, KeyError):
         yield _numbers(_PROC / "meminfo")["MemAvailable:"] * 1024, "the host's free memory"
-    for folder, kind in groups:
-        limit_file, use_file, prefix = _FILES[kind]
+    for folder, version in groups:
+        limit_file, use_file, prefix = _FILES[version]
         try:
             limit, use = (int((folder / name).read_text()) for name in (limit_file, use_file))
         except (OSError, ValueError):  # No controller here, or "max".
@@ -70,33 +71,6 @@ def _rooms(groups: list[tuple[Path, str]]) -> Iterator[tuple[int, str]]:
             counts = _numbers(folder / "memory.stat")
             cache = sum(counts.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
         yield limit - use + cache, f"the container's limit of {_words(limit)} ({folder})"
-
-
-def _cgroups(process: Path) -> Iterator[tuple[Path, str]]:
-    """The process's memory cgroups and all that can be seen above them, each with its kind."""
-    try:
-        memberships = [line.split(":", 2) for line in (process / "cgroup").read_text().splitlines()]
-        mounts = (process / "mountinfo").read_text(errors="replace").splitlines()
-    except OSError:
-        return
-    paths = {
-        "cgroup" if names else "cgroup2": path
-        for _, names, path in memberships
-        if not names or "memory" in names.split(",")
-    }
-    for mount in mounts:
-        fields = mount.split(" ")
-        kind = fields[fields.index("-") + 1]
-        if kind not in paths or (kind == "cgroup" and "memory" not in fields[-1].split(",")):
-            continue
-        root, top = (Path(_unescape(field)) for field in fields[3:5])
-        path = Path(paths[kind])
-        inner = path.relative_to(root) if path.is_relative_to(root) else Path()
-        yield from ((top / below, kind) for below in (inner, *inner.parents))
-
-
-def _unescape(field: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), field)
 
 
 def _numbers(file: Path) -> dict[str, int]:
