@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import pytest
 from support.hosts import cluster
-from support.jobs import PATIENCE
+from support.jobs import TIMEOUT
 
 pytestmark = pytest.mark.slow
 
@@ -68,7 +68,7 @@ def test_a_killed_rank_and_an_exception_are_reported_and_a_clean_end_is_not(star
         job = start(
             SCRIPT, launcher=[*hosts.on("head"), sys.executable], prelude="", env=env, ranks=2
         )
-        job.processes[0].wait(timeout=8 * PATIENCE)
+        job.processes[0].wait(timeout=8 * TIMEOUT)
         job.finish()
     assert (job.statuses, job.noted("done")) == ([0], [0, 1])
     died, raised = sorted(job.incidents, key=lambda incident: incident["time"])

@@ -4,7 +4,7 @@ import signal
 from importlib.metadata import version
 
 import pytest
-from support.jobs import PATIENCE
+from support.jobs import TIMEOUT
 from support.nccl_cases import CERTAIN_ABORT, assert_poisoned_rank_cleans_up_and_talks
 
 TORCH = tuple(int(part) for part in version("torch").split(".")[:2])
@@ -13,7 +13,7 @@ TORCH = tuple(int(part) for part in version("torch").split(".")[:2])
 @pytest.mark.skipif(TORCH >= (2, 15), reason="its abort waits for a clean-up that hangs here")
 def test_stock_pytorch_aborts(start):
     job = start(CERTAIN_ABORT, launcher="python")
-    assert job.processes[1].wait(timeout=PATIENCE) == -signal.SIGABRT
+    assert job.processes[1].wait(timeout=TIMEOUT) == -signal.SIGABRT
     assert "device-side assert" in job.stderr
     assert 1 not in job.noted("alive")
 

@@ -12,7 +12,8 @@ import time
 from pathlib import Path
 
 RANKWATCH = [sys.executable, "-m", "rankwatch"]
-PATIENCE = float(os.environ.get("TEST_PATIENCE", 120))
+TIMEOUT = float(os.environ.get("TEST_TIMEOUT", 120))
+PATIENCE = TIMEOUT
 _SETTINGS = ("RANKWATCH_", "TORCH_NCCL_", "NCCL_ASYNC", "TORCHELASTIC_")
 
 
@@ -45,8 +46,8 @@ def reserve(port):
     return True
 
 
-def eventually(condition, what, patience=PATIENCE):
-    deadline = time.monotonic() + patience
+def eventually(condition, what, timeout=TIMEOUT):
+    deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.02)
@@ -120,7 +121,7 @@ class Job:
     def finish(self):
         """Waits for the job's end, and checks that nothing of it is left."""
         eventually(lambda: None not in self.statuses, "the job to end")
-        eventually(lambda: not self.living(), "the job's last process to end", patience=10)
+        eventually(lambda: not self.living(), "the job's last process to end", timeout=10)
         return self
 
     @property

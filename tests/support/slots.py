@@ -14,7 +14,7 @@ from rankwatch._state.adapters.given import Given
 from rankwatch._state.disk import saver
 from rankwatch._state.memory import from_memory, snapshot
 
-from .jobs import PATIENCE
+from .jobs import TIMEOUT
 
 
 class Slots:
@@ -79,7 +79,7 @@ class Forked:
     def outcome(self):
         """Its result and its traceback. Both are None if it was killed."""
         try:
-            assert self._receiver.poll(PATIENCE), "the process hangs"
+            assert self._receiver.poll(TIMEOUT), "the process hangs"
             with contextlib.suppress(EOFError):
                 return self._receiver.recv()
             return None, None
@@ -113,7 +113,7 @@ def on_ranks(size, function, backend="gloo"):
             os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_HOSTID=str(rank))
             torch.cuda.set_device(0)
         store = dist.FileStore(f"{folder}/store", size)
-        timeout = timedelta(seconds=PATIENCE / 2)
+        timeout = timedelta(seconds=TIMEOUT / 2)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         result = function(rank)
         # Stock NCCL can abort a rank whose peer leaves a last collective first.

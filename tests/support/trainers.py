@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from .jobs import PATIENCE, eventually, free_port
+from .jobs import TIMEOUT, eventually, free_port
 from .manual import ROOT
 
 SCRIPTS = Path(__file__).parent / "frameworks"
@@ -48,7 +48,7 @@ class Trainings:
 
     def run(self, *options, **more):
         job = self.start(*options, **more)
-        eventually(lambda: None not in job.statuses, "the job to end", 3 * PATIENCE)
+        eventually(lambda: None not in job.statuses, "the job to end", 3 * TIMEOUT)
         # A sidecar writes the last save after its rank has gone.
         eventually(lambda: not job.living(), "the job's last process to end")
         return job
