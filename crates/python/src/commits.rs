@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use rankwatch_core::protocol::worker_message::FromWorker;
 use rankwatch_core::types::cause::Cause;
 use rankwatch_core::types::commit::{Resolution, Slot};
-use rankwatch_worker::commits::{self, Standing};
+use rankwatch_worker::commits::{self, CommitState};
 use rankwatch_worker::{fault, keeper, threads};
 
 #[pyfunction]
@@ -23,12 +23,12 @@ fn tell_commit_wait(waits: bool) {
 #[pyfunction]
 fn await_count(py: Python<'_>, seconds: f64) -> &'static str {
     match py.detach(|| commits::await_count(Duration::from_secs_f64(seconds))) {
-        Standing::Pending => "pending",
-        Standing::Paused => "paused",
-        Standing::Counted(Resolution::Good) => "good",
-        Standing::Counted(Resolution::Last) => "last",
-        Standing::Counted(Resolution::Void) => "void",
-        Standing::Counted(Resolution::Refused) => "refused",
+        CommitState::Pending => "pending",
+        CommitState::Paused => "paused",
+        CommitState::Counted(Resolution::Good) => "good",
+        CommitState::Counted(Resolution::Last) => "last",
+        CommitState::Counted(Resolution::Void) => "void",
+        CommitState::Counted(Resolution::Refused) => "refused",
     }
 }
 
@@ -55,9 +55,10 @@ fn report_non_finite(what: String, sharded: bool) {
     fault::report(Cause::NonFinite { what, sharded });
 }
 
-#[pyfunction]
-fn tell_gpu_memory_held(held: bool) {
-    keeper::tell(&FromWorker::HoldsGpuMemory(held));
-}
-
-export!(functions: [tell_state_made, tell_commit_wait, await_count, free_slot, begin_commit, end_commit, report_non_finite, tell_gpu_memory_held], classes: []);
+export!(
+    functions: [
+        tell_state_made, tell_commit_wait, await_count, free_slot, begin_commit, end_commit,
+        report_non_finite,
+    ],
+    classes: [],
+);

@@ -45,7 +45,8 @@ impl CopyThread {
             length,
         });
         let checked = checked.into_iter().map(tensor_of).collect();
-        py.detach(|| self.0.send(stream, Load { staged, slot, seal }, checked))
+        // SAFETY: the State keeps its tensors and its pinned slot until it has waited.
+        py.detach(|| unsafe { self.0.send(stream, Load { staged, slot, seal }, checked) })
             .map_err(runtime_error)
     }
 

@@ -38,8 +38,14 @@ pub fn raised((class, text, frames): PyRaised) -> Raised {
 #[pyfunction]
 fn notice() -> Option<(u32, String, Vec<Rank>, String, PathBuf)> {
     let folder = Path::new(OsStr::from_bytes(&keeper::get()?.worker_config.report_dir));
-    let it = fault::notice()?;
-    Some((it.number, it.kind, it.culprits.iter().collect(), it.headline, folder.join(it.report)))
+    let notice = fault::notice()?;
+    Some((
+        notice.number,
+        notice.kind,
+        notice.culprits.iter().collect(),
+        notice.headline,
+        folder.join(notice.report),
+    ))
 }
 
 #[pyfunction]
@@ -127,4 +133,10 @@ fn reform() {
     rankwatch_worker::reform();
 }
 
-export!(functions: [notice, fault_is_open, awaits_restart, fault_is_abandoned, is_tainted, owed, serve, owe_again, raise_in, take_unsampled, context_is_dead, fail, declare, await_echo, reform], classes: []);
+export!(
+    functions: [
+        notice, fault_is_open, awaits_restart, fault_is_abandoned, is_tainted, owed, serve,
+        owe_again, raise_in, take_unsampled, context_is_dead, fail, declare, await_echo, reform,
+    ],
+    classes: [],
+);

@@ -23,18 +23,30 @@ struct Queue {
     closed: bool,
 }
 
-static QUEUE: Mutex<Queue> =
-    Mutex::new(Queue { gil_tasks: VecDeque::new(), busy: false, callbacks: 0, closed: false });
-static CHANGED: Condvar = Condvar::new();
-/// The module `rankwatch._gil_tasks`.
-static GIL_TASKS: OnceLock<Py<PyAny>> = OnceLock::new();
+struct Shared {
+    queue: Mutex<Queue>,
+    changed: Condvar,
+    /// The module `rankwatch._runtime.gil_tasks`.
+    module: OnceLock<Py<PyAny>>,
+}
+
+static SHARED: Shared = Shared {
+    queue: Mutex::new(Queue {
+        gil_tasks: VecDeque::new(),
+        busy: false,
+        callbacks: 0,
+        closed: false,
+    }),
+    changed: Condvar::new(),
+    module: OnceLock::new(),
+};
 
 pub struct GilThread;
 
 impl Interpreter for GilThread {
     fn interrupt_main(&self) {
         // Python takes its signal handlers away once the queue is closed.
-        let queue = QUEUE.lock();
+        let queue = SHARED.queue.lock();
         if !queue.closed {
             // SAFETY: made to be called from anywhere, with no GIL.
             unsafe { ffi::PyErr_SetInterruptEx(INTERRUPT_SIGNAL) };
@@ -48,26 +60,26 @@ impl Interpreter for GilThread {
     }
 
     fn post(&self, gil_task: GilTask) {
-        let mut queue = QUEUE.lock();
+        let mut queue = SHARED.queue.lock();
         if !queue.closed && !queue.gil_tasks.contains(&gil_task) {
             queue.gil_tasks.push_back(gil_task);
-            CHANGED.notify_all();
+            SHARED.changed.notify_all();
         }
     }
 }
 
 pub fn gil_tasks(py: Python<'_>) -> Option<&Bound<'_, PyAny>> {
-    GIL_TASKS.get().map(|module| module.bind(py))
+    SHARED.module.get().map(|module| module.bind(py))
 }
 
 pub fn start(gil_tasks: Py<PyAny>) -> io::Result<()> {
-    let _ = GIL_TASKS.set(gil_tasks);
+    SHARED.module.get_or_init(|| gil_tasks);
     spawn("rankwatch-py", || {
         loop {
-            let mut queue = QUEUE.lock();
+            let mut queue = SHARED.queue.lock();
             queue.busy = false;
-            CHANGED.notify_all();
-            CHANGED.wait_while(&mut queue, |queue| queue.gil_tasks.is_empty());
+            SHARED.changed.notify_all();
+            SHARED.changed.wait_while(&mut queue, |queue| queue.gil_tasks.is_empty());
             let gil_task = queue.gil_tasks.pop_front();
             queue.busy = true;
             drop(queue);
@@ -83,8 +95,8 @@ pub fn start(gil_tasks: Py<PyAny>) -> io::Result<()> {
 /// On a thread of their own, since they may take as long as they like.
 fn run_callbacks() {
     let count = |change: i32| {
-        QUEUE.lock().callbacks += change;
-        CHANGED.notify_all();
+        SHARED.queue.lock().callbacks += change;
+        SHARED.changed.notify_all();
     };
     count(1);
     let spawned = spawn("rankwatch-hooks", move || {
@@ -120,13 +132,13 @@ fn run_attached(py: Python<'_>, gil_task: GilTask) {
 pub fn close() {
     // Where the keeper is ending the job, its grace is the limit for callbacks.
     let has_grace = keeper::policy().intervenes() && fault::is_open();
-    let mut queue = QUEUE.lock();
+    let mut queue = SHARED.queue.lock();
     queue.closed = true;
-    CHANGED.wait_while_for(
+    SHARED.changed.wait_while_for(
         &mut queue,
         |queue| queue.busy || !queue.gil_tasks.is_empty(),
         LAST_GIL_TASKS,
     );
     let limit = if has_grace { Duration::MAX } else { LAST_CALLBACKS };
-    CHANGED.wait_while_for(&mut queue, |queue| queue.callbacks > 0, limit);
+    SHARED.changed.wait_while_for(&mut queue, |queue| queue.callbacks > 0, limit);
 }

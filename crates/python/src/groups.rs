@@ -1,4 +1,4 @@
-//! Process groups, and joining the mesh.
+//! Process groups, and joining the job.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use rankwatch_core::protocol::worker_message::FromWorker;
 use rankwatch_core::types::call::{Op, Route, Signature};
 use rankwatch_core::types::ranks::Rank;
-use rankwatch_worker::{calls, groups, keeper, unwatched};
+use rankwatch_worker::{calls, groups, keeper, pybind_object, unwatched};
 
 use crate::faults::{PyRaised, raised};
 
@@ -27,7 +27,7 @@ fn pass_endpoints(endpoints: Vec<Vec<u8>>) {
 
 #[pyfunction]
 fn era() -> u32 {
-    groups::era()
+    groups::generation()
 }
 
 #[pyfunction]
@@ -55,9 +55,10 @@ impl Group {
 
     /// `backend` must be a pybind11 object of a subclass of `c10d::Backend`.
     fn watch(&self, backend: &Bound<'_, PyAny>) -> bool {
-        // SAFETY: a pybind11 instance of one C++ class has the object's address right after the
-        // Python header, and the caller has checked the class.
-        unsafe { rankwatch_worker::watch_backend(self.0, *backend.as_ptr().add(1).cast::<usize>()) }
+        // SAFETY: the caller has checked the class.
+        unsafe {
+            rankwatch_worker::watch_backend(self.0, pybind_object(backend.as_ptr().add(1).cast()))
+        }
     }
 
     /// Records that this thread is forming the group. False if it is cancelled.
@@ -66,7 +67,7 @@ impl Group {
         calls::set_site(0);
         let entered = calls::enter(self.0, Route::All, Signature::bare(op), true).is_ok();
         if !patient {
-            calls::lose_patience();
+            calls::leave_timeout_to_torch();
         }
         entered
     }

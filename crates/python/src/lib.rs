@@ -20,6 +20,7 @@ mod copy_thread;
 mod faults;
 mod gil_thread;
 mod groups;
+mod log;
 mod saves;
 mod secrets;
 mod sites;
@@ -31,6 +32,7 @@ use rankwatch_core::{protocol::worker_message, types::cause};
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    log::start(module.py())?;
     attach::export(module)?;
     cgroups::export(module)?;
     checks::export(module)?;

@@ -39,4 +39,9 @@ fn await_last_save(py: Python<'_>, status: i32) -> i32 {
     py.detach(|| state_dir::await_last_save(status))
 }
 
-export!(functions: [await_state_dir, await_last_save, watch_sigterm, spare_loader, preempt, is_preempted], classes: []);
+export!(
+    functions: [
+        await_state_dir, await_last_save, watch_sigterm, spare_loader, preempt, is_preempted,
+    ],
+    classes: [],
+);

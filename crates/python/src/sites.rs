@@ -189,7 +189,7 @@ fn site(py: Python<'_>) -> Option<SiteId> {
     }
     let mut stack = Vec::new();
     walk(py, &mut known, |frame, code| {
-        let text = |name| code.getattr(name).ok().map(|it| it.to_string());
+        let text = |name| code.getattr(name).ok().map(|value| value.to_string());
         let line = frame.getattr("f_lineno").ok()?.extract().unwrap_or(0);
         stack.insert(0, Frame::new(text("co_filename")?, line, text("co_name")?));
         Some(())

@@ -20,10 +20,10 @@ thread_local! {
 pub fn attach() {
     rankwatch_worker::rebind_in_cpp_modules(&[
         hook!("PyErr_SetString", |real, class: *mut PyObject, text: *const c_char| -> () {
-            if !replace(class, |_| {
-                // SAFETY: the caller passes a C string.
-                Some(unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
-            }) {
+            // SAFETY: the caller passes a C string.
+            let read = |_| Some(unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned());
+            // SAFETY: whoever sets an error holds the GIL, and passes a class.
+            if !unsafe { replace(class, read) } {
                 real(class, text);
             }
         }),
@@ -32,7 +32,8 @@ pub fn attach() {
                 // SAFETY: the caller passes an object or null.
                 Some(unsafe { Bound::from_borrowed_ptr_or_opt(py, value) }?.str().ok()?.to_string())
             };
-            if !replace(class, text) {
+            // SAFETY: whoever sets an error holds the GIL, and passes a class.
+            if !unsafe { replace(class, text) } {
                 real(class, value);
             }
         }),
@@ -40,11 +41,17 @@ pub fn attach() {
 }
 
 /// Says whether another exception has been set instead.
-fn replace<'py>(class: *mut PyObject, text: impl FnOnce(Python<'py>) -> Option<String>) -> bool {
+///
+/// # Safety
+/// The GIL must be held, and `class` must be an exception class.
+unsafe fn replace<'py>(
+    class: *mut PyObject,
+    text: impl FnOnce(Python<'py>) -> Option<String>,
+) -> bool {
     if !errors::may_concern_us() || keeper::get().is_none() || TRANSLATING.get() {
         return false;
     }
-    // SAFETY: whoever sets an error holds the GIL, and passes a class.
+    // SAFETY: the caller's promise.
     let (py, is_runtime_error) = unsafe {
         let py = Python::assume_attached();
         let runtime_error = py.get_type::<PyRuntimeError>();
@@ -71,17 +78,20 @@ fn replacement(py: Python<'_>, text: &str) -> Option<PyErr> {
     if outcome == Outcome::Unchanged {
         return None;
     }
+    tracing::debug!(?outcome, %text, "a backend's error belongs to a fault");
     // This is the thread's one exception, so no other may follow it into the handler.
     fault::serve(threads::issuer());
     faults::take_back(py, threads::issuer());
     if outcome == Outcome::OwnError {
         // The report shows the line at which the error surfaced.
-        let _ = gil_thread::gil_tasks(py)?.call_method0("look");
+        if let Err(error) = gil_thread::gil_tasks(py)?.call_method0("look") {
+            tracing::debug!(%error, "cannot sample the stack of a CUDA error");
+        }
         return None;
     }
     // Ctrl-C came first, if it is pending.
     let fault = py.check_signals().and_then(|()| {
-        gil_thread::gil_tasks(py).map(|it| it.call_method0("new_fault")).transpose()
+        gil_thread::gil_tasks(py).map(|module| module.call_method0("new_fault")).transpose()
     });
     fault.map_or_else(Some, |fault| fault.map(PyErr::from_value))
 }

@@ -41,15 +41,15 @@ fn connect(
     // SAFETY: the keeper has passed these to this process for this one purpose.
     let (socket, ring) = unsafe { (UnixStream::from_raw_fd(socket), File::from_raw_fd(ring)) };
     gil_thread::start(gil_tasks)?;
-    let it = watchdog::start(socket, &ring, signalled, &GilThread)?.worker_config.clone();
+    let config = watchdog::start(socket, &ring, signalled, &GilThread)?.worker_config.clone();
     Ok(WorkerConfig {
-        followed: it.followed,
-        epoch: it.epoch,
-        state_dir: it.state_dir.map(|bytes| OsString::from_vec(bytes).into()),
-        seconds_to_save: it.time_to_save.map(|time| time.as_secs_f64()),
-        resume: it.resume,
-        resume_anyway: it.resume_anyway,
-        spares_gpu_memory: it.spares_gpu_memory,
+        followed: config.followed,
+        epoch: config.epoch,
+        state_dir: config.state_dir.map(|bytes| OsString::from_vec(bytes).into()),
+        seconds_to_save: config.time_to_save.map(|time| time.as_secs_f64()),
+        resume: config.resume,
+        resume_anyway: config.resume_anyway,
+        spares_gpu_memory: config.spares_gpu_memory,
     })
 }
 
@@ -171,4 +171,11 @@ fn await_gloo(py: Python<'_>) {
     py.detach(rankwatch_worker::await_gloo);
 }
 
-export!(functions: [connect, is_watched, policy, is_blind, issuer, has_issued, enter_phase, leave_phase, set_debugging, send_stack_sample, waits_in_a_store, tell_unfixable, want_callbacks, tell_callbacks_done, tell_exiting, tell_misfit, wind_down, await_gloo], classes: [WorkerConfig]);
+export!(
+    functions: [
+        connect, is_watched, policy, is_blind, issuer, has_issued, enter_phase, leave_phase,
+        set_debugging, send_stack_sample, waits_in_a_store, tell_unfixable, want_callbacks,
+        tell_callbacks_done, tell_exiting, tell_misfit, wind_down, await_gloo,
+    ],
+    classes: [WorkerConfig],
+);

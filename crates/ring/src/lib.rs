@@ -16,7 +16,7 @@ use rankwatch_core::types::call::{Call, GpuWait, Progress};
 
 pub use memory::Ring;
 pub use reader::{Change, Reader};
-pub use slot::{Flag, Slot};
+pub use slot::{CallSlot, Flag};
 pub use waits::Waiting;
 
 pub const SLOTS: usize = 8192;
@@ -31,15 +31,15 @@ pub struct Shared {
     gpu_waits: waits::Waits,
     /// Python's identity of the thread that issues the collectives.
     pub issuer: AtomicU64,
-    slots: [Slot; SLOTS],
+    slots: [CallSlot; SLOTS],
 }
 
 impl Shared {
-    pub fn slot(&self, call_id: u64) -> &Slot {
+    pub fn slot(&self, call_id: u64) -> &CallSlot {
         &self.slots[call_id as usize % SLOTS]
     }
 
-    pub fn slots(&self) -> &[Slot] {
+    pub fn slots(&self) -> &[CallSlot] {
         &self.slots
     }
 

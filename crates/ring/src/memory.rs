@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use std::ops::Deref;
 
 use memmap2::MmapRaw;
-use rustix::fs::{MemfdFlags, memfd_create};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::Shared;
 
@@ -31,7 +31,7 @@ fn check(code: libc::c_int) -> io::Result<()> {
 impl Ring {
     /// Makes a new ring, and the file through which a worker opens it.
     pub fn create() -> io::Result<(Self, File)> {
-        let file = File::from(memfd_create("rankwatch-ring", MemfdFlags::CLOEXEC)?);
+        let file = File::from(memfd_create("rankwatch-ring", MFdFlags::MFD_CLOEXEC)?);
         file.set_len(SIZE as u64)?;
         let ring = Self::open(&file)?;
         let mut attributes = MaybeUninit::uninit();

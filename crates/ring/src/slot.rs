@@ -1,4 +1,4 @@
-//! One call in the ring. Each change names the call's call id, so a late one cannot hit the call
+//! One call in the ring. Each change names the call's id, so a late one cannot hit the call
 //! that has taken the slot since.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -20,7 +20,7 @@ pub enum Flag {
 }
 
 #[repr(C)]
-pub struct Slot {
+pub struct CallSlot {
     /// The call id, the flags and the progress. Zero while the body is being written.
     state: AtomicU64,
     stream: AtomicU64,
@@ -35,7 +35,7 @@ fn has(state: u64, flag: Flag) -> bool {
     state & flag as u64 != 0
 }
 
-impl Slot {
+impl CallSlot {
     pub(crate) fn write(&self, call: &Call, progress: Progress) {
         self.state.store(0, Relaxed);
         fence(Release);

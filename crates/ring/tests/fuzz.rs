@@ -12,7 +12,7 @@ use rankwatch_core::types::call::{
 use rankwatch_core::types::cause::Exit;
 use rankwatch_core::types::config::JobConfig;
 use rankwatch_core::types::ranks::RankSet;
-use rankwatch_ring::{Change, Reader, Ring, Slot};
+use rankwatch_ring::{CallSlot, Change, Reader, Ring};
 
 const CALLS: u64 = 12;
 
@@ -27,7 +27,7 @@ fn survives(seed: u64) -> bool {
     // From the words after the life lock to the end of the slots in use.
     let offset = |address: usize| (address - ring.region().0) as u64 / 8;
     let start = offset(std::ptr::from_ref(&*ring).addr());
-    let end = offset(std::ptr::from_ref::<Slot>(ring.slot(CALLS + 1)).addr());
+    let end = offset(std::ptr::from_ref::<CallSlot>(ring.slot(CALLS + 1)).addr());
 
     let (mut reported, mut finished) = (false, false);
     for turn in 1..CALLS + 40 {
@@ -76,7 +76,7 @@ fn survives(seed: u64) -> bool {
 
 #[test]
 fn a_keeper_reports_and_ends_whatever_is_in_the_ring() {
-    let times = std::env::var("FUZZ").map_or(1, |it| it.parse().expect("FUZZ is a number"));
+    let times = std::env::var("FUZZ").map_or(1, |text| text.parse().expect("FUZZ is a number"));
     let failed: Vec<_> = (0..300 * times).filter(|seed| !survives(*seed)).collect();
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");
 }

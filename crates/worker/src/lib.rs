@@ -23,6 +23,7 @@ pub use state::{
     calls, checks, commits, damage, fault, gpu, groups, keeper, order, preemption, state_dir,
     threads, unwatched,
 };
+pub use sys::abi::pybind_object;
 pub use sys::patch::{Hook, rebind_in_cpp_modules};
 pub use sys::thread::spawn;
 

@@ -28,11 +28,11 @@ pub fn may_concern_us() -> bool {
         || THROWN.get().is_some()
         || calls::current().is_some()
         || TIMED_WAIT_FAILED.get()
-        || groups::era() > 0
+        || groups::generation() > 0
         || gpu::is_in_use()
 }
 
-#[derive(PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq)]
 pub enum Outcome {
     /// Not about collectives.
     Unchanged,
@@ -115,7 +115,7 @@ fn await_verdict(call: Call, group: &Group, text: &str, policy: Policy) -> bool 
     if !fault::is_open() {
         tell();
     }
-    let patience = if policy.intervenes() { VERDICT } else { OBSERVED };
-    fault::await_until(patience, || fault::is_open() || is_given_up(group));
+    let timeout = if policy.intervenes() { VERDICT } else { OBSERVED };
+    fault::await_until(timeout, || fault::is_open() || is_given_up(group));
     fault::is_open()
 }

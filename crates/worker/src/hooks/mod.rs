@@ -14,7 +14,7 @@ use crate::sys::{elf, patch};
 pub struct Attached {
     pub gloo: bool,
     pub nccl: bool,
-    /// The NCCL functions that torch imports, and that the taps do not know.
+    /// The NCCL functions that torch imports, and that the hooks do not know.
     pub unknown_nccl: Vec<String>,
 }
 
@@ -22,13 +22,14 @@ pub struct Attached {
 /// layout of torch's option structs has been checked.
 pub fn attach(folder: &Path, known_version: bool) -> Attached {
     let objects = elf::loaded().into_iter().filter(|object| object.is_in(folder));
-    // RCCL has the names of NCCL, and none of what the taps need from CUDA.
+    // RCCL has the names of NCCL, and none of what the hooks need from CUDA.
     let objects = objects.filter(|object| !object.is_named("libtorch_hip"));
     let imports: Vec<_> = objects.flat_map(|object| object.imports()).collect();
     let backends = torch::attach(&imports, known_version);
     let gloo = patch::rebind(&imports, &gloo::hooks()).is_empty();
     patch::rebind(&imports, &cuda::hooks());
     let nccl = nccl::attach(&imports);
+    tracing::info!(backends, gloo, nccl, known_version, "attached to torch");
     Attached {
         gloo: backends && gloo,
         nccl: backends && nccl,

@@ -8,10 +8,10 @@ use tracing::{debug, info};
 use crate::hooks::torch::symmetric;
 use crate::hooks::{cuda, gloo, nccl};
 use crate::state::interpreter::GilTask;
-use crate::state::keeper::{self, Keeper};
+use crate::state::keeper::{self, Connection};
 use crate::state::{calls, commits, damage, failures, fault, gpu, groups, preemption, unwatched};
 
-pub(super) fn arm(keeper: &Keeper, notice: Notice) {
+pub(super) fn arm(keeper: &Connection, notice: Notice) {
     let (number, expected, urgent) = (notice.number, notice.expected, notice.urgent);
     info!(number, kind = %notice.kind, expected, urgent, "arming for a fault");
     fault::open(notice);
@@ -31,19 +31,19 @@ pub(super) fn arm(keeper: &Keeper, notice: Notice) {
 }
 
 /// Ends the handlers' attempts to form or use a new group.
-pub(super) fn abandon(keeper: &Keeper) {
+pub(super) fn abandon(keeper: &Connection) {
     let number = fault::abandon(|| calls::oldest_on_gpu().is_some());
     info!(number, "abandoning the recovery");
     cancel(keeper, number);
 }
 
-fn cancel(keeper: &Keeper, number: FaultNumber) {
+fn cancel(keeper: &Connection, number: FaultNumber) {
     if keeper::policy().raises() {
         cuda::events::catch_up();
-        let era = groups::cancel_all();
+        let generation = groups::cancel_all();
         unwatched::disclose(keeper);
         let mut threads = calls::cancel_open(keeper);
-        let unproven = failures::take_failure(era) || gpu::is_blind();
+        let unproven = failures::take_failure(generation) || gpu::is_blind();
         if threads.is_empty() && unproven {
             threads.push(keeper.ring.issuer.load(Relaxed));
         }
@@ -56,7 +56,7 @@ fn cancel(keeper: &Keeper, number: FaultNumber) {
         nccl::cancel();
         gloo::cancel();
         symmetric::cancel();
-        debug!(number, era, interrupted, "cancelled every group");
+        debug!(number, generation, interrupted, "cancelled every group");
     }
     fault::wake();
 }

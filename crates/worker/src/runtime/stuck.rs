@@ -1,4 +1,5 @@
-//! Notices that a script will never hear of a fault, because it waits for a GPU that no abort frees.
+//! Notices that a script will never hear of a fault, because it waits for a GPU that no abort
+//! frees.
 //!
 //! NCCL's abort flag does not reach all of its work, nor does anything reach a kernel of the
 //! script's. If every rank is in such work, no worker exits, and the job would stay as it is.
@@ -12,13 +13,13 @@ use rankwatch_core::protocol::worker_message::FromWorker;
 
 use crate::state::fault;
 use crate::state::gpu::{is_dead, is_in_use};
-use crate::state::keeper::{self, Keeper};
+use crate::state::keeper::{self, Connection};
 use crate::sys::{driver, thread};
 
 /// How long the script is held before the GPU is looked at.
 const SUSPICION: Duration = Duration::from_secs(1);
 /// How long it is held, with the GPU never idle, before this rank gives up.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 struct Watch {
     since: Instant,
@@ -30,7 +31,7 @@ struct Watch {
 static WATCH: Mutex<Option<Watch>> = Mutex::new(None);
 
 /// Called by the watchdog at each of its rounds.
-pub(crate) fn poll(keeper: &Keeper) {
+pub(crate) fn poll(keeper: &Connection) {
     let mut watch = WATCH.lock();
     let held = is_in_use()
         && fault::is_open()
@@ -45,7 +46,7 @@ pub(crate) fn poll(keeper: &Keeper) {
     if watch.since.elapsed() >= SUSPICION && watch.idle.is_none() {
         watch.idle = probe();
     }
-    if watch.since.elapsed() >= PATIENCE && !std::mem::replace(&mut watch.told, true) {
+    if watch.since.elapsed() >= TIMEOUT && !std::mem::replace(&mut watch.told, true) {
         keeper::tell(&FromWorker::GpuStuck);
     }
 }

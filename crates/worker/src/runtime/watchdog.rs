@@ -1,21 +1,24 @@
 //! The thread that keeps the heartbeat going and takes the keeper's orders.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use nix::sys::signal::{Signal, raise};
 use parking_lot::{Mutex, RwLock};
 use rankwatch_core::protocol::wire::Decoder;
 use rankwatch_core::protocol::worker_message::{DUMP_SIGNAL, ToWorker};
 use rankwatch_core::types::commit::Resolution;
 use rankwatch_core::types::config::Policy;
 use rankwatch_ring::Ring;
+use tracing::{debug, warn};
 
 use super::{cancel, stuck};
+use crate::state::RUNTIME;
 use crate::state::interpreter::{GilTask, Interpreter};
-use crate::state::keeper::{FORKED, KEEPER, Keeper};
+use crate::state::keeper::Connection;
 use crate::state::{checks, commits, failures, fault, gpu, preemption, state_dir, threads};
 use crate::sys::{signals, thread};
 
@@ -32,13 +35,13 @@ struct Orders {
 
 impl Orders {
     /// `None` if nothing comes in time.
-    fn next(&mut self, patience: Option<Duration>) -> io::Result<Option<ToWorker>> {
+    fn next(&mut self, timeout: Option<Duration>) -> io::Result<Option<ToWorker>> {
         let mut buffer = [0; 4096];
         loop {
             if let Some(order) = self.decoder.take().map_err(io::Error::other)? {
                 return Ok(Some(order));
             }
-            self.socket.set_read_timeout(patience)?;
+            self.socket.set_read_timeout(timeout)?;
             match self.socket.read(&mut buffer) {
                 Ok(0) => return Err(io::Error::other("the keeper has gone")),
                 Ok(read) => self.decoder.feed(&buffer[..read]),
@@ -58,7 +61,7 @@ pub fn start(
     ring: &File,
     signalled: bool,
     python: &'static dyn Interpreter,
-) -> io::Result<&'static Keeper> {
+) -> io::Result<&'static Connection> {
     let mut orders = Orders { socket: socket.try_clone()?, decoder: Decoder::default() };
     let Some(ToWorker::Welcome(worker_config)) = orders.next(None)? else {
         return Err(io::Error::other("the keeper is of another version of rankwatch"));
@@ -71,7 +74,7 @@ pub fn start(
     }
     ring.issuer.store(thread::current(), Relaxed);
     commits::settle(Resolution::Void, worker_config.next);
-    let keeper = KEEPER.get_or_init(|| Keeper {
+    let keeper = RUNTIME.keeper.connection.get_or_init(|| Connection {
         ring,
         python,
         socket: Mutex::new(socket),
@@ -80,16 +83,19 @@ pub fn start(
         endpoint: Default::default(),
     });
     extern "C" fn forked() {
-        FORKED.store(true, Relaxed);
+        RUNTIME.keeper.forked.store(true, Relaxed);
     }
     // SAFETY: the handler only sets a flag.
     unsafe { libc::pthread_atfork(None, None, Some(forked)) };
     thread::spawn("rankwatch", move || watch(keeper, orders))?;
+    debug!(policy = keeper.worker_config.policy.name(), "connected to the keeper");
     Ok(keeper)
 }
 
-fn watch(keeper: &'static Keeper, mut orders: Orders) {
-    let _ = keeper.ring.hold_life();
+fn watch(keeper: &'static Connection, mut orders: Orders) {
+    if let Err(error) = keeper.ring.hold_life() {
+        warn!(%error, "cannot take the life lock, so the keeper will hear of a death late");
+    }
     loop {
         keeper.ring.beat();
         preemption::poll();
@@ -99,18 +105,22 @@ fn watch(keeper: &'static Keeper, mut orders: Orders) {
             Ok(Some(order)) => obey(keeper, order),
             Ok(None) if owed => keeper.python.post(GilTask::Deliver),
             Ok(None) => {}
-            Err(_) => break,
+            Err(error) => {
+                warn!(%error, "lost the keeper");
+                break;
+            }
         }
     }
     if keeper.worker_config.sidecar {
         return go_on_alone(keeper);
     }
     std::thread::sleep(ORPHANED);
-    // SAFETY: ends this process.
-    unsafe { libc::raise(libc::SIGKILL) };
+    if let Err(error) = raise(Signal::SIGKILL) {
+        warn!(%error, "cannot end this worker");
+    }
 }
 
-fn go_on_alone(keeper: &Keeper) {
+fn go_on_alone(keeper: &Connection) {
     obey(keeper, ToWorker::Policy(Policy::Observe));
     obey(keeper, ToWorker::Endpoint { endpoint: None, neighbours: Vec::new() });
     preemption::IS_FUTILE.store(true, Relaxed);
@@ -118,10 +128,10 @@ fn go_on_alone(keeper: &Keeper) {
     state_dir::lose_keeper();
     let warning = "rankwatch: warning: this rank's keeper has died, so the rank runs as on stock \
                    PyTorch, and makes no more commits\n";
-    let _ = io::stderr().write_all(warning.as_bytes());
+    thread::print_warning(warning);
 }
 
-fn obey(keeper: &Keeper, order: ToWorker) {
+fn obey(keeper: &Connection, order: ToWorker) {
     match order {
         ToWorker::Welcome(_) => {}
         ToWorker::Policy(policy) => {

@@ -10,11 +10,12 @@ use parking_lot::Mutex;
 use rankwatch_core::types::call::{
     Call, CallPosition, Channel, Op, Progress, Route, Signature, SiteId, Splits,
 };
-use rankwatch_ring::{Flag, SLOTS, Slot};
+use rankwatch_ring::{CallSlot, Flag, SLOTS};
+use tracing::{debug, trace};
 
 use super::groups::{Group, Tail};
-use super::keeper::{self, Keeper};
-use super::{failures, order, threads};
+use super::keeper::{self, Connection};
+use super::{RUNTIME, failures, order, threads};
 
 /// What the worker keeps about a call beside its slot.
 struct Beside {
@@ -23,10 +24,20 @@ struct Beside {
     parts: AtomicU32,
 }
 
+/// Apart from [`RUNTIME`], since as zeros it takes no room in the library's file.
 static BESIDE: [Beside; SLOTS] =
     [const { Beside { thread: AtomicU64::new(0), parts: AtomicU32::new(0) } }; SLOTS];
-/// Contended only if two threads issue collectives at the same moment.
-static PUBLISHING: Mutex<()> = Mutex::new(());
+
+pub(crate) struct Calls {
+    /// Contended only if two threads issue collectives at the same moment.
+    publishing: Mutex<()>,
+}
+
+impl Calls {
+    pub(super) const fn new() -> Self {
+        Self { publishing: Mutex::new(()) }
+    }
+}
 
 thread_local! {
     /// The call out of which this thread is carrying an exception.
@@ -41,7 +52,7 @@ thread_local! {
 pub struct Handle {
     pub call_id: u64,
     pub group: &'static Group,
-    keeper: &'static Keeper,
+    keeper: &'static Connection,
 }
 
 /// What the backend has made of a call so far.
@@ -63,7 +74,7 @@ pub struct Active {
     pub op: Op,
     pub issued: Issued,
     /// Whether its timeout is rankwatch's to enforce.
-    pub patient: bool,
+    pub owns_timeout: bool,
     route: Route,
     before: Tail,
 }
@@ -103,13 +114,13 @@ pub fn enter(
     }
     let thread = threads::note_issue();
     let is_collective = route == Route::All && !signature.op.forms_a_group();
-    let commits = order::commits_before(group.era).filter(|_| is_collective);
+    let commits = order::commits_before(group.generation).filter(|_| is_collective);
     let signature = Signature { commits, ..signature };
-    let mut book = group.book.lock();
-    if book.extension.1.is_some_and(|call_id| !Handle { call_id, group, keeper }.is_open()) {
-        book.extension = Default::default();
+    let mut numbering = group.numbering.lock();
+    if numbering.extension.1.is_some_and(|call_id| !Handle { call_id, group, keeper }.is_open()) {
+        numbering.extension = Default::default();
     }
-    let ((seq, digest), before) = book.number(route, signature, comparable);
+    let ((seq, digest), before) = numbering.number(route, signature, comparable);
     let position = CallPosition { channel: Channel { group: group.id, route }, seq };
     let call = Call {
         call_id: 0,
@@ -118,29 +129,30 @@ pub fn enter(
         digest,
         splits: SPLITS.take(),
         site: SITE.take(),
-        limit: book.limit(signature.op),
+        limit: numbering.limit(signature.op),
     };
     let handle = {
-        let _turn = PUBLISHING.lock();
+        let _turn = RUNTIME.calls.publishing.lock();
         Handle { call_id: keeper.ring.publish(call), group, keeper }
     };
     handle.beside().thread.store(thread, Relaxed);
     handle.beside().parts.store(1, Relaxed);
-    if !book.extension.0.is_zero() {
-        book.extension.1.get_or_insert(handle.call_id);
+    if !numbering.extension.0.is_zero() {
+        numbering.extension.1.get_or_insert(handle.call_id);
     }
     // The watchdog cancels the groups and then reads the ring, so one of the two sees the other.
     if group.is_cancelled() {
-        book.unnumber(route, before, true);
+        numbering.unnumber(route, before, true);
         handle.advance(Progress::Void);
         return Err(Refused);
     }
-    let patient = keeper::policy().intervenes();
+    trace!(call_id = handle.call_id, group = group.id, seq, op = ?signature.op, "call entered");
+    let owns_timeout = keeper::policy().intervenes();
     CURRENT.set(Some(Active {
         handle,
         op: signature.op,
         issued: Issued::Nothing,
-        patient,
+        owns_timeout,
         route,
         before,
     }));
@@ -148,19 +160,20 @@ pub fn enter(
 }
 
 /// Records a call that a thread has made with no record, only for it to be cancelled.
-pub(crate) fn publish_for(keeper: &Keeper, thread: u64, call: Call) {
-    let _turn = PUBLISHING.lock();
+pub(crate) fn publish_for(keeper: &Connection, thread: u64, call: Call) {
+    let _turn = RUNTIME.calls.publishing.lock();
     BESIDE[keeper.ring.publish(call) as usize % SLOTS].thread.store(thread, Relaxed);
 }
 
 /// Leaves this call's timeout with torch.
-pub fn lose_patience() {
-    CURRENT.set(current().map(|active| Active { patient: false, ..active }));
+pub fn leave_timeout_to_torch() {
+    CURRENT.set(current().map(|active| Active { owns_timeout: false, ..active }));
 }
 
 /// `returned` is false if the backend has thrown an exception.
 pub fn leave(returned: bool) {
     let Some(Active { handle, issued, route, before, .. }) = CURRENT.take() else { return };
+    trace!(call_id = handle.call_id, returned, "call left");
     if !returned {
         THROWN.set(Some(handle));
     }
@@ -173,7 +186,7 @@ pub fn leave(returned: bool) {
         }
         // Other ranks never hear of a call that is refused for its arguments.
         (false, Issued::Nothing) | (_, Issued::Captured) => {
-            handle.group.book.lock().unnumber(route, before, issued == Issued::Nothing);
+            handle.group.numbering.lock().unnumber(route, before, issued == Issued::Nothing);
             handle.advance(Progress::Void);
         }
         (false, _) => handle.fail(),
@@ -181,7 +194,7 @@ pub fn leave(returned: bool) {
 }
 
 /// Freezes every open call as cancelled, and returns the threads that made them.
-pub(crate) fn cancel_open(keeper: &Keeper) -> Vec<u64> {
+pub(crate) fn cancel_open(keeper: &Connection) -> Vec<u64> {
     let slots = keeper.ring.slots().iter().zip(&BESIDE);
     let cancelled = slots.filter(|(slot, _)| slot.cancel());
     // A call that has only just been published has no thread yet.
@@ -199,11 +212,14 @@ pub(crate) fn cancel_open(keeper: &Keeper) -> Vec<u64> {
 pub fn oldest_on_gpu() -> Option<Call> {
     let open = keeper::get()?.ring.slots().iter().filter(|slot| slot.is_open());
     let records = open.filter_map(|slot| slot.read(slot.call_id()));
-    records.filter(|(_, status)| status.stream.is_some()).map(|it| it.0).min_by_key(|it| it.call_id)
+    records
+        .filter(|(_, status)| status.stream.is_some())
+        .map(|(call, _)| call)
+        .min_by_key(|call| call.call_id)
 }
 
 impl Handle {
-    pub(crate) fn slot(&self) -> &'static Slot {
+    pub(crate) fn slot(&self) -> &'static CallSlot {
         self.keeper.ring.slot(self.call_id)
     }
 
@@ -232,6 +248,7 @@ impl Handle {
     }
 
     pub(crate) fn note_failure(&self) {
+        debug!(call_id = self.call_id, group = self.group.id, "the backend failed a call");
         failures::note_failure(self.call(), self.group);
     }
 

@@ -5,11 +5,12 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 use rankwatch_core::protocol::worker_message::{Commit, FromWorker};
 use rankwatch_core::types::commit::{CommitId, Resolution, Slot};
+use tracing::debug;
 
-use super::{fault, groups, keeper, order};
+use super::{RUNTIME, fault, groups, keeper, order};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Standing {
+pub enum CommitState {
     /// The last commit is undecided, so its slot and the good one are both taken.
     Pending,
     /// As `Pending`, and nobody is to wait for that.
@@ -17,81 +18,100 @@ pub enum Standing {
     Counted(Resolution),
 }
 
-struct Ledger {
-    latest: CommitId,
+struct LastCommit {
+    id: CommitId,
     next: Slot,
-    standing: Standing,
+    state: CommitState,
     /// The seal of the last commit that the keeper was told of.
     announced: u64,
 }
 
-static LEDGER: Mutex<Ledger> = Mutex::new(Ledger {
-    latest: CommitId { round: 0, era: 0, count: 0 },
-    next: 0,
-    standing: Standing::Counted(Resolution::Void),
-    announced: 0,
-});
-static CHANGED: Condvar = Condvar::new();
+pub(crate) struct Commits {
+    last: Mutex<LastCommit>,
+    changed: Condvar,
+}
+
+impl Commits {
+    pub(super) const fn new() -> Self {
+        Self {
+            last: Mutex::new(LastCommit {
+                id: CommitId { round: 0, era: 0, count: 0 },
+                next: 0,
+                state: CommitState::Counted(Resolution::Void),
+                announced: 0,
+            }),
+            changed: Condvar::new(),
+        }
+    }
+}
 
 pub(crate) fn settle(resolution: Resolution, next: Slot) {
-    let mut ledger = LEDGER.lock();
-    (ledger.standing, ledger.next) = (Standing::Counted(resolution), next);
-    CHANGED.notify_all();
+    debug!(?resolution, next, "the last commit is decided");
+    let mut previous = RUNTIME.commits.last.lock();
+    (previous.state, previous.next) = (CommitState::Counted(resolution), next);
+    RUNTIME.commits.changed.notify_all();
 }
 
 pub(crate) fn pause() {
-    LEDGER.lock().standing = Standing::Paused;
-    CHANGED.notify_all();
+    debug!("commits are paused");
+    RUNTIME.commits.last.lock().state = CommitState::Paused;
+    RUNTIME.commits.changed.notify_all();
 }
 
 /// Makes a waiter look for a fault.
 pub(crate) fn wake() {
-    CHANGED.notify_all();
+    RUNTIME.commits.changed.notify_all();
 }
 
 /// May return `Pending` early.
-pub fn await_count(patience: Duration) -> Standing {
-    let mut ledger = LEDGER.lock();
-    if ledger.standing == Standing::Pending {
-        CHANGED.wait_for(&mut ledger, patience);
+pub fn await_count(timeout: Duration) -> CommitState {
+    let mut previous = RUNTIME.commits.last.lock();
+    if previous.state == CommitState::Pending {
+        RUNTIME.commits.changed.wait_for(&mut previous, timeout);
     }
-    ledger.standing
+    previous.state
 }
 
 /// Returns the next commit's seal. One that fails or is skipped counts too, so ranks stay in step.
 pub fn begin() -> u64 {
-    order::note_commit(groups::era());
-    let (round, era) = (keeper::get().map_or(0, |it| it.worker_config.round), fault::number());
-    let mut ledger = LEDGER.lock();
-    let count = if ledger.latest.era == era { ledger.latest.count + 1 } else { 1 };
-    ledger.latest = CommitId { round, era, count };
-    ledger.latest.seal()
+    order::note_commit(groups::generation());
+    let (round, era) =
+        (keeper::get().map_or(0, |keeper| keeper.worker_config.round), fault::number());
+    let mut previous = RUNTIME.commits.last.lock();
+    let count = if previous.id.era == era { previous.id.count + 1 } else { 1 };
+    previous.id = CommitId { round, era, count };
+    previous.id.seal()
 }
 
 pub fn free_slot() -> Option<Slot> {
-    let ledger = LEDGER.lock();
-    matches!(ledger.standing, Standing::Counted(_)).then_some(ledger.next)
+    let previous = RUNTIME.commits.last.lock();
+    matches!(previous.state, CommitState::Counted(_)).then_some(previous.next)
 }
 
 /// Tells the keeper of the commit that was begun last.
 pub fn announce(origin: u64, last: bool, written: bool) {
     let Some(keeper) = keeper::get() else { return };
-    let mut ledger = LEDGER.lock();
-    if written && ledger.standing != Standing::Paused {
-        ledger.standing = Standing::Pending;
+    let mut previous = RUNTIME.commits.last.lock();
+    if written && previous.state != CommitState::Paused {
+        previous.state = CommitState::Pending;
     }
     let commit =
-        Commit { commit_id: ledger.latest, call_id: keeper.ring.head(), origin, last, written };
-    drop(ledger);
+        Commit { commit_id: previous.id, call_id: keeper.ring.head(), origin, last, written };
+    drop(previous);
+    debug!(id = ?commit.commit_id, last, written, "announcing a commit");
     keeper::tell(&FromWorker::Commit(commit));
-    LEDGER.lock().announced = commit.commit_id.seal();
-    CHANGED.notify_all();
+    RUNTIME.commits.last.lock().announced = commit.commit_id.seal();
+    RUNTIME.commits.changed.notify_all();
 }
 
 /// The keeper must hear of a commit before it hears what is wrong with it.
 pub(crate) fn await_announcement(seal: u64) {
     const TIMEOUT: Duration = Duration::from_secs(2);
     if keeper::get().is_some() {
-        CHANGED.wait_while_for(&mut LEDGER.lock(), |ledger| ledger.announced != seal, TIMEOUT);
+        RUNTIME.commits.changed.wait_while_for(
+            &mut RUNTIME.commits.last.lock(),
+            |previous| previous.announced != seal,
+            TIMEOUT,
+        );
     }
 }

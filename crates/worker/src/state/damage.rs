@@ -1,4 +1,5 @@
-//! Remembers the memory that open calls work on, to say after a fault what they cannot have touched.
+//! Remembers the memory that open calls work on, to say after a fault what they cannot have
+//! touched.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -7,7 +8,7 @@ use parking_lot::Mutex;
 use rankwatch_core::types::call::{Op, Progress, Status};
 
 use super::calls::Handle;
-use super::{fault, gpu, keeper};
+use super::{RUNTIME, fault, gpu, keeper};
 
 /// Stands for memory whose place is not known, such as a sparse tensor's.
 pub(crate) const ANYWHERE: Range<usize> = 0..usize::MAX;
@@ -19,8 +20,19 @@ struct Storages {
     prune_at: usize,
 }
 
-static STORAGES: Mutex<Storages> = Mutex::new(Storages { all: Vec::new(), prune_at: 0 });
-static HAS_LOST_TRACK: AtomicBool = AtomicBool::new(false);
+pub(crate) struct Tracker {
+    storages: Mutex<Storages>,
+    has_lost_track: AtomicBool,
+}
+
+impl Tracker {
+    pub(super) const fn new() -> Self {
+        Self {
+            storages: Mutex::new(Storages { all: Vec::new(), prune_at: 0 }),
+            has_lost_track: AtomicBool::new(false),
+        }
+    }
+}
 
 pub struct Damage {
     /// Of the first call that was cancelled or failed.
@@ -39,7 +51,7 @@ fn status_of(call_id: u64) -> Option<Status> {
 
 /// `list` passes each of the call's storages to the function that it is given.
 pub(crate) fn note(call: Handle, list: impl FnOnce(&mut dyn FnMut(Range<usize>))) {
-    let Storages { all, prune_at } = &mut *STORAGES.lock();
+    let Storages { all, prune_at } = &mut *RUNTIME.damage.storages.lock();
     if all.len() >= *prune_at {
         let matters = |status: Status| status.progress.is_open() || is_damaged(status);
         all.retain(|(call_id, _)| status_of(*call_id).is_some_and(matters));
@@ -50,24 +62,28 @@ pub(crate) fn note(call: Handle, list: impl FnOnce(&mut dyn FnMut(Range<usize>))
 
 /// Work has been cut short that is not on record.
 pub(crate) fn lose_track() {
-    HAS_LOST_TRACK.store(true, Relaxed);
+    RUNTIME.damage.has_lost_track.store(true, Relaxed);
 }
 
 /// The script has recovered.
 pub(crate) fn forget() {
-    STORAGES.lock().all.clear();
-    HAS_LOST_TRACK.store(false, Relaxed);
+    RUNTIME.damage.storages.lock().all.clear();
+    RUNTIME.damage.has_lost_track.store(false, Relaxed);
 }
 
 /// `None` unless it is proven that the open fault has left garbage nowhere else.
 pub fn assess() -> Option<Damage> {
     let keeper = keeper::get()?;
-    if !fault::is_contained() || gpu::is_dead() || gpu::is_blind() || HAS_LOST_TRACK.load(Relaxed) {
+    if !fault::is_contained()
+        || gpu::is_dead()
+        || gpu::is_blind()
+        || RUNTIME.damage.has_lost_track.load(Relaxed)
+    {
         return None;
     }
     let mut damage =
         Damage { call_id: keeper.ring.head() + 1, storages: Vec::new(), on_gpu: false };
-    let storages = STORAGES.lock();
+    let storages = RUNTIME.damage.storages.lock();
     for (call, status) in keeper.ring.slots().iter().filter_map(|slot| slot.read(slot.call_id())) {
         if is_damaged(status) {
             if call.signature.op == Op::GraphReplay {

@@ -9,7 +9,7 @@ use rankwatch_core::protocol::worker_message::FromWorker;
 use rankwatch_core::types::call::{Call, GroupId};
 
 use super::groups::Group;
-use super::{fault, keeper};
+use super::{RUNTIME, fault, keeper};
 
 /// What a call on a cancelled group throws.
 pub(crate) const REFUSAL: &std::ffi::CStr = c"rankwatch has cancelled this process group";
@@ -17,12 +17,25 @@ pub(crate) const REFUSAL: &std::ffi::CStr = c"rankwatch has cancelled this proce
 const ANNOUNCEMENT: Duration = Duration::from_secs(2);
 const REFUSAL_PACE: Duration = Duration::from_millis(100);
 
-/// The last call that a backend failed.
-static FAILURE: Mutex<Option<(Call, &'static Group)>> = Mutex::new(None);
-/// The groups whose errors are the script's to handle.
-static GIVEN_UP: Mutex<Vec<GroupId>> = Mutex::new(Vec::new());
-static REFUSAL_TOLD_AT: Mutex<Option<Instant>> = Mutex::new(None);
-static EVER_FAILED: AtomicBool = AtomicBool::new(false);
+pub(crate) struct Failures {
+    /// The last call that a backend failed.
+    last: Mutex<Option<(Call, &'static Group)>>,
+    /// The groups whose errors are the script's to handle.
+    given_up: Mutex<Vec<GroupId>>,
+    refusal_told_at: Mutex<Option<Instant>>,
+    ever_failed: AtomicBool,
+}
+
+impl Failures {
+    pub(super) const fn new() -> Self {
+        Self {
+            last: Mutex::new(None),
+            given_up: Mutex::new(Vec::new()),
+            refusal_told_at: Mutex::new(None),
+            ever_failed: AtomicBool::new(false),
+        }
+    }
+}
 
 thread_local! {
     pub(crate) static TIMED_WAIT_FAILED: Cell<bool> = const { Cell::new(false) };
@@ -30,18 +43,18 @@ thread_local! {
 
 pub(crate) fn note_failure(call: Option<Call>, group: &'static Group) {
     if let Some(call) = call.filter(|_| !is_given_up(group)) {
-        *FAILURE.lock() = Some((call, group));
-        EVER_FAILED.store(true, Relaxed);
+        *RUNTIME.failures.last.lock() = Some((call, group));
+        RUNTIME.failures.ever_failed.store(true, Relaxed);
     }
 }
 
 pub(crate) fn is_given_up(group: &Group) -> bool {
-    GIVEN_UP.lock().contains(&group.id)
+    RUNTIME.failures.given_up.lock().contains(&group.id)
 }
 
 pub(crate) fn give_up(id: GroupId) {
-    GIVEN_UP.lock().push(id);
-    FAILURE.lock().take_if(|(_, group)| group.id == id);
+    RUNTIME.failures.given_up.lock().push(id);
+    RUNTIME.failures.last.lock().take_if(|(_, group)| group.id == id);
     fault::wake();
 }
 
@@ -55,7 +68,7 @@ pub(crate) fn announce_own_timeout(call: Option<Call>, group: &'static Group, wa
 }
 
 pub(crate) fn note_refusal() {
-    let mut told_at = REFUSAL_TOLD_AT.lock();
+    let mut told_at = RUNTIME.failures.refusal_told_at.lock();
     if told_at.is_none_or(|at| at.elapsed() >= REFUSAL_PACE) {
         *told_at = Some(Instant::now());
         keeper::tell(&FromWorker::Refused);
@@ -66,15 +79,15 @@ pub(crate) fn note_timed_wait_failure() {
     TIMED_WAIT_FAILED.set(true);
 }
 
-/// Whether a call of this era has failed, and so left its tensors half done.
-pub(crate) fn take_failure(era: u32) -> bool {
-    FAILURE.lock().take().is_some_and(|(_, group)| group.era == era)
+/// Whether a call of this generation has failed, and so left its tensors half done.
+pub(crate) fn take_failure(generation: u32) -> bool {
+    RUNTIME.failures.last.lock().take().is_some_and(|(_, group)| group.generation == generation)
 }
 
 pub(crate) fn has_any() -> bool {
-    EVER_FAILED.load(Relaxed)
+    RUNTIME.failures.ever_failed.load(Relaxed)
 }
 
 pub(crate) fn last() -> Option<(Call, &'static Group)> {
-    *FAILURE.lock()
+    *RUNTIME.failures.last.lock()
 }

@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use rankwatch_core::protocol::worker_message::{FaultNumber, FromWorker, Notice};
 use rankwatch_core::types::cause::Cause;
+use tracing::debug;
 
 use super::interpreter::GilTask;
-use super::keeper::{self, Keeper};
-use super::{preemption, threads};
+use super::keeper::{self, Connection};
+use super::{RUNTIME, preemption, threads};
 
 /// How long a cancel waits for the GIL, to arm a thread other than the main one. The thread may
 /// hold the GIL while it waits for the very call that is to be cancelled.
@@ -42,22 +43,34 @@ struct State {
     rounds: u64,
 }
 
-static STATE: Mutex<State> = Mutex::new(State {
-    notice: None,
-    tainted: None,
-    clean: None,
-    reformed: false,
-    abandoned: false,
-    reported: None,
-    owed: Vec::new(),
-    served: Vec::new(),
-    arming: false,
-    unsampled: false,
-    rounds: 0,
-});
-static CHANGED: Condvar = Condvar::new();
-/// Without callbacks, the end of a worker need not wait for the GIL.
-static HAS_CALLBACKS: AtomicBool = AtomicBool::new(false);
+pub(crate) struct Fault {
+    state: Mutex<State>,
+    changed: Condvar,
+    /// Without callbacks, the end of a worker need not wait for the GIL.
+    has_callbacks: AtomicBool,
+}
+
+impl Fault {
+    pub(super) const fn new() -> Self {
+        Self {
+            state: Mutex::new(State {
+                notice: None,
+                tainted: None,
+                clean: None,
+                reformed: false,
+                abandoned: false,
+                reported: None,
+                owed: Vec::new(),
+                served: Vec::new(),
+                arming: false,
+                unsampled: false,
+                rounds: 0,
+            }),
+            changed: Condvar::new(),
+            has_callbacks: AtomicBool::new(false),
+        }
+    }
+}
 
 impl State {
     /// The fault that a failure belongs to if it happens now.
@@ -72,20 +85,20 @@ impl State {
 
 /// Records a new fault. It counts as being armed until [`finish_arming`].
 pub(crate) fn open(notice: Notice) {
-    let mut state = STATE.lock();
+    let mut state = RUNTIME.fault.state.lock();
     state.served.retain(|(_, served)| *served >= notice.number);
     (state.notice, state.reformed, state.abandoned) = (Some(notice), false, false);
     (state.tainted, state.clean, state.arming, state.unsampled) = (None, None, true, true);
 }
 
 pub(crate) fn finish_arming() {
-    STATE.lock().arming = false;
-    CHANGED.notify_all();
+    RUNTIME.fault.state.lock().arming = false;
+    RUNTIME.fault.changed.notify_all();
 }
 
 /// No default group can form any more. Returns the fault's number.
 pub(crate) fn abandon(has_gpu_calls: impl FnOnce() -> bool) -> FaultNumber {
-    let mut state = STATE.lock();
+    let mut state = RUNTIME.fault.state.lock();
     (state.abandoned, state.reformed) = (true, false);
     preemption::IS_FUTILE.store(keeper::policy().intervenes(), Relaxed);
     // Whoever waits in a new group needs a way out, though it has had its exception.
@@ -96,43 +109,43 @@ pub(crate) fn abandon(has_gpu_calls: impl FnOnce() -> bool) -> FaultNumber {
 }
 
 pub(crate) fn taint() {
-    STATE.lock().tainted = Some(true);
+    RUNTIME.fault.state.lock().tainted = Some(true);
 }
 
 pub fn want_callbacks() {
-    HAS_CALLBACKS.store(true, Relaxed);
+    RUNTIME.fault.has_callbacks.store(true, Relaxed);
 }
 
 pub(crate) fn has_callbacks() -> bool {
-    HAS_CALLBACKS.load(Relaxed)
+    RUNTIME.fault.has_callbacks.load(Relaxed)
 }
 
 pub(crate) fn settle(
-    keeper: &Keeper,
+    keeper: &Connection,
     number: FaultNumber,
     clean: bool,
     context_is_dead: fn() -> bool,
 ) {
-    let mut state = STATE.lock();
+    let mut state = RUNTIME.fault.state.lock();
     if state.notice.as_ref().is_none_or(|notice| notice.number != number) {
         return;
     }
     state.clean = Some(clean);
     if state.tainted.is_some() {
-        CHANGED.notify_all();
+        RUNTIME.fault.changed.notify_all();
         return;
     }
     state.tainted = Some(!clean || context_is_dead());
     let interrupts = !clean && !state.reformed && keeper::policy().raises();
     drop(state);
-    CHANGED.notify_all();
+    RUNTIME.fault.changed.notify_all();
     if interrupts {
         interrupt(keeper, number, vec![keeper.ring.issuer.load(Relaxed)]);
     }
 }
 
-pub(crate) fn interrupt(keeper: &Keeper, number: FaultNumber, mut threads: Vec<u64>) {
-    let mut state = STATE.lock();
+pub(crate) fn interrupt(keeper: &Connection, number: FaultNumber, mut threads: Vec<u64>) {
+    let mut state = RUNTIME.fault.state.lock();
     threads.retain(|thread| {
         !state.served.contains(&(*thread, number)) && !state.owed.contains(thread)
     });
@@ -143,36 +156,36 @@ pub(crate) fn interrupt(keeper: &Keeper, number: FaultNumber, mut threads: Vec<u
     if threads.iter().any(|thread| *thread != threads::main()) {
         let round = state.rounds;
         keeper.python.post(GilTask::Deliver);
-        CHANGED.wait_while_for(&mut state, |state| state.rounds == round, ARMING);
+        RUNTIME.fault.changed.wait_while_for(&mut state, |state| state.rounds == round, ARMING);
     }
 }
 
 /// How many faults this worker has recovered from.
 pub(crate) fn number() -> FaultNumber {
-    STATE.lock().number()
+    RUNTIME.fault.state.lock().number()
 }
 
 pub fn notice() -> Option<Notice> {
-    STATE.lock().notice.clone()
+    RUNTIME.fault.state.lock().notice.clone()
 }
 
 /// Whether there is a fault, and this rank has formed no default group since.
 pub fn is_open() -> bool {
-    let state = STATE.lock();
+    let state = RUNTIME.fault.state.lock();
     state.notice.is_some() && !state.reformed
 }
 
 pub fn is_abandoned() -> bool {
-    STATE.lock().abandoned
+    RUNTIME.fault.state.lock().abandoned
 }
 
 pub fn owed() -> Vec<u64> {
-    STATE.lock().owed.clone()
+    RUNTIME.fault.state.lock().owed.clone()
 }
 
 /// Notes that a thread has its exception, be it `Fault` or its own error.
 pub fn serve(thread: u64) {
-    let mut state = STATE.lock();
+    let mut state = RUNTIME.fault.state.lock();
     let number = state.number();
     state.owed.retain(|owed| *owed != thread);
     if !state.served.contains(&(thread, number)) {
@@ -180,6 +193,7 @@ pub fn serve(thread: u64) {
     }
     let heard = state.has_heard_of(number);
     drop(state);
+    debug!(thread, number, "a thread has its exception");
     if heard {
         keeper::tell(&FromWorker::Delivered);
     }
@@ -187,28 +201,29 @@ pub fn serve(thread: u64) {
 
 /// The interpreter has discarded this thread's `Fault`.
 pub fn owe_again(thread: u64) {
-    STATE.lock().owed.push(thread);
+    RUNTIME.fault.state.lock().owed.push(thread);
     if let Some(keeper) = keeper::get() {
         keeper.python.post(GilTask::Deliver);
     }
 }
 
 pub fn finish_round() {
-    STATE.lock().rounds += 1;
-    CHANGED.notify_all();
+    RUNTIME.fault.state.lock().rounds += 1;
+    RUNTIME.fault.changed.notify_all();
 }
 
 /// True once for each fault: the stacks must be taken before the exception unwinds them.
 pub fn take_unsampled() -> bool {
-    std::mem::take(&mut STATE.lock().unsampled)
+    std::mem::take(&mut RUNTIME.fault.state.lock().unsampled)
 }
 
 /// Tells the keeper that this worker has failed.
 pub fn report(cause: Cause) {
-    let mut state = STATE.lock();
+    let mut state = RUNTIME.fault.state.lock();
     let number = state.number();
     state.reported = Some(number);
     drop(state);
+    debug!(number, "reporting this worker's own failure");
     keeper::tell(&FromWorker::Failed(number, cause));
 }
 
@@ -217,30 +232,34 @@ pub fn await_echo() {
     let unechoed = |state: &mut State| {
         state.arming || state.reported.is_some_and(|number| !state.has_heard_of(number))
     };
-    CHANGED.wait_while_for(&mut STATE.lock(), unechoed, ECHO);
+    RUNTIME.fault.changed.wait_while_for(&mut RUNTIME.fault.state.lock(), unechoed, ECHO);
 }
 
-pub(crate) fn await_until(patience: Duration, condition: impl Fn() -> bool) -> bool {
-    let deadline = Instant::now() + patience;
+pub(crate) fn await_until(timeout: Duration, condition: impl Fn() -> bool) -> bool {
+    let deadline = Instant::now() + timeout;
     while !condition() && Instant::now() < deadline {
-        CHANGED.wait_for(&mut STATE.lock(), Duration::from_millis(2));
+        RUNTIME.fault.changed.wait_for(&mut RUNTIME.fault.state.lock(), Duration::from_millis(2));
     }
     condition()
 }
 
 /// Waits for the proof, if it is not in yet.
 pub fn is_tainted(number: FaultNumber) -> bool {
-    let mut state = STATE.lock();
+    let mut state = RUNTIME.fault.state.lock();
     let current =
         |state: &State| state.notice.as_ref().is_some_and(|notice| notice.number == number);
-    CHANGED.wait_while_for(&mut state, |state| current(state) && state.tainted.is_none(), PROOF);
+    RUNTIME.fault.changed.wait_while_for(
+        &mut state,
+        |state| current(state) && state.tainted.is_none(),
+        PROOF,
+    );
     !current(&state) || *state.tainted.get_or_insert(true)
 }
 
 /// Whether garbage is proven to be only in calls that never finished. Waits for that proof.
 pub(crate) fn is_contained() -> bool {
-    let mut state = STATE.lock();
-    CHANGED.wait_while_for(
+    let mut state = RUNTIME.fault.state.lock();
+    RUNTIME.fault.changed.wait_while_for(
         &mut state,
         |state| state.notice.is_some() && state.clean.is_none(),
         PROOF,
@@ -250,12 +269,12 @@ pub(crate) fn is_contained() -> bool {
 
 /// Makes [`await_until`] look again.
 pub(crate) fn wake() {
-    CHANGED.notify_all();
+    RUNTIME.fault.changed.notify_all();
 }
 
 /// A new default group has formed on this rank. True if that closes a fault.
 pub(crate) fn close() -> bool {
-    let mut state = STATE.lock();
+    let mut state = RUNTIME.fault.state.lock();
     let closes = state.notice.is_some() && !std::mem::replace(&mut state.reformed, true);
     if closes {
         state.owed.clear();

@@ -12,28 +12,39 @@ use rankwatch_core::types::cause::Raised;
 use rankwatch_core::types::duration::Limit;
 use rankwatch_core::types::ranks::Rank;
 use rustc_hash::{FxBuildHasher, FxHashMap};
+use tracing::debug;
 
-use super::keeper;
+use super::{RUNTIME, keeper};
 
 /// Some scripts use a new tag for every message, so only small tags get a count of their own.
 const NUMBERED_TAGS: i32 = 256;
 
-/// Counts the cancels. A group is cancelled once this has passed its own era.
-static ERA: AtomicU32 = AtomicU32::new(0);
-static BY_ADDRESS: RwLock<FxHashMap<usize, &'static Group>> =
-    RwLock::new(FxHashMap::with_hasher(FxBuildHasher));
-
-pub fn era() -> u32 {
-    ERA.load(SeqCst)
+pub(crate) struct Groups {
+    /// Counts the cancels. A group is cancelled once this has passed its own generation.
+    generation: AtomicU32,
+    by_address: RwLock<FxHashMap<usize, &'static Group>>,
 }
 
-/// Returns the era that has ended.
+impl Groups {
+    pub(super) const fn new() -> Self {
+        Self {
+            generation: AtomicU32::new(0),
+            by_address: RwLock::new(FxHashMap::with_hasher(FxBuildHasher)),
+        }
+    }
+}
+
+pub fn generation() -> u32 {
+    RUNTIME.groups.generation.load(SeqCst)
+}
+
+/// Returns the generation that has ended.
 pub(crate) fn cancel_all() -> u32 {
-    ERA.fetch_add(1, SeqCst)
+    RUNTIME.groups.generation.fetch_add(1, SeqCst)
 }
 
 pub(crate) fn at(address: usize) -> Option<&'static Group> {
-    BY_ADDRESS.read().get(&address).copied()
+    RUNTIME.groups.by_address.read().get(&address).copied()
 }
 
 /// Never freed, since a backend's threads can outlive the group.
@@ -43,15 +54,15 @@ pub struct Group {
     pub ranks: Vec<Rank>,
     pub me: Rank,
     pub on_gpu: bool,
-    pub(crate) era: u32,
-    pub(crate) book: Mutex<Book>,
+    pub(crate) generation: u32,
+    pub(crate) numbering: Mutex<Numbering>,
 }
 
 /// A channel's last place and digest.
 pub(crate) type Tail = (u64, u64);
 
 #[derive(Default)]
-pub(crate) struct Book {
+pub(crate) struct Numbering {
     channels: FxHashMap<Route, Tail>,
     /// A receive from any source has made the counts of the other receives meaningless.
     any_source: bool,
@@ -63,7 +74,7 @@ pub(crate) struct Book {
     pub extension: (Duration, Option<u64>),
 }
 
-impl Book {
+impl Numbering {
     /// Gives a call its place and digest, and returns the channel's tail before it too.
     pub fn number(&mut self, route: Route, signature: Signature, comparable: bool) -> (Tail, Tail) {
         self.any_source |= matches!(route, Route::AnySource { .. });
@@ -105,43 +116,46 @@ impl Group {
         (ranks, me): (Vec<Rank>, Rank),
         on_gpu: bool,
         timeout: Duration,
-        era: u32,
+        generation: u32,
     ) -> &'static Self {
+        debug!(group = id, %name, size = ranks.len(), me, on_gpu, ?timeout, "new group");
         let members = ranks.iter().copied().collect();
         keeper::tell(&FromWorker::Group(call::Group { id, name, members, on_gpu }));
-        let book = Mutex::new(Book { first_timeout: timeout, timeout, ..Book::default() });
-        Box::leak(Box::new(Self { id, ranks, me, on_gpu, era, book }))
+        let numbering =
+            Mutex::new(Numbering { first_timeout: timeout, timeout, ..Numbering::default() });
+        Box::leak(Box::new(Self { id, ranks, me, on_gpu, generation, numbering }))
     }
 
     pub fn is_cancelled(&self) -> bool {
-        self.era < era()
+        self.generation < generation()
     }
 
     pub(crate) fn register(&'static self, address: usize) {
-        BY_ADDRESS.write().insert(address, self);
+        RUNTIME.groups.by_address.write().insert(address, self);
     }
 
     pub fn set_timeout(&self, timeout: Duration) {
-        self.book.lock().timeout = timeout;
+        self.numbering.lock().timeout = timeout;
     }
 
     pub fn leave_receives_to_torch(&self, leaves: bool) {
-        self.book.lock().leaves_receives = leaves;
+        self.numbering.lock().leaves_receives = leaves;
     }
 
     pub fn extend_timeout(&self, by: Duration) {
-        let extension = &mut self.book.lock().extension;
+        let extension = &mut self.numbering.lock().extension;
         *extension = (extension.0 + by, None);
     }
 
     /// Tells the keeper that this rank makes no more calls here.
     pub fn announce_destroy(&self, in_flight: Option<Raised>) {
+        debug!(group = self.id, "destroying a group");
         keeper::tell(&FromWorker::Destroyed(self.id, in_flight));
     }
 
     /// Called before the backend is freed and its address can be another's.
     pub fn forget(&self) {
-        BY_ADDRESS.write().retain(|_, group| !std::ptr::eq(*group, self));
+        RUNTIME.groups.by_address.write().retain(|_, group| !std::ptr::eq(*group, self));
     }
 
     pub(crate) fn global_rank(&self, in_group: i64) -> Option<Rank> {

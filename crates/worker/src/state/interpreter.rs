@@ -1,6 +1,6 @@
 //! What this crate asks of Python.
 
-/// What the taps need from Python. None of it may wait for the GIL.
+/// What the hooks need from Python. None of it may wait for the GIL.
 pub trait Interpreter: Sync {
     /// Makes the main thread run the handler of the interrupt signal before its next bytecode.
     fn interrupt_main(&self);

@@ -1,27 +1,30 @@
 //! This worker's connection to its keeper.
 
-use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
+use nix::errno::Errno;
+use nix::sys::socket::{MsgFlags, send};
 use parking_lot::{Condvar, Mutex, RwLock};
 use rankwatch_core::protocol::wire;
 use rankwatch_core::protocol::worker_message::{FromWorker, WorkerConfig};
 use rankwatch_core::types::config::Policy;
 use rankwatch_core::types::ranks::Rank;
 use rankwatch_ring::Ring;
+use tracing::{debug, warn};
 
+use super::RUNTIME;
 use super::interpreter::Interpreter;
 
-const ENDPOINT_PATIENCE: Duration = Duration::from_secs(30);
+const ENDPOINT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What to put in the store, if the keeper could listen, and whose endpoints to look for.
 pub type Endpoint = (Option<Vec<u8>>, Vec<Rank>);
 
-pub struct Keeper {
+pub struct Connection {
     pub ring: Ring,
     pub worker_config: WorkerConfig,
     pub(crate) python: &'static dyn Interpreter,
@@ -30,38 +33,53 @@ pub struct Keeper {
     pub(crate) endpoint: (Mutex<Option<Endpoint>>, Condvar),
 }
 
-pub(crate) static KEEPER: OnceLock<Keeper> = OnceLock::new();
-/// A forked child shares the ring and the socket, but is not the worker.
-pub(crate) static FORKED: AtomicBool = AtomicBool::new(false);
+pub(crate) struct Link {
+    pub(crate) connection: OnceLock<Connection>,
+    /// A forked child shares the ring and the socket, but is not the worker.
+    pub(crate) forked: AtomicBool,
+    /// Zero until this worker has joined.
+    rank: AtomicU32,
+}
 
-/// Zero until this worker has joined.
-static RANK: AtomicU32 = AtomicU32::new(0);
+impl Link {
+    pub(super) const fn new() -> Self {
+        Self {
+            connection: OnceLock::new(),
+            forked: AtomicBool::new(false),
+            rank: AtomicU32::new(0),
+        }
+    }
+}
 
 pub(crate) fn rank() -> Rank {
-    RANK.load(Relaxed)
+    RUNTIME.keeper.rank.load(Relaxed)
 }
 
 /// `None` in a process that nothing watches.
-pub fn get() -> Option<&'static Keeper> {
-    KEEPER.get().filter(|_| !FORKED.load(Relaxed))
+pub fn get() -> Option<&'static Connection> {
+    RUNTIME.keeper.connection.get().filter(|_| !RUNTIME.keeper.forked.load(Relaxed))
 }
 
 pub fn tell(message: &FromWorker) {
-    if let (Some(keeper), Ok(frame)) = (get(), wire::encode_marked(message)) {
-        // A dead keeper is for the watchdog to notice.
-        let _ = send_all(&keeper.socket.lock(), &frame);
+    let Some(keeper) = get() else { return };
+    match wire::encode_marked(message) {
+        Ok(frame) => {
+            let sent = send_all(&keeper.socket.lock(), &frame);
+            // A dead keeper is for the watchdog to notice.
+            if let Err(error) = sent {
+                debug!(%error, "cannot reach the keeper");
+            }
+        }
+        Err(error) => warn!(%error, "cannot encode a message for the keeper"),
     }
 }
 
 /// With no SIGPIPE, whose default action a script may have put back.
-fn send_all(socket: &UnixStream, mut bytes: &[u8]) -> io::Result<()> {
+fn send_all(socket: &UnixStream, mut bytes: &[u8]) -> nix::Result<()> {
     while !bytes.is_empty() {
-        let (start, length) = (bytes.as_ptr().cast(), bytes.len());
-        // SAFETY: the bytes are only read.
-        let sent = unsafe { libc::send(socket.as_raw_fd(), start, length, libc::MSG_NOSIGNAL) };
-        match usize::try_from(sent).map_err(|_| io::Error::last_os_error()) {
+        match send(socket.as_raw_fd(), bytes, MsgFlags::MSG_NOSIGNAL) {
             Ok(sent) => bytes = &bytes[sent..],
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(Errno::EINTR) => {}
             Err(error) => return Err(error),
         }
     }
@@ -74,9 +92,10 @@ pub fn policy() -> Policy {
 
 pub fn join(rank: Rank, world_size: u32, store_host: Option<String>) -> Option<Endpoint> {
     let (endpoint, arrived) = &get()?.endpoint;
-    RANK.store(rank, Relaxed);
+    RUNTIME.keeper.rank.store(rank, Relaxed);
+    debug!(rank, world_size, "joining the job");
     tell(&FromWorker::Join { rank, world_size, store_host });
     let mut endpoint = endpoint.lock();
-    arrived.wait_while_for(&mut endpoint, |endpoint| endpoint.is_none(), ENDPOINT_PATIENCE);
+    arrived.wait_while_for(&mut endpoint, |endpoint| endpoint.is_none(), ENDPOINT_TIMEOUT);
     endpoint.take()
 }

@@ -30,7 +30,8 @@ extern "C" fn in_worker(_: c_int, _: *mut siginfo_t, _: *mut c_void) {
 }
 
 extern "C" fn in_loader(_: c_int, info: *mut siginfo_t, _: *mut c_void) {
-    // SAFETY: the kernel passes valid details. As in torch's handler, the rank's signal is an order.
+    // SAFETY: the kernel passes valid details. As in torch's handler, the rank's signal is an
+    // order.
     unsafe {
         if (*info).si_pid() == SERVED.load(Relaxed) {
             libc::_exit(0);
@@ -61,6 +62,7 @@ pub fn request() {
 pub fn poll() -> bool {
     let preempted = PREEMPTED.load(Relaxed);
     if preempted && !REPORTED.swap(true, Relaxed) {
+        tracing::info!("preempted");
         keeper::tell(&FromWorker::Preempted);
     }
     preempted

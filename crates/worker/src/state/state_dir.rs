@@ -1,7 +1,6 @@
 //! The worker's two waits for the state folder: until the job may use it, and, where the keeper is
 //! a sidecar, until the last save is there.
 
-use std::io::{self, Write};
 use std::sync::Once;
 use std::time::Duration;
 
@@ -10,7 +9,8 @@ use parking_lot::{Condvar, Mutex};
 use rankwatch_core::protocol::worker_message::FromWorker;
 use rankwatch_core::types::cause::Exit;
 
-use super::keeper;
+use super::{RUNTIME, keeper};
+use crate::sys::thread;
 
 unsafe extern "C" {
     /// As `atexit`, and the handler is given the status.
@@ -25,31 +25,50 @@ struct Answers {
     keeper_is_gone: bool,
 }
 
-static ANSWERS: Mutex<Answers> =
-    Mutex::new(Answers { turn: None, saved: None, holds_exit: false, keeper_is_gone: false });
-static ANSWERED: Condvar = Condvar::new();
+pub(crate) struct StateDir {
+    answers: Mutex<Answers>,
+    answered: Condvar,
+}
+
+impl StateDir {
+    pub(super) const fn new() -> Self {
+        Self {
+            answers: Mutex::new(Answers {
+                turn: None,
+                saved: None,
+                holds_exit: false,
+                keeper_is_gone: false,
+            }),
+            answered: Condvar::new(),
+        }
+    }
+}
 
 pub(crate) fn hear_turn(answer: Result<(), String>) {
-    ANSWERS.lock().turn = Some(answer);
-    ANSWERED.notify_all();
+    RUNTIME.state_dir.answers.lock().turn = Some(answer);
+    RUNTIME.state_dir.answered.notify_all();
 }
 
 pub(crate) fn hear_last_save(saved: bool) {
-    ANSWERS.lock().saved = Some(saved);
-    ANSWERED.notify_all();
+    RUNTIME.state_dir.answers.lock().saved = Some(saved);
+    RUNTIME.state_dir.answered.notify_all();
 }
 
 pub(crate) fn lose_keeper() {
-    let mut answers = ANSWERS.lock();
+    let mut answers = RUNTIME.state_dir.answers.lock();
     answers.keeper_is_gone = true;
     answers.turn.get_or_insert(Ok(()));
-    ANSWERED.notify_all();
+    RUNTIME.state_dir.answered.notify_all();
 }
 
 /// `None` if there is no answer yet. An error says who has the folder.
-pub fn await_turn(patience: Duration) -> Option<Result<(), String>> {
-    let mut answers = ANSWERS.lock();
-    ANSWERED.wait_while_for(&mut answers, |answers| answers.turn.is_none(), patience);
+pub fn await_turn(timeout: Duration) -> Option<Result<(), String>> {
+    let mut answers = RUNTIME.state_dir.answers.lock();
+    RUNTIME.state_dir.answered.wait_while_for(
+        &mut answers,
+        |answers| answers.turn.is_none(),
+        timeout,
+    );
     if answers.turn == Some(Ok(())) && keeper::get().is_some_and(|own| own.worker_config.sidecar) {
         answers.holds_exit = true;
         static HOOKED: Once = Once::new();
@@ -77,7 +96,7 @@ pub fn await_last_save(status: c_int) -> c_int {
     if keeper::get().is_none() {
         return status;
     }
-    let mut answers = ANSWERS.lock();
+    let mut answers = RUNTIME.state_dir.answers.lock();
     if !std::mem::take(&mut answers.holds_exit) {
         return status;
     }
@@ -89,12 +108,15 @@ pub fn await_last_save(status: c_int) -> c_int {
         keeper::tell(&FromWorker::Failing);
     }
     keeper::tell(&FromWorker::Exiting);
-    let mut answers = ANSWERS.lock();
-    ANSWERED.wait_while(&mut answers, |answers| answers.saved.is_none() && !answers.keeper_is_gone);
+    let mut answers = RUNTIME.state_dir.answers.lock();
+    RUNTIME
+        .state_dir
+        .answered
+        .wait_while(&mut answers, |answers| answers.saved.is_none() && !answers.keeper_is_gone);
     if answers.saved == Some(true) || !claims_a_save {
         return status;
     }
     let text = "rankwatch: this rank exits with status 1, because its last commit is not saved\n";
-    let _ = io::stderr().write_all(text.as_bytes());
+    thread::print_warning(text);
     1
 }

@@ -3,10 +3,18 @@
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::keeper;
+use super::{RUNTIME, keeper};
 use crate::sys::{signals, thread};
 
-static MAIN: AtomicU64 = AtomicU64::new(0);
+pub(crate) struct Threads {
+    main: AtomicU64,
+}
+
+impl Threads {
+    pub(super) const fn new() -> Self {
+        Self { main: AtomicU64::new(0) }
+    }
+}
 
 thread_local! {
     static IS_HELPER: Cell<Option<bool>> = const { Cell::new(None) };
@@ -14,18 +22,18 @@ thread_local! {
 }
 
 pub(crate) fn adopt_main() {
-    MAIN.store(thread::current(), Relaxed);
+    RUNTIME.threads.main.store(thread::current(), Relaxed);
 }
 
 /// Zero unless the main thread has the handler of the interrupt signal.
 pub fn main() -> u64 {
-    MAIN.load(Relaxed)
+    RUNTIME.threads.main.load(Relaxed)
 }
 
 /// Whether this is a thread of torch's own, on which an exception aborts the process.
 pub(crate) fn is_torchs_watchdog() -> bool {
     thread::name_starts_with(b"pt_nccl")
-        || keeper::get().is_some_and(|it| !it.python.knows_this_thread())
+        || keeper::get().is_some_and(|keeper| !keeper.python.knows_this_thread())
 }
 
 /// Marks this thread as one that works for the script. Older torches leave Gloo's unnamed.

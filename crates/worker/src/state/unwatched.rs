@@ -15,19 +15,27 @@ use rankwatch_core::types::call::{
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::groups::{self, Group};
-use super::keeper::{self, Keeper};
-use super::{calls, damage, threads};
+use super::keeper::{self, Connection};
+use super::{RUNTIME, calls, damage, threads};
 
 const NAME: &str = "unwatched";
 
-static GROUP: Mutex<Option<&'static Group>> = Mutex::new(None);
-/// How much of each kind is open.
-static OPEN: Mutex<FxHashMap<Kind, u64>> = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
+pub(crate) struct Unwatched {
+    group: Mutex<Option<&'static Group>>,
+    /// How much of each kind is open.
+    open: Mutex<FxHashMap<Kind, u64>>,
+}
+
+impl Unwatched {
+    pub(super) const fn new() -> Self {
+        Self { group: Mutex::new(None), open: Mutex::new(FxHashMap::with_hasher(FxBuildHasher)) }
+    }
+}
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Kind {
     group: u64,
-    era: u32,
+    generation: u32,
     thread: u64,
     op: Op,
 }
@@ -37,41 +45,47 @@ pub(crate) struct Work(Kind);
 
 /// Stands for all such work of this rank until the next fault.
 pub(crate) fn group() -> &'static Group {
-    let (mut group, era, me) = (GROUP.lock(), groups::era(), keeper::rank());
+    let (mut group, generation, me) =
+        (RUNTIME.unwatched.group.lock(), groups::generation(), keeper::rank());
     group.take_if(|old| old.is_cancelled());
     group.get_or_insert_with(|| {
-        let id = FxBuildHasher.hash_one((NAME, me, era));
-        Group::new(id, NAME.to_owned(), (vec![me], me), true, Duration::ZERO, era)
+        let id = FxBuildHasher.hash_one((NAME, me, generation));
+        Group::new(id, NAME.to_owned(), (vec![me], me), true, Duration::ZERO, generation)
     })
 }
 
 pub(crate) fn is_ours(group: &Group) -> bool {
-    group.id == FxBuildHasher.hash_one((NAME, group.me, group.era))
+    group.id == FxBuildHasher.hash_one((NAME, group.me, group.generation))
 }
 
 /// The caller looks for a cancel after this, and the cancel reads what is open after it has ended
-/// the era, so one of the two sees the other.
+/// the generation, so one of the two sees the other.
 pub(crate) fn begin(op: Op) -> Work {
-    let &Group { id, era, .. } = group();
-    let kind = Kind { group: id, era, thread: threads::issuer(), op };
-    *OPEN.lock().entry(kind).or_default() += 1;
+    let &Group { id, generation, .. } = group();
+    let kind = Kind { group: id, generation, thread: threads::issuer(), op };
+    *RUNTIME.unwatched.open.lock().entry(kind).or_default() += 1;
     Work(kind)
 }
 
 impl Work {
     pub(crate) fn end(self) {
-        OPEN.lock().entry(self.0).and_modify(|count| *count = count.saturating_sub(1));
+        RUNTIME
+            .unwatched
+            .open
+            .lock()
+            .entry(self.0)
+            .and_modify(|count| *count = count.saturating_sub(1));
     }
 }
 
 pub fn is_any_open() -> bool {
-    OPEN.lock().values().any(|count| *count > 0)
+    RUNTIME.unwatched.open.lock().values().any(|count| *count > 0)
 }
 
 /// Enters what is open as calls for the cancel to find.
-pub(crate) fn disclose(keeper: &Keeper) {
-    let mut open = OPEN.lock();
-    let old = open.extract_if(|kind, _| kind.era < groups::era());
+pub(crate) fn disclose(keeper: &Connection) {
+    let mut open = RUNTIME.unwatched.open.lock();
+    let old = open.extract_if(|kind, _| kind.generation < groups::generation());
     for (Kind { group, thread, op, .. }, _) in old.filter(|(_, count)| *count > 0) {
         let position =
             CallPosition { channel: Channel { group, route: Route::All }, seq: UNNUMBERED };

@@ -63,7 +63,7 @@ late_bound! { c"libcuda.so.1";
 macro_rules! cu {
     ($function:ident($($argument:expr),*)) => {
         // SAFETY: the driver checks handles itself, and every pointer is to a local of the
-        // declared type.
+        // declared type, or else the caller has answered for it.
         unsafe { $function($($argument),*) }.unwrap_or(NOT_FOUND)
     };
 }
@@ -130,7 +130,9 @@ pub fn await_stream(stream: usize) {
     cu!(cuStreamSynchronize(stream));
 }
 
-pub fn fill(start: usize, value: u32, words: usize, stream: usize) {
+/// # Safety
+/// The words must be GPU memory that nobody relies on.
+pub unsafe fn fill(start: usize, value: u32, words: usize, stream: usize) {
     cu!(cuMemsetD32Async(start, value, words, stream));
 }
 
@@ -175,7 +177,14 @@ pub fn await_event(event: usize) -> Result<(), c_int> {
     ok(cu!(cuEventSynchronize(event)))
 }
 
-pub fn copy_to_host(to: usize, from: usize, length: usize, stream: usize) -> Result<(), c_int> {
+/// # Safety
+/// Both ranges must stay allocated until the stream has made the copy.
+pub unsafe fn copy_to_host(
+    to: usize,
+    from: usize,
+    length: usize,
+    stream: usize,
+) -> Result<(), c_int> {
     ok(cu!(cuMemcpyDtoHAsync_v2(to, from, length, stream)))
 }
 
@@ -201,7 +210,10 @@ pub fn allocation_at(pointer: usize) -> Option<u64> {
 }
 
 /// Lets GPUs write to host memory, and returns its address as they see it.
-pub fn share(start: usize, length: usize) -> Result<usize, c_int> {
+///
+/// # Safety
+/// The range must stay mapped for as long as the process lives.
+pub unsafe fn share(start: usize, length: usize) -> Result<usize, c_int> {
     let mut address = 0;
     ok(cu!(cuMemHostRegister_v2(start, length, PORTABLE_AND_MAPPED)))?;
     ok(cu!(cuMemHostGetDevicePointer_v2(&mut address, start, 0)))?;
@@ -214,7 +226,9 @@ pub fn allocate_pinned(length: usize) -> Result<usize, c_int> {
     ok(cu!(cuMemHostAlloc(&mut address, length, PORTABLE_AND_MAPPED))).map(|()| address)
 }
 
-pub fn free_pinned(address: usize) {
+/// # Safety
+/// `address` must come from [`allocate_pinned`], and be out of use.
+pub unsafe fn free_pinned(address: usize) {
     cu!(cuMemFreeHost(address));
 }
 
@@ -224,7 +238,10 @@ pub fn allocate(length: usize) -> Result<usize, c_int> {
 }
 
 /// Waits for the device's queued work.
-pub fn free(address: usize) {
+///
+/// # Safety
+/// `address` must come from [`allocate`], and be out of use.
+pub unsafe fn free(address: usize) {
     cu!(cuMemFree_v2(address));
 }
 
@@ -235,7 +252,10 @@ pub fn load_kernel(ptx: &CStr, name: &CStr) -> Result<usize, c_int> {
 }
 
 /// For a kernel whose one parameter is an address.
-pub fn launch(
+///
+/// # Safety
+/// `address` must be what the kernel expects, until it has ended.
+pub unsafe fn launch(
     kernel: usize,
     (blocks, threads): (c_uint, c_uint),
     stream: usize,
@@ -253,7 +273,9 @@ pub fn entry_point(name: &CStr) -> Option<usize> {
     (address != 0).then_some(address)
 }
 
-pub fn write_value(stream: usize, address: usize, value: u32) -> c_int {
+/// # Safety
+/// `address` must be that of a word which the GPU may write.
+pub unsafe fn write_value(stream: usize, address: usize, value: u32) -> c_int {
     cu!(cuStreamWriteValue32_v2(stream, address, value, 0))
 }
 
@@ -262,7 +284,7 @@ pub fn uuid(device: c_int) -> Option<String> {
     let mut bytes = [0; 16];
     ok(cu!(cuDeviceGetUuid_v2(&mut bytes, device))).ok()?;
     let hex = |range: std::ops::Range<usize>| {
-        bytes[range].iter().map(|it| format!("{it:02x}")).collect::<String>()
+        bytes[range].iter().map(|byte| format!("{byte:02x}")).collect::<String>()
     };
     Some(format!("GPU-{}", [0..4, 4..6, 6..8, 8..10, 10..16].map(hex).join("-")))
 }

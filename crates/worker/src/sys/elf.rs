@@ -7,29 +7,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use goblin::elf::dynamic::{
+    DT_JMPREL, DT_PLTRELSZ, DT_RELA, DT_RELACOUNT, DT_RELASZ, DT_STRTAB, DT_SYMTAB,
+};
+use goblin::elf::reloc::{R_X86_64_64, R_X86_64_GLOB_DAT, R_X86_64_JUMP_SLOT};
+use goblin::elf64::reloc::{Rela, r_sym, r_type};
 use libc::{Elf64_Phdr, Elf64_Sym};
-
-const DT_PLTRELSZ: usize = 2;
-const DT_STRTAB: usize = 5;
-const DT_SYMTAB: usize = 6;
-const DT_RELA: usize = 7;
-const DT_RELASZ: usize = 8;
-const DT_JMPREL: usize = 23;
-const DT_RELACOUNT: usize = 0x6fff_fff9;
-
-const R_X86_64_64: u32 = 1;
-const R_X86_64_GLOB_DAT: u32 = 6;
-const R_X86_64_JUMP_SLOT: u32 = 7;
-
-const PAGE: usize = 4096;
-
-#[repr(C)]
-struct Relocation {
-    offset: u64,
-    kind: u32,
-    symbol: u32,
-    addend: i64,
-}
 
 /// Python never unloads an extension module or what it links to, so all of this stays valid.
 #[derive(Clone, Copy)]
@@ -48,7 +31,7 @@ pub struct Import {
     lazy: bool,
 }
 
-/// Nothing on other processors: the taps rely on how x86-64 passes arguments.
+/// Nothing on other processors: the hooks rely on how x86-64 passes arguments.
 pub fn loaded() -> Vec<Object> {
     unsafe extern "C" fn collect(
         info: *mut libc::dl_phdr_info,
@@ -112,7 +95,8 @@ impl Object {
     }
 
     /// Whether this is one of torch's own libraries: one that `folder` lists, or that lies beside
-    /// them. In conda-forge's torch that folder holds symlinks, and the libraries load from elsewhere.
+    /// them. In conda-forge's torch that folder holds symlinks, and the libraries load from
+    /// elsewhere.
     pub fn is_in(&self, folder: &Path) -> bool {
         if !["libtorch", "libc10"].iter().any(|prefix| self.is_named(prefix)) {
             return false;
@@ -126,31 +110,35 @@ impl Object {
     }
 
     fn ranges(&self, kind: u32) -> impl Iterator<Item = (Range<usize>, u32)> {
-        self.segments.iter().filter(move |it| it.p_type == kind).map(|it| {
-            let start = self.base + it.p_vaddr as usize;
-            (start..start + it.p_memsz as usize, it.p_flags)
+        self.segments.iter().filter(move |segment| segment.p_type == kind).map(|segment| {
+            let start = self.base + segment.p_vaddr as usize;
+            (start..start + segment.p_memsz as usize, segment.p_flags)
         })
     }
 
-    fn dynamic(&self, tag: usize) -> Option<usize> {
+    fn dynamic(&self, tag: u64) -> Option<usize> {
         let (range, _) = self.ranges(libc::PT_DYNAMIC).next()?;
         // SAFETY: the dynamic segment is an array of tags and values.
         let entries: &[[usize; 2]] =
             unsafe { std::slice::from_raw_parts(range.start as *const _, range.len() / 16) };
-        entries.iter().take_while(|it| it[0] != 0).find(|it| it[0] == tag).map(|it| it[1])
+        entries
+            .iter()
+            .take_while(|[found, _]| *found != 0)
+            .find(|[found, _]| *found as u64 == tag)
+            .map(|[_, value]| *value)
     }
 
     /// The loader makes most of these absolute, but not in a read-only dynamic segment.
-    fn address(&self, tag: usize) -> Option<usize> {
+    fn address(&self, tag: u64) -> Option<usize> {
         self.dynamic(tag).map(|value| if value < self.base { value + self.base } else { value })
     }
 
-    fn relocations(&self, table: usize, size: usize) -> &'static [Relocation] {
+    fn relocations(&self, table: u64, size: u64) -> &'static [Rela] {
         let (Some(start), Some(size)) = (self.address(table), self.dynamic(size)) else {
             return &[];
         };
         // SAFETY: the dynamic segment says so.
-        unsafe { std::slice::from_raw_parts(start as *const _, size / size_of::<Relocation>()) }
+        unsafe { std::slice::from_raw_parts(start as *const _, size / size_of::<Rela>()) }
     }
 
     pub fn imports(self) -> Vec<Import> {
@@ -161,22 +149,24 @@ impl Object {
         let without_symbol = self.dynamic(DT_RELACOUNT).unwrap_or(0);
         let data = self.relocations(DT_RELA, DT_RELASZ).iter().skip(without_symbol);
         let all = data.chain(self.relocations(DT_JMPREL, DT_PLTRELSZ));
-        let named = all.filter(|it| {
-            matches!(it.kind, R_X86_64_64 | R_X86_64_GLOB_DAT | R_X86_64_JUMP_SLOT)
-                && it.addend == 0
+        let named = all.filter(|relocation| {
+            matches!(
+                r_type(relocation.r_info),
+                R_X86_64_64 | R_X86_64_GLOB_DAT | R_X86_64_JUMP_SLOT
+            ) && relocation.r_addend == 0
         });
         let imports = named.map(|relocation| {
             // SAFETY: the relocation names an entry of the symbol table, and that a C string.
             let name = unsafe {
-                let symbol = &*(symbols as *const Elf64_Sym).add(relocation.symbol as usize);
+                let symbol = &*(symbols as *const Elf64_Sym).add(r_sym(relocation.r_info) as usize);
                 CStr::from_ptr((strings + symbol.st_name as usize) as *const _)
             };
             Import {
                 name: name.to_bytes(),
-                in_virtual_table: relocation.kind == R_X86_64_64,
+                in_virtual_table: r_type(relocation.r_info) == R_X86_64_64,
                 object: self,
-                slot: self.base + relocation.offset as usize,
-                lazy: relocation.kind == R_X86_64_JUMP_SLOT,
+                slot: self.base + relocation.r_offset as usize,
+                lazy: r_type(relocation.r_info) == R_X86_64_JUMP_SLOT,
             }
         });
         imports.collect()
@@ -193,7 +183,7 @@ impl Import {
     /// `None` if that is not in the same library.
     pub fn counterpart(&self, table: &Range<usize>, other: usize) -> Option<Self> {
         let slot = table.contains(&self.slot).then(|| other + (self.slot - table.start))?;
-        let inside = self.object.ranges(libc::PT_LOAD).any(|(it, _)| it.contains(&slot));
+        let inside = self.object.ranges(libc::PT_LOAD).any(|(range, _)| range.contains(&slot));
         inside.then_some(Self { slot, ..*self })
     }
 
@@ -201,24 +191,28 @@ impl Import {
     pub fn target(&self) -> Option<usize> {
         let value = self.cell().load(Ordering::Acquire);
         // A slot that is not bound yet leads to a stub, which would undo the rebinding.
-        if self.lazy && self.object.ranges(libc::PT_LOAD).any(|(it, _)| it.contains(&value)) {
+        if self.lazy && self.object.ranges(libc::PT_LOAD).any(|(range, _)| range.contains(&value)) {
             return symbol(self.object.name, &std::ffi::CString::new(self.name).ok()?);
         }
         (value != 0).then_some(value)
     }
 
-    pub fn redirect(&self, to: usize) -> bool {
-        let page = self.slot & !(PAGE - 1);
+    /// # Safety
+    /// `to` must be able to stand in for the symbol, for as long as the process lives.
+    pub unsafe fn redirect(&self, to: usize) -> bool {
+        let page_size = page_size::get();
+        let page = self.slot & !(page_size - 1);
         let object = &self.object;
         let writable = |(range, flags): (Range<usize>, u32)| {
             range.contains(&self.slot) && flags & libc::PF_W != 0
         };
         // The loader protects the whole pages of this segment once it has relocated them.
         let sealed = |(range, _): (Range<usize>, u32)| {
-            (range.start & !(PAGE - 1)..range.end & !(PAGE - 1)).contains(&page)
+            (range.start & !(page_size - 1)..range.end & !(page_size - 1)).contains(&page)
         };
         // SAFETY: the page is data of a loaded library, and stays readable throughout.
-        let protect = |rights| unsafe { libc::mprotect(page as *mut c_void, PAGE, rights) == 0 };
+        let protect =
+            |rights| unsafe { libc::mprotect(page as *mut c_void, page_size, rights) == 0 };
         let sealed = object.ranges(libc::PT_GNU_RELRO).any(sealed);
         if !object.ranges(libc::PT_LOAD).any(writable)
             || (sealed && !protect(libc::PROT_READ | libc::PROT_WRITE))

@@ -8,6 +8,7 @@ use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
 use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::{Device, EventSet, Nvml};
+use tracing::debug;
 
 use super::xids::{self, Ecc};
 use super::{driver, thread};
@@ -15,7 +16,7 @@ use super::{driver, thread};
 /// How long the driver gets to report an Xid after the error.
 const XID_DELAY_MS: u32 = 100;
 const MOST_XIDS: usize = 16;
-const PATIENCE: Duration = Duration::from_millis(700);
+const TIMEOUT: Duration = Duration::from_millis(700);
 
 /// NVML only reports the Xids that come after it was asked to, so a thread asks early and waits.
 pub struct Health {
@@ -29,16 +30,21 @@ impl Health {
         let ((ask, asked), (tell, answer)) = (mpsc::channel(), mpsc::channel());
         let uuid = driver::uuid(device);
         if let Some(uuid) = uuid.clone() {
-            let _ = thread::spawn("rankwatch-nvml", move || {
-                let _ = examine(&uuid, &asked).map(|findings| tell.send(findings));
+            // `spawn` logs its own failure.
+            _ = thread::spawn("rankwatch-nvml", move || {
+                if examine(&uuid, &asked).is_none_or(|findings| tell.send(findings).is_err()) {
+                    debug!(%uuid, "NVML gave no answer in time");
+                }
             });
         }
         Self { uuid, ask, answer }
     }
 
     pub fn findings(self) -> Vec<String> {
-        let _ = self.ask.send(());
-        let found = self.answer.recv_timeout(PATIENCE);
+        if self.ask.send(()).is_err() {
+            debug!("no thread watches NVML");
+        }
+        let found = self.answer.recv_timeout(TIMEOUT);
         let found =
             found.unwrap_or_else(|_| "NVML gave no answer, so its health is unknown".to_owned());
         vec![format!("{}: {found}.", self.uuid.as_deref().unwrap_or("The GPU"))]
@@ -61,7 +67,11 @@ fn read_xids(events: &EventSet) -> Vec<u64> {
 }
 
 fn examine(uuid: &str, asked: &Receiver<()>) -> Option<String> {
-    let nvml = Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().ok()?;
+    let nvml = Nvml::builder()
+        .lib_path("libnvidia-ml.so.1".as_ref())
+        .init()
+        .inspect_err(|error| debug!(%error, "cannot load NVML"))
+        .ok()?;
     let device = nvml.device_by_uuid(uuid).ok()?;
     let events = nvml.create_event_set().ok();
     let events =

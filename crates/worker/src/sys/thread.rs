@@ -24,12 +24,19 @@ pub fn is_busy(id: libc::pid_t) -> bool {
     stat.is_ok_and(|stat| matches!(stat.state, 'R' | 'D'))
 }
 
-pub(crate) fn warn_of_failed_spawn(purpose: &str, error: &io::Error) {
+/// Unlike `eprint!`, this does not panic if the script has closed stderr.
+pub fn print_warning(text: &str) {
+    if let Err(error) = io::stderr().write_all(text.as_bytes()) {
+        debug!(%error, "cannot print a warning");
+    }
+}
+
+pub fn warn_of_failed_spawn(purpose: &str, error: &io::Error) {
     let warning = format!(
         "rankwatch: warning: this rank cannot start a thread to {purpose} ({error}): \
          raise the limit on processes, or free some memory\n"
     );
-    let _ = io::stderr().write_all(warning.as_bytes());
+    print_warning(&warning);
 }
 
 /// Starts a thread that takes no signals, so that they go where they would without it.

@@ -32,11 +32,20 @@ unsafe extern "C" {
     ) -> *mut libc::FILE;
 }
 
-static COPYING: AtomicPtr<libc::FILE> = AtomicPtr::new(std::ptr::null_mut());
-static ON_FAILURE: OnceLock<fn()> = OnceLock::new();
-static LINE: Mutex<Vec<u8>> = Mutex::new(Vec::new());
-/// Each thread of the kernel fails the assertion, and one line is enough.
-static FOUND: AtomicBool = AtomicBool::new(false);
+struct Listener {
+    copying: AtomicPtr<libc::FILE>,
+    on_failure: OnceLock<fn()>,
+    line: Mutex<Vec<u8>>,
+    /// Each thread of the kernel fails the assertion, and one line is enough.
+    found: AtomicBool,
+}
+
+static LISTENER: Listener = Listener {
+    copying: AtomicPtr::new(std::ptr::null_mut()),
+    on_failure: OnceLock::new(),
+    line: Mutex::new(Vec::new()),
+    found: AtomicBool::new(false),
+};
 
 extern "C" fn write(_: *mut c_void, bytes: *const c_char, length: usize) -> isize {
     // SAFETY: the C library passes `length` bytes, and its `stderr` is always open.
@@ -46,15 +55,15 @@ extern "C" fn write(_: *mut c_void, bytes: *const c_char, length: usize) -> isiz
             std::slice::from_raw_parts(bytes.cast::<u8>(), length),
         )
     };
-    if !FOUND.load(SeqCst) && keeper::get().is_some() {
-        let mut line = LINE.lock();
+    if !LISTENER.found.load(SeqCst) && keeper::get().is_some() {
+        let mut line = LISTENER.line.lock();
         for part in bytes.split_inclusive(|byte| *byte == b'\n') {
             line.extend_from_slice(part);
             if line.ends_with(b"\n") || line.len() > LONGEST {
                 let text = String::from_utf8_lossy(&std::mem::take(&mut *line)).into_owned();
-                if text.contains("Assertion `") && !FOUND.swap(true, SeqCst) {
+                if text.contains("Assertion `") && !LISTENER.found.swap(true, SeqCst) {
                     keeper::tell(&FromWorker::Assertion(clip(text.trim(), LONGEST)));
-                    ON_FAILURE.get().inspect(|on_failure| on_failure());
+                    LISTENER.on_failure.get().inspect(|on_failure| on_failure());
                 }
             }
         }
@@ -64,7 +73,7 @@ extern "C" fn write(_: *mut c_void, bytes: *const c_char, length: usize) -> isiz
 
 /// `on_failure` runs on a thread of the driver's, so it must not wait.
 pub fn listen(on_failure: fn()) {
-    ON_FAILURE.get_or_init(|| on_failure);
+    LISTENER.on_failure.get_or_init(|| on_failure);
     let functions = Functions { read: 0, write, seek: 0, close: 0 };
     // SAFETY: a stream that only writes needs no other function.
     let stream = unsafe { fopencookie(std::ptr::null_mut(), c"w".as_ptr(), functions) };
@@ -73,9 +82,10 @@ pub fn listen(on_failure: fn()) {
     }
     // SAFETY: nothing has used the stream yet.
     unsafe { libc::setvbuf(stream, std::ptr::null_mut(), libc::_IONBF, 0) };
-    COPYING.store(stream, SeqCst);
+    LISTENER.copying.store(stream, SeqCst);
     let drivers = elf::loaded().into_iter().filter(|object| object.is_named("libcuda.so"));
     for import in drivers.flat_map(elf::Object::imports).filter(|import| import.name == b"stderr") {
-        import.redirect(COPYING.as_ptr() as usize);
+        // SAFETY: like `stderr`, that is a static which holds an open stream.
+        unsafe { import.redirect(LISTENER.copying.as_ptr() as usize) };
     }
 }

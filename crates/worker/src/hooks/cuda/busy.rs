@@ -8,8 +8,13 @@ use crate::state::gpu;
 use crate::sys::driver;
 
 /// Never dropped, since shutting NVML down while the process exits is not safe.
-static NVML: LazyLock<Option<Nvml>> =
-    LazyLock::new(|| Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().ok());
+static NVML: LazyLock<Option<Nvml>> = LazyLock::new(|| {
+    Nvml::builder()
+        .lib_path("libnvidia-ml.so.1".as_ref())
+        .init()
+        .inspect_err(|error| tracing::debug!(%error, "cannot load NVML"))
+        .ok()
+});
 
 /// Another process's work on the same GPU counts too.
 pub fn is_busy() -> bool {

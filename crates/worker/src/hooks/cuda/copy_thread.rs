@@ -1,7 +1,8 @@
 //! The thread that takes a commit from the GPU to its slot, and then seals the slot.
 //!
 //! It hands the GPU one piece at a time. The script's `.item()` and `synchronize()` wait for every
-//! copy to the host that the GPU has been given, which for a whole commit takes tens of milliseconds.
+//! copy to the host that the GPU has been given, which for a whole commit takes tens of
+//! milliseconds.
 
 pub mod allocator;
 pub mod finite;
@@ -17,6 +18,7 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 use rankwatch_core::types::cause::Cause;
+use tracing::{debug, warn};
 
 use self::finite::{Counter, Tensor};
 use self::staging::Staging;
@@ -26,10 +28,15 @@ use crate::sys::{driver, thread};
 
 const PIECE: usize = 32 << 20;
 /// How long the exit waits for a copy thread to get out of the driver.
-const PATIENCE: Duration = Duration::from_millis(500);
+const TIMEOUT: Duration = Duration::from_millis(500);
 
-static STOPPING: AtomicBool = AtomicBool::new(false);
-static IN_DRIVER: RwLock<()> = RwLock::new(());
+struct Shutdown {
+    stopping: AtomicBool,
+    in_driver: RwLock<()>,
+}
+
+static SHUTDOWN: Shutdown =
+    Shutdown { stopping: AtomicBool::new(false), in_driver: RwLock::new(()) };
 
 pub struct Load {
     /// `None` if the script's stream writes to the slot itself.
@@ -74,15 +81,20 @@ impl CopyThread {
         let context = driver::current_context();
         let stream = driver::new_stream().map_err(failure)?;
         let event = driver::new_event().map_err(failure)?;
-        let counter = Counter::new().ok().map(|counter| Arc::new(Mutex::new(counter)));
+        let counter = Counter::new()
+            .inspect_err(|code| debug!(code, "cannot load the counting kernel"))
+            .ok()
+            .map(|counter| Arc::new(Mutex::new(counter)));
         let handles = Handles { stream, event, counter };
         let (orders, inbox) = mpsc::channel::<Order>();
         let own = handles.clone();
         thread::spawn("rankwatch-copy", move || {
             driver::adopt_context(context);
             for (load, done) in inbox {
-                if let Some(counts) = own.deliver(&load) {
-                    let _ = done.send(counts);
+                if let Some(counts) = own.deliver(&load)
+                    && done.send(counts).is_err()
+                {
+                    debug!("nobody waits for a commit's copy");
                 }
             }
         })?;
@@ -95,10 +107,14 @@ impl CopyThread {
 
     /// Begins once the script's `stream` has done what it has been given so far. The slot is
     /// sealed only if the `checked` tensors are then within their limits.
-    pub fn send(&self, stream: usize, load: Load, checked: Vec<Tensor>) -> io::Result<()> {
+    ///
+    /// # Safety
+    /// The tensors and the staged ranges must stay allocated until [`Self::wait`] has returned.
+    pub unsafe fn send(&self, stream: usize, load: Load, checked: Vec<Tensor>) -> io::Result<()> {
         self.take_counts();
         if let Some(counter) = &self.handles.counter {
-            counter.lock().launch(checked, stream).map_err(failure)?;
+            // SAFETY: the caller's promise.
+            unsafe { counter.lock().launch(checked, stream) }.map_err(failure)?;
         }
         driver::record(self.handles.event, stream).map_err(failure)?;
         let (sender, receiver) = mpsc::channel();
@@ -138,30 +154,34 @@ impl Handles {
         match outcome {
             Ok(counts) => {
                 // The slot's memory is there already, so the write cannot fail.
-                drop(load.slot.write_all_at(&load.seal.to_le_bytes(), 0));
+                if let Err(error) = load.slot.write_all_at(&load.seal.to_le_bytes(), 0) {
+                    warn!(%error, "cannot seal a commit");
+                }
                 return Some(counts);
             }
             // Without a fault, all ranks would wait for this commit for ever.
-            Err(Unsealed::Cuda(code)) if !STOPPING.load(SeqCst) && !is_fatal(code) => {
+            Err(Unsealed::Cuda(code)) if !SHUTDOWN.stopping.load(SeqCst) && !is_fatal(code) => {
                 fault::report(Cause::CudaError(driver::describe(code)));
             }
             Err(Unsealed::NonFinite(cause)) => {
                 commits::await_announcement(load.seal);
                 fault::report(cause);
             }
-            Err(_) => {}
+            Err(Unsealed::Cuda(code)) => debug!(code, "a CUDA error left a commit unsealed"),
+            Err(Unsealed::Exiting) => debug!("the exit left a commit unsealed"),
         }
         None
     }
 
     fn carry(&self, load: &Load) -> Result<Vec<u64>, Unsealed> {
-        let _inside = IN_DRIVER.read();
+        let _inside = SHUTDOWN.in_driver.read();
         self.await_gpu()?;
         let counts = self.check()?;
         let Some(Staged { source, target, length }) = &load.staged else { return Ok(counts) };
         for offset in (0..*length).step_by(PIECE) {
             let (to, from) = (target + offset, source.address + offset);
-            driver::copy_to_host(to, from, PIECE.min(length - offset), self.stream)
+            // SAFETY: the caller of `send` answers for both ranges.
+            unsafe { driver::copy_to_host(to, from, PIECE.min(length - offset), self.stream) }
                 .and_then(|()| driver::record(self.event, self.stream))
                 .map_err(Unsealed::Cuda)?;
             self.await_gpu()?;
@@ -170,10 +190,10 @@ impl Handles {
     }
 
     fn await_gpu(&self) -> Result<(), Unsealed> {
-        if !STOPPING.load(SeqCst) {
+        if !SHUTDOWN.stopping.load(SeqCst) {
             driver::await_event(self.event).map_err(Unsealed::Cuda)?;
         }
-        if STOPPING.load(SeqCst) { Err(Unsealed::Exiting) } else { Ok(()) }
+        if SHUTDOWN.stopping.load(SeqCst) { Err(Unsealed::Exiting) } else { Ok(()) }
     }
 
     fn check(&self) -> Result<Vec<u64>, Unsealed> {
@@ -186,6 +206,8 @@ impl Handles {
 }
 
 pub(super) fn stop() {
-    STOPPING.store(true, SeqCst);
-    drop(IN_DRIVER.try_write_for(PATIENCE));
+    SHUTDOWN.stopping.store(true, SeqCst);
+    if SHUTDOWN.in_driver.try_write_for(TIMEOUT).is_none() {
+        debug!("a copy thread is still in the driver at the exit");
+    }
 }

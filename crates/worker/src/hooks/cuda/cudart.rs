@@ -1,4 +1,4 @@
-//! Taps on the CUDA runtime, as torch calls it.
+//! Hooks on the CUDA runtime, as torch calls it.
 //!
 //! torch checks every result and throws. In a destructor or on its watchdog thread that aborts
 //! the process, so once the context is dead, the calls made there succeed instead. Those that
@@ -22,7 +22,10 @@ fn forgive_watchdog(code: c_int) -> c_int {
 }
 
 /// Gives a forgiven call the result zero, which means no event or no capture.
-fn forgive_with_zero<T: Default>(code: c_int, result: *mut T) -> c_int {
+///
+/// # Safety
+/// `result` must be null, or the place for the result.
+unsafe fn forgive_with_zero<T: Default>(code: c_int, result: *mut T) -> c_int {
     if is_fatal(code) && !result.is_null() {
         // SAFETY: the caller has given this place for the result.
         unsafe { result.write(T::default()) };
@@ -60,10 +63,12 @@ pub fn hooks() -> Vec<Hook> {
         forgiven!("cudaFreeHost", pointer),
         forgiven!("cudaHostUnregister", pointer),
         hook!("cudaEventCreateWithFlags", |real, event: *mut usize, flags: c_uint| -> c_int {
-            forgive_with_zero(real(event, flags), event)
+            // SAFETY: CUDA was given the same place.
+            unsafe { forgive_with_zero(real(event, flags), event) }
         }),
         hook!("cudaStreamIsCapturing", |real, stream: usize, status: *mut c_int| -> c_int {
-            forgive_with_zero(real(stream, status), status)
+            // SAFETY: CUDA was given the same place.
+            unsafe { forgive_with_zero(real(stream, status), status) }
         }),
         hook!("cudaEventQuery", |real, event: usize| -> c_int { forgive_watchdog(real(event)) }),
         hook!("cudaEventElapsedTime", |real, time: usize, start: usize, end: usize| -> c_int {

@@ -18,7 +18,7 @@ use crate::sys::{driver, thread};
 
 const EVERY: Duration = Duration::from_millis(4);
 /// How long a thread that must stay out of the driver waits for a round.
-const PATIENCE: Duration = Duration::from_millis(20);
+const TIMEOUT: Duration = Duration::from_millis(20);
 const NOT_READY: i32 = 600;
 
 pub(crate) enum Awaited {
@@ -42,33 +42,49 @@ struct Queue {
     pending: VecDeque<(usize, Awaited)>,
 }
 
+#[derive(PartialEq, Eq)]
+enum Thread {
+    Unstarted,
+    Polling,
+    /// It sleeps until it is woken.
+    Resting,
+}
+
 struct Events {
     queues: Vec<Queue>,
     /// Events to use again, each after its context.
     spare: Vec<(usize, usize)>,
-    has_thread: bool,
-    /// The thread sleeps until it is woken.
-    resting: bool,
+    thread: Thread,
     stopped: bool,
 }
 
-static EVENTS: Mutex<Events> = Mutex::new(Events {
-    queues: Vec::new(),
-    spare: Vec::new(),
-    has_thread: false,
-    resting: false,
-    stopped: false,
-});
-static WAKE: Condvar = Condvar::new();
-static ANY_PENDING: AtomicBool = AtomicBool::new(false);
-/// Apart from `EVENTS`, which is held inside the driver.
-static ROUNDS: (Mutex<u64>, Condvar) = (Mutex::new(0), Condvar::new());
+struct Follower {
+    events: Mutex<Events>,
+    wake: Condvar,
+    any_pending: AtomicBool,
+    /// Apart from `events`, which is held inside the driver.
+    rounds: (Mutex<u64>, Condvar),
+}
+
+static FOLLOWER: Follower = Follower {
+    events: Mutex::new(Events {
+        queues: Vec::new(),
+        spare: Vec::new(),
+        thread: Thread::Unstarted,
+        stopped: false,
+    }),
+    wake: Condvar::new(),
+    any_pending: AtomicBool::new(false),
+    rounds: (Mutex::new(0), Condvar::new()),
+};
 
 /// Ends `awaited` once the stream has done what it has been given, or else hands it back.
 pub(crate) fn follow(stream: usize, awaited: Awaited) -> Result<(), Awaited> {
-    let (mut events, context) = (EVENTS.lock(), driver::current_context());
-    events.has_thread = events.has_thread || thread::spawn("rankwatch-ends", run).is_ok();
-    let usable = events.has_thread && !events.stopped;
+    let (mut events, context) = (FOLLOWER.events.lock(), driver::current_context());
+    if events.thread == Thread::Unstarted && thread::spawn("rankwatch-ends", run).is_ok() {
+        events.thread = Thread::Polling;
+    }
+    let usable = events.thread != Thread::Unstarted && !events.stopped;
     let Some(event) = usable.then(|| events.record(context, stream)).flatten() else {
         return Err(awaited);
     };
@@ -77,35 +93,35 @@ pub(crate) fn follow(stream: usize, awaited: Awaited) -> Result<(), Awaited> {
         Some(queue) => queue.pending.push_back((event, awaited)),
         None => events.queues.push(Queue { context, stream, pending: [(event, awaited)].into() }),
     }
-    ANY_PENDING.store(true, SeqCst);
-    if std::mem::take(&mut events.resting) {
-        WAKE.notify_one();
+    FOLLOWER.any_pending.store(true, SeqCst);
+    if std::mem::replace(&mut events.thread, Thread::Polling) == Thread::Resting {
+        FOLLOWER.wake.notify_one();
     }
     Ok(())
 }
 
 /// Brings the ring up to date, on a thread that has just waited for the GPU.
 pub(super) fn collect() {
-    if ANY_PENDING.load(SeqCst) {
-        driver::beside_captures(|| EVENTS.lock().collect(|_| {}));
+    if FOLLOWER.any_pending.load(SeqCst) {
+        driver::beside_captures(|| FOLLOWER.events.lock().collect(|_| {}));
     }
 }
 
 /// Brings the ring up to date, on a thread that must not hang if the driver does.
 pub(crate) fn catch_up() {
-    let mut rounds = ROUNDS.0.lock();
+    let mut rounds = FOLLOWER.rounds.0.lock();
     // A round that is under way may have looked too early.
     let enough = *rounds + 2;
     let lagging = |rounds: &mut u64| {
-        WAKE.notify_one();
-        *rounds < enough && ANY_PENDING.load(SeqCst)
+        FOLLOWER.wake.notify_one();
+        *rounds < enough && FOLLOWER.any_pending.load(SeqCst)
     };
-    ROUNDS.1.wait_while_for(&mut rounds, lagging, PATIENCE);
+    FOLLOWER.rounds.1.wait_while_for(&mut rounds, lagging, TIMEOUT);
 }
 
 pub(super) fn stop() {
     catch_up();
-    if let Some(mut events) = EVENTS.try_lock_for(PATIENCE * 25) {
+    if let Some(mut events) = FOLLOWER.events.try_lock_for(TIMEOUT * 25) {
         events.stopped = true;
     }
 }
@@ -144,21 +160,21 @@ impl Events {
             }
         }
         self.queues.retain(|queue| !queue.pending.is_empty());
-        ANY_PENDING.store(!self.queues.is_empty(), SeqCst);
+        FOLLOWER.any_pending.store(!self.queues.is_empty(), SeqCst);
     }
 }
 
 fn run() {
-    let mut events = EVENTS.lock();
+    let mut events = FOLLOWER.events.lock();
     while !events.stopped {
         events.collect(driver::adopt_context);
-        *ROUNDS.0.lock() += 1;
-        ROUNDS.1.notify_all();
-        events.resting = events.queues.is_empty();
-        if events.resting {
-            WAKE.wait(&mut events);
+        *FOLLOWER.rounds.0.lock() += 1;
+        FOLLOWER.rounds.1.notify_all();
+        events.thread = if events.queues.is_empty() { Thread::Resting } else { Thread::Polling };
+        if events.thread == Thread::Resting {
+            FOLLOWER.wake.wait(&mut events);
         }
         // After a rest too, or a script that waits for each call would wake this thread for each.
-        WAKE.wait_for(&mut events, EVERY);
+        FOLLOWER.wake.wait_for(&mut events, EVERY);
     }
 }

@@ -1,8 +1,8 @@
 //! Gets the start and the end of a call on a stream into the ring.
 //!
 //! The GPU writes a mark itself where it can, since that needs no CUDA call to read and stays true
-//! when the context dies. But a write behind a running kernel holds one of the GPU's hardware queues
-//! until the kernel ends, and with it every stream that shares the queue. There are only
+//! when the context dies. But a write behind a running kernel holds one of the GPU's hardware
+//! queues until the kernel ends, and with it every stream that shares the queue. There are only
 //! `CUDA_DEVICE_MAX_CONNECTIONS` of those, so most are left free, and the other ends are learnt
 //! from [`events`]. A start costs nothing: it waits only for what NCCL's kernel waits for anyway.
 
@@ -31,13 +31,15 @@ static HOLDERS: Mutex<Vec<(usize, Handle)>> = Mutex::new(Vec::new());
 pub(crate) fn mark_start(handle: Handle, stream: usize) {
     handle.slot().set_stream(handle.call_id, stream as u64);
     let [start, _] = handle.slot().marks();
-    write(handle, start, stream);
+    // SAFETY: that is a mark of the call.
+    unsafe { write(handle, start, stream) };
 }
 
 pub(crate) fn mark_end(handle: Handle, stream: usize) {
     if may_hold_a_queue(handle, stream) || events::follow(stream, Awaited::Call(handle)).is_err() {
         let [_, end] = handle.slot().marks();
-        write(handle, end, stream);
+        // SAFETY: that is a mark of the call.
+        unsafe { write(handle, end, stream) };
     }
 }
 
@@ -51,16 +53,24 @@ fn may_hold_a_queue(handle: Handle, stream: usize) -> bool {
     allowed
 }
 
-/// Has the GPU write the call's call id to an address in the ring when the stream gets there.
-fn write(handle: Handle, address: usize, stream: usize) {
+/// Has the GPU write the call's id to an address in the ring when the stream gets there.
+///
+/// # Safety
+/// `address` must be that of a mark in the ring.
+unsafe fn write(handle: Handle, address: usize, stream: usize) {
     static OFFSET: OnceLock<Result<usize, c_int>> = OnceLock::new();
     let Some(keeper) = keeper::get() else { return };
     let (start, length) = keeper.ring.region();
-    let offset =
-        OFFSET.get_or_init(|| driver::share(start, length).map(|seen| seen.wrapping_sub(start)));
+    // SAFETY: the ring is never unmapped.
+    let offset = OFFSET.get_or_init(|| {
+        unsafe { driver::share(start, length) }.map(|seen| seen.wrapping_sub(start))
+    });
     let code = match offset {
         Ok(offset) => {
-            driver::write_value(stream, address.wrapping_add(*offset), handle.call_id as u32)
+            // SAFETY: the caller's promise.
+            unsafe {
+                driver::write_value(stream, address.wrapping_add(*offset), handle.call_id as u32)
+            }
         }
         Err(code) => *code,
     };

@@ -27,7 +27,7 @@ const ALERT: (Duration, u64) = (Duration::from_micros(250), 400);
 /// New contexts are looked for once in this many rounds.
 const DISCOVERY: u64 = 8;
 /// How long others wait for the poller to answer, or to finish.
-const PATIENCE: Duration = Duration::from_millis(500);
+const TIMEOUT: Duration = Duration::from_millis(500);
 /// How soon a thread that could not be started is tried again.
 const RETRY: Duration = Duration::from_millis(200);
 
@@ -38,35 +38,49 @@ struct Probe {
     health: Health,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Stage {
+    Polling,
+    Stopping,
+    Stopped,
+}
+
 struct Rounds {
     done: u64,
     /// Somebody is waiting for a round.
     wanted: bool,
     /// An error is expected until this many rounds are done.
     alert_until: u64,
-    stopping: bool,
-    stopped: bool,
+    stage: Stage,
 }
 
-static RUNNING: AtomicBool = AtomicBool::new(false);
-/// When the thread last failed to start.
-static TRIED_AT: Mutex<Option<Instant>> = Mutex::new(None);
-static ROUNDS: Mutex<Rounds> =
-    Mutex::new(Rounds { done: 0, wanted: false, alert_until: 0, stopping: false, stopped: false });
-static CHANGED: Condvar = Condvar::new();
+struct Poller {
+    running: AtomicBool,
+    /// When the thread last failed to start.
+    tried_at: Mutex<Option<Instant>>,
+    rounds: Mutex<Rounds>,
+    changed: Condvar,
+}
+
+static POLLER: Poller = Poller {
+    running: AtomicBool::new(false),
+    tried_at: Mutex::new(None),
+    rounds: Mutex::new(Rounds { done: 0, wanted: false, alert_until: 0, stage: Stage::Polling }),
+    changed: Condvar::new(),
+};
 
 /// Called whenever torch uses CUDA, so that a job on CPUs has no poller.
 pub fn start() {
-    if RUNNING.load(Relaxed) || keeper::get().is_none() {
+    if POLLER.running.load(Relaxed) || keeper::get().is_none() {
         return;
     }
     gpu::note_use();
-    let Some(mut tried_at) = TRIED_AT.try_lock() else { return };
-    if RUNNING.load(SeqCst) || tried_at.is_some_and(|at| at.elapsed() < RETRY) {
+    let Some(mut tried_at) = POLLER.tried_at.try_lock() else { return };
+    if POLLER.running.load(SeqCst) || tried_at.is_some_and(|at| at.elapsed() < RETRY) {
         return;
     }
     match thread::spawn("rankwatch-cuda", run) {
-        Ok(()) => RUNNING.store(true, SeqCst),
+        Ok(()) => POLLER.running.store(true, SeqCst),
         Err(error) if tried_at.replace(Instant::now()).is_none() => {
             thread::warn_of_failed_spawn("look for CUDA errors yet", &error);
         }
@@ -76,18 +90,18 @@ pub fn start() {
 
 /// Looks at the contexts now, and says whether one is dead.
 pub fn check() -> bool {
-    if RUNNING.load(SeqCst) && !is_dead() && keeper::get().is_some() {
-        let mut rounds = ROUNDS.lock();
+    if POLLER.running.load(SeqCst) && !is_dead() && keeper::get().is_some() {
+        let mut rounds = POLLER.rounds.lock();
         // A round that is under way may have looked too early.
         let enough = rounds.done + 2;
-        CHANGED.wait_while_for(
+        POLLER.changed.wait_while_for(
             &mut rounds,
             |rounds| {
                 rounds.wanted = true;
-                CHANGED.notify_all();
-                rounds.done < enough && !rounds.stopped && !is_dead()
+                POLLER.changed.notify_all();
+                rounds.done < enough && rounds.stage != Stage::Stopped && !is_dead()
             },
-            PATIENCE,
+            TIMEOUT,
         );
     }
     is_dead()
@@ -95,17 +109,21 @@ pub fn check() -> bool {
 
 /// A context is about to die. This does not wait, so the driver's own threads may call it.
 fn expect_error() {
-    let mut rounds = ROUNDS.lock();
+    let mut rounds = POLLER.rounds.lock();
     (rounds.wanted, rounds.alert_until) = (true, rounds.done + ALERT.1);
-    CHANGED.notify_all();
+    POLLER.changed.notify_all();
 }
 
 pub fn stop() {
-    let mut rounds = ROUNDS.lock();
-    let running = RUNNING.load(SeqCst);
-    rounds.stopping = true;
-    CHANGED.notify_all();
-    CHANGED.wait_while_for(&mut rounds, |rounds| running && !rounds.stopped, PATIENCE * 2);
+    let mut rounds = POLLER.rounds.lock();
+    let running = POLLER.running.load(SeqCst);
+    rounds.stage = rounds.stage.max(Stage::Stopping);
+    POLLER.changed.notify_all();
+    POLLER.changed.wait_while_for(
+        &mut rounds,
+        |rounds| running && rounds.stage != Stage::Stopped,
+        TIMEOUT * 2,
+    );
 }
 
 fn discover(probes: &mut Vec<Probe>) -> Option<c_int> {
@@ -116,7 +134,7 @@ fn discover(probes: &mut Vec<Probe>) -> Option<c_int> {
                     probes.push(Probe { device, context, stream, health: Health::watch(device) });
                 }
                 Err(code) if is_fatal(code) => return Some(device),
-                Err(_) => {}
+                Err(code) => tracing::trace!(device, code, "cannot open a probe on a GPU"),
             }
         }
     }
@@ -125,33 +143,34 @@ fn discover(probes: &mut Vec<Probe>) -> Option<c_int> {
 
 fn run() {
     assertion::listen(expect_error);
-    let (mut probes, mut hurry) = (Vec::<Probe>::new(), true);
+    let (mut probes, mut discovers) = (Vec::<Probe>::new(), true);
     loop {
-        let stillborn = hurry.then(|| discover(&mut probes)).flatten();
-        let dead = probes.iter().position(|it| is_fatal(driver::query(it.context, it.stream)));
+        let dead_at_start = discovers.then(|| discover(&mut probes)).flatten();
+        let dead =
+            probes.iter().position(|probe| is_fatal(driver::query(probe.context, probe.stream)));
         let health =
-            dead.map(|index| probes.swap_remove(index).health).or(stillborn.map(Health::watch));
+            dead.map(|index| probes.swap_remove(index).health).or(dead_at_start.map(Health::watch));
         if let Some(health) = health {
-            CHANGED.notify_all();
+            POLLER.changed.notify_all();
             keeper::tell(&FromWorker::GpuFindings(health.findings()));
             break;
         }
-        let mut rounds = ROUNDS.lock();
+        let mut rounds = POLLER.rounds.lock();
         rounds.done += 1;
-        CHANGED.notify_all();
-        if !rounds.wanted && !rounds.stopping {
+        POLLER.changed.notify_all();
+        if !rounds.wanted && rounds.stage == Stage::Polling {
             let pause = if rounds.done < rounds.alert_until { ALERT.0 } else { EVERY };
-            CHANGED.wait_for(&mut rounds, pause);
+            POLLER.changed.wait_for(&mut rounds, pause);
         }
-        // An error that a tap has seen gets one more round, to find its GPU.
-        if rounds.stopping && (hurry || !is_dead()) {
+        // An error that a hook has seen gets one more round, to find its GPU.
+        if rounds.stage == Stage::Stopping && (discovers || !is_dead()) {
             break;
         }
-        hurry = std::mem::take(&mut rounds.wanted)
+        discovers = std::mem::take(&mut rounds.wanted)
             || probes.is_empty()
             || is_dead()
             || rounds.done.is_multiple_of(DISCOVERY);
     }
-    ROUNDS.lock().stopped = true;
-    CHANGED.notify_all();
+    POLLER.rounds.lock().stage = Stage::Stopped;
+    POLLER.changed.notify_all();
 }

@@ -1,4 +1,4 @@
-//! Hurries Gloo's event loop while sockets are being closed.
+//! Speeds up Gloo's event loop while sockets are being closed.
 //!
 //! Gloo waits for a turn of the loop for each socket that it closes, and an idle loop turns every
 //! 10 ms. So a bell wakes the loops, and they spin until the closing is done.
@@ -35,7 +35,7 @@ thread_local! {
     static HAS_BELL: Cell<bool> = const { Cell::new(false) };
 }
 
-pub fn hurry_during<T>(closing: impl FnOnce() -> T) -> T {
+pub fn spin_during<T>(closing: impl FnOnce() -> T) -> T {
     CLOSING.fetch_add(1, SeqCst);
     let _closed = Finally(|| {
         CLOSING.fetch_sub(1, SeqCst);
@@ -72,11 +72,11 @@ pub fn hook() -> Hook {
         if is_loop && keeper::get().is_some() && !HAS_BELL.replace(true) {
             hang_bell(poll);
         }
-        let hurry = is_loop && CLOSING.load(SeqCst) > 0;
-        if hurry {
+        let spins = is_loop && CLOSING.load(SeqCst) > 0;
+        if spins {
             std::thread::sleep(SPIN);
         }
-        match real(poll, events, most, if hurry { 0 } else { ms }) {
+        match real(poll, events, most, if spins { 0 } else { ms }) {
             count @ 1.. if is_loop => {
                 // SAFETY: the kernel has filled this many events.
                 silence(unsafe { std::slice::from_raw_parts_mut(events, count as usize) }) as c_int

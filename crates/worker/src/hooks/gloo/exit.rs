@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use crate::sys::thread;
 
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_millis(1);
 
 /// The threads that run collectives. Older torches give them no name to be found by.
@@ -40,7 +40,7 @@ pub(super) fn enlist() {
 
 /// Called without the GIL. A thread that waits for another rank is at rest too.
 pub fn await_rest() {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     // One look could miss a thread that another wakes just before it sleeps itself.
     let mut quiet_looks = 0;
     while quiet_looks < 2 && Instant::now() < deadline {

@@ -31,13 +31,22 @@ const TEN_YEARS: Millis = 10 * 365 * 86_400_000;
 
 type ByAddress = Mutex<FxHashMap<usize, Handle>>;
 
-/// The `AsyncWork` objects of collectives, until they have run.
-static WORKS: ByAddress = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
-/// The buffers of sends and receives, until they complete.
-static BUFFERS: ByAddress = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
-/// Spares collectives the lock of `BUFFERS`.
-static BUFFER_COUNT: AtomicUsize = AtomicUsize::new(0);
-static WAITERS: Mutex<Vec<Waiter>> = Mutex::new(Vec::new());
+struct Gloo {
+    /// The `AsyncWork` objects of collectives, until they have run.
+    works: ByAddress,
+    /// The buffers of sends and receives, until they complete.
+    buffers: ByAddress,
+    /// Spares collectives the lock of `buffers`.
+    buffer_count: AtomicUsize,
+    waiters: Mutex<Vec<Waiter>>,
+}
+
+static GLOO: Gloo = Gloo {
+    works: Mutex::new(FxHashMap::with_hasher(FxBuildHasher)),
+    buffers: Mutex::new(FxHashMap::with_hasher(FxBuildHasher)),
+    buffer_count: AtomicUsize::new(0),
+    waiters: Mutex::new(Vec::new()),
+};
 
 thread_local! {
     /// The collective that this thread of Gloo's is running.
@@ -57,7 +66,7 @@ struct Waiter {
 }
 
 pub fn cancel() {
-    for waiter in WAITERS.lock().iter().filter(|waiter| waiter.handle.group.is_cancelled()) {
+    for waiter in GLOO.waiters.lock().iter().filter(|waiter| waiter.handle.group.is_cancelled()) {
         // SAFETY: a waiter keeps its buffer alive, and cannot leave while the list is locked.
         unsafe {
             match waiter.direction {
@@ -69,48 +78,57 @@ pub fn cancel() {
 }
 
 fn with_buffers<T>(change: impl FnOnce(&mut FxHashMap<usize, Handle>) -> T) -> T {
-    let mut buffers = BUFFERS.lock();
+    let mut buffers = GLOO.buffers.lock();
     let result = change(&mut buffers);
-    BUFFER_COUNT.store(buffers.len(), Relaxed);
+    GLOO.buffer_count.store(buffers.len(), Relaxed);
     result
 }
 
 fn has_buffers() -> bool {
-    BUFFER_COUNT.load(Relaxed) > 0 && keeper::get().is_some()
+    GLOO.buffer_count.load(Relaxed) > 0 && keeper::get().is_some()
 }
 
 fn finish_transfer(buffer: usize) {
-    if let Some(handle) = has_buffers().then(|| with_buffers(|it| it.remove(&buffer))).flatten() {
+    if let Some(handle) =
+        has_buffers().then(|| with_buffers(|buffers| buffers.remove(&buffer))).flatten()
+    {
         handle.advance(Progress::Done);
     }
 }
 
-fn wait(
+/// # Safety
+/// `buffer` must be the address of the `UnboundBuffer` on which `real` waits.
+unsafe fn wait(
     buffer: usize,
     direction: Direction,
     timeout: Millis,
     real: impl Fn(Millis) -> bool,
 ) -> bool {
-    let transfer = || has_buffers().then(|| BUFFERS.lock().get(&buffer).copied()).flatten();
+    let transfer = || has_buffers().then(|| GLOO.buffers.lock().get(&buffer).copied()).flatten();
     let collective = RUNNING.get();
     let Some(handle) = collective.or_else(transfer) else { return real(timeout) };
-    let book = handle.group.book.lock();
-    let limit = u64::try_from(timeout).map_or(book.timeout, Duration::from_millis);
-    // Whether the timeout is the group's, which rankwatch enforces, or one that the script asked for.
+    let numbering = handle.group.numbering.lock();
+    let limit = u64::try_from(timeout).map_or(numbering.timeout, Duration::from_millis);
+    // Whether the timeout is the group's, which rankwatch enforces, or one that the script asked
+    // for.
     let is_groups = match collective {
-        Some(_) => timeout == UNSET || limit == book.timeout || limit == book.first_timeout,
-        None => timeout == UNSET && !(direction == Direction::Recv && book.leaves_receives),
+        Some(_) => {
+            timeout == UNSET || limit == numbering.timeout || limit == numbering.first_timeout
+        }
+        None => timeout == UNSET && !(direction == Direction::Recv && numbering.leaves_receives),
     };
-    drop(book);
+    drop(numbering);
     if collective.is_none() && timeout == UNSET {
         handle.advance(Progress::Running);
         handle.set_blocked(is_groups);
     }
     let began = (!is_groups).then(Instant::now);
-    WAITERS.lock().push(Waiter { buffer, direction, handle });
+    GLOO.waiters.lock().push(Waiter { buffer, direction, handle });
     let returned = Cell::new(false);
     let _leave = Finally(|| {
-        WAITERS.lock().retain(|it| (it.buffer, it.direction) != (buffer, direction));
+        GLOO.waiters
+            .lock()
+            .retain(|waiter| (waiter.buffer, waiter.direction) != (buffer, direction));
         if returned.get() {
             return;
         }
@@ -136,7 +154,7 @@ fn wait(
     };
     let mut completed = !handle.group.is_cancelled() && real(timeout);
     while !completed && handle.group.is_cancelled() {
-        completed = event_loop::hurry_during(|| real(0));
+        completed = event_loop::spin_during(|| real(0));
     }
     returned.set(true);
     completed
@@ -155,7 +173,7 @@ pub fn hooks() -> Vec<Hook> {
                 active.handle.add_part();
                 calls::note_issued(Issued::Queued);
                 // SAFETY: the work is passed as a smart pointer, by reference.
-                WORKS.lock().insert(unsafe { abi::pointee(work) }, active.handle);
+                GLOO.works.lock().insert(unsafe { abi::pointee(work) }, active.handle);
             }
             real(backend, work);
         }),
@@ -165,11 +183,11 @@ pub fn hooks() -> Vec<Hook> {
             let handle = keeper::get().and_then(|_| {
                 threads::adopt_helper();
                 exit::enlist();
-                WORKS.lock().get(&address).copied()
+                GLOO.works.lock().get(&address).copied()
             });
             RUNNING.set(handle.inspect(|handle| handle.advance(Progress::Running)));
             let _forget = Finally(|| {
-                handle.and_then(|_| WORKS.lock().remove(&address));
+                handle.and_then(|_| GLOO.works.lock().remove(&address));
             });
             real(work);
         }),
@@ -185,16 +203,17 @@ pub fn hooks() -> Vec<Hook> {
         }),
         hook!(abi::gloo::WORK_WAIT, |real, work: usize, timeout: Millis| -> bool {
             let watched = timeout == NO_TIMEOUT && keeper::get().is_some();
-            let handle = watched.then(|| WORKS.lock().get(&work).copied()).flatten();
+            let handle = watched.then(|| GLOO.works.lock().get(&work).copied()).flatten();
             block_on(handle.as_slice(), || real(work, timeout))
         }),
         // DDP waits here for the calls that it has made from C++, and so with no call site.
         hook!(abi::gloo::FINALIZE_BACKWARD, |real, reducer: usize| -> () {
-            let is_ddps = |it: &Handle| {
-                it.thread() == threads::issuer() && it.call().is_some_and(|it| it.site == 0)
+            let is_ddps = |handle: &Handle| {
+                handle.thread() == threads::issuer()
+                    && handle.call().is_some_and(|call| call.site == 0)
             };
             let buckets = keeper::get()
-                .map(|_| WORKS.lock().values().copied().filter(is_ddps).collect::<Vec<_>>());
+                .map(|_| GLOO.works.lock().values().copied().filter(is_ddps).collect::<Vec<_>>());
             block_on(&buckets.unwrap_or_default(), || real(reducer));
         }),
         hook!(abi::gloo::NEW_BUFFER, |real,
@@ -205,7 +224,8 @@ pub fn hooks() -> Vec<Hook> {
          -> () {
             // The script has dropped the transfer that last had this address.
             finish_transfer(buffer);
-            if let Some(active) = calls::current().filter(|it| matches!(it.op, Op::Send | Op::Recv))
+            if let Some(active) =
+                calls::current().filter(|active| matches!(active.op, Op::Send | Op::Recv))
             {
                 calls::note_issued(Issued::Posted);
                 with_buffers(|buffers| buffers.insert(buffer, active.handle));
@@ -221,10 +241,12 @@ pub fn hooks() -> Vec<Hook> {
             real(buffer, peer);
         }),
         hook!(abi::gloo::WAIT_SEND, |real, buffer: usize, peer: usize, timeout: Millis| -> bool {
-            wait(buffer, Direction::Send, timeout, |timeout| real(buffer, peer, timeout))
+            // SAFETY: this is a method of that buffer.
+            unsafe { wait(buffer, Direction::Send, timeout, |timeout| real(buffer, peer, timeout)) }
         }),
         hook!(abi::gloo::WAIT_RECV, |real, buffer: usize, peer: usize, timeout: Millis| -> bool {
-            wait(buffer, Direction::Recv, timeout, |timeout| real(buffer, peer, timeout))
+            // SAFETY: this is a method of that buffer.
+            unsafe { wait(buffer, Direction::Recv, timeout, |timeout| real(buffer, peer, timeout)) }
         }),
     ]
 }

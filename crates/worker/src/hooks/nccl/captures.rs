@@ -22,7 +22,7 @@ pub fn begin_capture(stream: usize) {
 
 pub fn note_captured(group: &'static Group, collectives: u64) {
     for (_, held) in CAPTURES.lock().iter_mut() {
-        match held.iter_mut().find(|it| std::ptr::eq(it.group, group)) {
+        match held.iter_mut().find(|known| std::ptr::eq(known.group, group)) {
             Some(known) => known.collectives += collectives,
             None => held.push(Held { group, collectives }),
         }

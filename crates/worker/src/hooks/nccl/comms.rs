@@ -49,7 +49,7 @@ enum Life {
 struct Comm {
     life: Mutex<Life>,
     changed: Condvar,
-    era: u32,
+    generation: u32,
     context: usize,
     cancelled: AtomicBool,
     /// It has finished connecting, so an error is no longer the caller's to see.
@@ -61,20 +61,30 @@ struct Comm {
     leaked: AtomicBool,
 }
 
-static BY_HANDLE: RwLock<FxHashMap<usize, Arc<Comm>>> =
-    RwLock::new(FxHashMap::with_hasher(FxBuildHasher));
-static CONNECTING: Mutex<Vec<Arc<Comm>>> = Mutex::new(Vec::new());
-/// Where NCCL is still to store the handle of a child that does not block, and the child's era.
-static AWAITED: Mutex<Vec<(usize, u32)>> = Mutex::new(Vec::new());
-static CLEANING: AtomicUsize = AtomicUsize::new(0);
-static EXITING: AtomicBool = AtomicBool::new(false);
+struct Comms {
+    by_handle: RwLock<FxHashMap<usize, Arc<Comm>>>,
+    connecting: Mutex<Vec<Arc<Comm>>>,
+    /// Where NCCL is still to store the handle of a child that does not block, and the child's
+    /// generation.
+    awaited: Mutex<Vec<(usize, u32)>>,
+    cleaning: AtomicUsize,
+    exiting: AtomicBool,
+}
+
+static COMMS: Comms = Comms {
+    by_handle: RwLock::new(FxHashMap::with_hasher(FxBuildHasher)),
+    connecting: Mutex::new(Vec::new()),
+    awaited: Mutex::new(Vec::new()),
+    cleaning: AtomicUsize::new(0),
+    exiting: AtomicBool::new(false),
+};
 
 impl Comm {
-    fn new(life: Life, era: u32) -> Arc<Self> {
+    fn new(life: Life, generation: u32) -> Arc<Self> {
         Arc::new(Self {
             life: Mutex::new(life),
             changed: Condvar::new(),
-            era,
+            generation,
             context: driver::current_context(),
             cancelled: false.into(),
             ready: false.into(),
@@ -91,9 +101,10 @@ impl Comm {
 
     /// False if it has to be aborted, and no thread could be started for that.
     fn cancel_if_old(self: &Arc<Self>) -> bool {
-        if self.era >= groups::era() || self.cancelled.swap(true, SeqCst) {
+        if self.generation >= groups::generation() || self.cancelled.swap(true, SeqCst) {
             return true;
         }
+        tracing::debug!(generation = self.generation, "aborting a communicator");
         let comm = self.clone();
         let started = thread::spawn("rankwatch-abort", move || comm.abort_and_clean_up()).is_ok();
         if !started {
@@ -107,7 +118,7 @@ impl Comm {
         self.leaked.store(true, SeqCst);
         if *life == (Life::Released { clean_up: true }) {
             *life = Life::Released { clean_up: false };
-            CLEANING.fetch_sub(1, SeqCst);
+            COMMS.cleaning.fetch_sub(1, SeqCst);
         }
     }
 
@@ -142,7 +153,7 @@ impl Comm {
             // SAFETY: torch is done with the handle.
             unsafe { ncclGroupEnd() };
         }
-        CLEANING.fetch_sub(clean_up.into(), SeqCst);
+        COMMS.cleaning.fetch_sub(clean_up.into(), SeqCst);
     }
 }
 
@@ -155,8 +166,8 @@ unsafe fn handle_at(place: usize) -> usize {
 
 /// Called on the watchdog thread. That makes no other NCCL call, so it can keep a group open.
 pub fn cancel() {
-    let mut all = CONNECTING.lock().clone();
-    all.extend(BY_HANDLE.read().values().cloned());
+    let mut all = COMMS.connecting.lock().clone();
+    all.extend(COMMS.by_handle.read().values().cloned());
     for comm in all.iter().filter(|comm| !comm.cancel_if_old()) {
         comm.abort(&mut comm.life.lock());
     }
@@ -164,41 +175,42 @@ pub fn cancel() {
 
 fn await_clean_ups() {
     let deadline = Instant::now() + CLEAN_UP;
-    while CLEANING.load(SeqCst) > 0 && Instant::now() < deadline {
+    while COMMS.cleaning.load(SeqCst) > 0 && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(5));
     }
 }
 
 pub fn wind_down() {
-    EXITING.store(true, SeqCst);
+    COMMS.exiting.store(true, SeqCst);
     await_clean_ups();
 }
 
 fn find(handle: usize) -> Option<Arc<Comm>> {
     keeper::get()?;
     // A new child can have the address of a communicator that was cancelled and is still on record.
-    let mut awaited = AWAITED.lock();
+    let mut awaited = COMMS.awaited.lock();
     // SAFETY: torch keeps the place until NCCL has filled it, and then as long as the child.
     let is_it = |&(place, _): &(usize, u32)| handle != 0 && unsafe { handle_at(place) } == handle;
     if let Some(index) = awaited.iter().position(is_it) {
-        let (_, era) = awaited.swap_remove(index);
-        register(handle, Comm::new(Life::Held(handle), era), IN_PROGRESS);
+        let (_, generation) = awaited.swap_remove(index);
+        register(handle, Comm::new(Life::Held(handle), generation), IN_PROGRESS);
     }
     drop(awaited);
-    BY_HANDLE.read().get(&handle).cloned()
+    COMMS.by_handle.read().get(&handle).cloned()
 }
 
 fn register(handle: usize, comm: Arc<Comm>, code: Code) {
     comm.ready.store(code == SUCCESS, SeqCst);
-    BY_HANDLE.write().insert(handle, comm.clone());
+    COMMS.by_handle.write().insert(handle, comm.clone());
     // Nothing is launched on it once it is cancelled, so it can do without the abort.
     comm.cancel_if_old();
 }
 
-/// A watched call launches on this communicator. One that is older than the taps becomes known here.
+/// A watched call launches on this communicator. One that is older than the hooks becomes known
+/// here.
 pub fn note_watched(handle: usize) {
     let comm = find(handle).unwrap_or_else(|| {
-        let comm = Comm::new(Life::Held(handle), groups::era());
+        let comm = Comm::new(Life::Held(handle), groups::generation());
         register(handle, comm.clone(), SUCCESS);
         comm
     });
@@ -213,7 +225,8 @@ pub fn is_known(handle: usize) -> bool {
 
 /// Whether work may be launched on this communicator.
 pub fn admit(handle: usize) -> bool {
-    find(handle).is_none_or(|comm| comm.era == groups::era() && !comm.cancelled.load(SeqCst))
+    find(handle)
+        .is_none_or(|comm| comm.generation == groups::generation() && !comm.cancelled.load(SeqCst))
 }
 
 pub fn note_result(code: Code) -> Code {
@@ -224,24 +237,26 @@ pub fn note_result(code: Code) -> Code {
     code
 }
 
-/// The era of a new communicator, or `None` if its group is cancelled already.
+/// The generation of a new communicator, or `None` if its group is cancelled already.
 fn prepare() -> Option<u32> {
     // Cleaning up waits for the whole GPU, which a new communicator's kernel could hold for ever.
     await_clean_ups();
-    let era = groups::era();
-    calls::current().is_none_or(|active| !active.handle.group.is_cancelled()).then_some(era)
+    let generation = groups::generation();
+    calls::current().is_none_or(|active| !active.handle.group.is_cancelled()).then_some(generation)
 }
 
-pub fn connect(place: *mut usize, real: impl FnOnce() -> Code) -> Code {
+/// # Safety
+/// `place` must be null, or where NCCL stores the handle.
+pub unsafe fn connect(place: *mut usize, real: impl FnOnce() -> Code) -> Code {
     if keeper::get().is_none() || place.is_null() {
         return real();
     }
-    let Some(era) = prepare() else { return REMOTE_ERROR };
+    let Some(generation) = prepare() else { return REMOTE_ERROR };
     // SAFETY: the caller has given this place for the handle.
     let cell = unsafe { AtomicUsize::from_ptr(place) };
     cell.store(0, SeqCst);
-    let comm = Comm::new(Life::Connecting(place as usize), era);
-    CONNECTING.lock().push(comm.clone());
+    let comm = Comm::new(Life::Connecting(place as usize), generation);
+    COMMS.connecting.lock().push(comm.clone());
     let code = if comm.cancel_if_old() { note_result(real()) } else { REMOTE_ERROR };
     match cell.load(Acquire) {
         handle if handle != 0 && matches!(code, SUCCESS | IN_PROGRESS) => {
@@ -255,25 +270,34 @@ pub fn connect(place: *mut usize, real: impl FnOnce() -> Code) -> Code {
             }
         }
     }
-    CONNECTING.lock().retain(|other| !Arc::ptr_eq(other, &comm));
+    COMMS.connecting.lock().retain(|other| !Arc::ptr_eq(other, &comm));
     code
 }
 
 /// `place` is where the child's handle goes, if this rank gets one.
-pub fn derive(parent: usize, place: Option<*mut usize>, real: impl FnOnce() -> Code) -> Code {
+///
+/// # Safety
+/// NCCL must have been given `place`, and it must last until NCCL has filled it.
+pub unsafe fn derive(
+    parent: usize,
+    place: Option<*mut usize>,
+    real: impl FnOnce() -> Code,
+) -> Code {
     if keeper::get().is_none() || place.is_some_and(<*mut usize>::is_null) {
         return real();
     }
     if parent != 0 && calls::current().is_some() && find(parent).is_none() {
         note_watched(parent);
     }
-    let Some(era) = prepare().filter(|_| parent == 0 || admit(parent)) else { return REMOTE_ERROR };
+    let Some(generation) = prepare().filter(|_| parent == 0 || admit(parent)) else {
+        return REMOTE_ERROR;
+    };
     let code = note_result(real());
     if let Some(place) = place.filter(|_| matches!(code, SUCCESS | IN_PROGRESS)) {
         // SAFETY: NCCL has stored a handle or null here.
         match unsafe { handle_at(place as usize) } {
-            0 => AWAITED.lock().push((place as usize, era)),
-            handle => register(handle, Comm::new(Life::Held(handle), era), code),
+            0 => COMMS.awaited.lock().push((place as usize, generation)),
+            handle => register(handle, Comm::new(Life::Held(handle), generation), code),
         }
     }
     code
@@ -294,16 +318,16 @@ pub fn free(handle: usize, real: impl FnOnce() -> Code) -> Code {
     // From here on no cancel may begin, as it would touch freed memory.
     let cancelled = comm.cancelled.swap(true, SeqCst);
     // With a dead context, or while CUDA shuts down, the clean-up hangs or crashes.
-    let too_late = cancelled && EXITING.load(SeqCst);
+    let too_late = cancelled && COMMS.exiting.load(SeqCst);
     let can_clean_up = !gpu::is_dead() && !too_late;
     if !cancelled && can_clean_up {
-        BY_HANDLE.write().remove(&handle);
+        COMMS.by_handle.write().remove(&handle);
         return real();
     }
     let mut life = comm.life.lock();
     if !matches!(*life, Life::Released { .. }) {
         let clean_up = can_clean_up && !comm.leaked.load(SeqCst);
-        CLEANING.fetch_add(clean_up.into(), SeqCst);
+        COMMS.cleaning.fetch_add(clean_up.into(), SeqCst);
         *life = Life::Released { clean_up };
         comm.changed.notify_all();
     }
@@ -311,7 +335,10 @@ pub fn free(handle: usize, real: impl FnOnce() -> Code) -> Code {
 }
 
 /// Keeps errors from torch's watchdog, which would abort the process, and tells the keeper.
-pub fn async_error(handle: usize, error: *mut Code, real: impl FnOnce() -> Code) -> Code {
+///
+/// # Safety
+/// `error` must be null, or the place for the answer.
+pub unsafe fn async_error(handle: usize, error: *mut Code, real: impl FnOnce() -> Code) -> Code {
     let Some(comm) = find(handle).filter(|_| !error.is_null()) else { return real() };
     // SAFETY: the caller has given this place for the answer.
     let (read, write) = (|| unsafe { *error }, |code| unsafe { *error = code });
@@ -333,7 +360,7 @@ pub fn async_error(handle: usize, error: *mut Code, real: impl FnOnce() -> Code)
     } else if !comm.watched.load(SeqCst) {
         // Its owner may count on the error, as torchft does.
         let first = !comm.error_reported.swap(true, SeqCst);
-        if first && fault::await_until(BRIEF, || comm.era < groups::era()) {
+        if first && fault::await_until(BRIEF, || comm.generation < groups::generation()) {
             write(SUCCESS);
         }
     } else {
@@ -351,7 +378,10 @@ pub fn async_error(handle: usize, error: *mut Code, real: impl FnOnce() -> Code)
 }
 
 /// Waits until a communicator that does not block has launched what it was given.
-pub fn await_launch(handle: usize) {
+///
+/// # Safety
+/// `handle` must be a communicator that this thread is using.
+pub unsafe fn await_launch(handle: usize) {
     let mut state = IN_PROGRESS;
     while admit(handle)
         // SAFETY: the caller is using this communicator.

@@ -26,7 +26,15 @@ static GRAPHS: Table = RwLock::new(FxHashMap::with_hasher(FxBuildHasher));
 static EXECUTABLES: Table = RwLock::new(FxHashMap::with_hasher(FxBuildHasher));
 
 /// Notes what the handle that a call has just stored at `place` holds.
-fn remember(table: &Table, code: c_int, place: *const usize, held: Option<Arc<[Held]>>) -> c_int {
+///
+/// # Safety
+/// `place` must be null, or where the call has stored its handle.
+unsafe fn remember(
+    table: &Table,
+    code: c_int,
+    place: *const usize,
+    held: Option<Arc<[Held]>>,
+) -> c_int {
     if code == 0 && !place.is_null() {
         // SAFETY: the caller has given this place, and the call has filled it.
         let handle = unsafe { *place };
@@ -64,7 +72,7 @@ fn replay(executable: usize, stream: usize, real: impl FnOnce() -> c_int) -> c_i
         return real();
     };
     if driver::is_capturing(stream) {
-        held.iter().for_each(|it| note_captured(it.group, it.collectives));
+        held.iter().for_each(|calls| note_captured(calls.group, calls.collectives));
         return real();
     }
     let code = record(&held, stream).map(|()| real());
@@ -80,7 +88,10 @@ fn replay(executable: usize, stream: usize, real: impl FnOnce() -> c_int) -> c_i
 macro_rules! instantiates {
     ($name:literal) => {
         hook!($name, |real, new: *mut usize, graph: usize, a: usize, b: usize, c: usize| -> c_int {
-            remember(&EXECUTABLES, real(new, graph, a, b, c), new, held_by(&GRAPHS, graph))
+            // SAFETY: CUDA was given the same place.
+            unsafe {
+                remember(&EXECUTABLES, real(new, graph, a, b, c), new, held_by(&GRAPHS, graph))
+            }
         })
     };
 }
@@ -105,7 +116,8 @@ pub fn hooks() -> Vec<Hook> {
             code
         }),
         hook!("cudaStreamEndCapture", |real, stream: usize, new: *mut usize| -> c_int {
-            remember(&GRAPHS, real(stream, new), new, end_capture(stream))
+            // SAFETY: CUDA was given the same place.
+            unsafe { remember(&GRAPHS, real(stream, new), new, end_capture(stream)) }
         }),
         instantiates!("cudaGraphInstantiate"),
         instantiates!("cudaGraphInstantiateWithFlags"),

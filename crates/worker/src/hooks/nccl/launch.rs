@@ -50,7 +50,7 @@ pub fn start_current(comm: usize, stream: usize) {
 /// Nothing more is launched for the calls that this thread has started.
 pub fn mark_ends() {
     STARTED.with_borrow_mut(|started| {
-        started.drain(..).for_each(|it| mark_end(it.handle, it.stream));
+        started.drain(..).for_each(|call| mark_end(call.handle, call.stream));
     });
 }
 
@@ -60,7 +60,8 @@ fn finish(code: Code) {
     STARTED.with_borrow_mut(|started| {
         started.retain(|&Started { handle, comm, stream }| {
             if code == IN_PROGRESS {
-                comms::await_launch(comm);
+                // SAFETY: this thread has just launched on it.
+                unsafe { comms::await_launch(comm) };
             }
             let more_may_follow = Some(handle.call_id) == current;
             if is_failure(code) && !more_may_follow {
@@ -197,7 +198,7 @@ pub fn end_batch(real: impl FnOnce() -> Code) -> Code {
     batch::end_estimate();
     // NCCL connects here the first time, and waits for the peers to do so.
     let block = |blocked| {
-        STARTED.with_borrow(|all| all.iter().for_each(|it| it.handle.set_blocked(blocked)))
+        STARTED.with_borrow(|all| all.iter().for_each(|call| call.handle.set_blocked(blocked)))
     };
     block(true);
     let code = comms::note_result(real());

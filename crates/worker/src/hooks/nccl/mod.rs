@@ -1,4 +1,4 @@
-//! Taps on every NCCL function that torch imports.
+//! Hooks on every NCCL function that torch imports.
 
 mod batch;
 mod captures;

@@ -33,7 +33,9 @@ pub fn follow() {
     if ANY.take() {
         for (stream, work) in UNLAUNCHED.take() {
             // Work that cannot be followed stays open, which errs on the safe side.
-            let _ = events::follow(stream, Awaited::Unwatched(work));
+            if events::follow(stream, Awaited::Unwatched(work)).is_err() {
+                tracing::debug!(stream, "cannot follow unwatched work on a stream");
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What each NCCL function is to the taps. A new function is one line here.
+//! What each NCCL function is to the hooks. A new function is one line here.
 
 use std::ffi::c_int;
 
@@ -53,7 +53,8 @@ macro_rules! launches {
 macro_rules! connects {
     ($name:literal, $($argument:ident: $type:ty),*) => {
         hook!($name, |real, new: *mut usize $(, $argument: $type)*| -> Code {
-            comms::connect(new, || real(new $(, $argument)*))
+            // SAFETY: NCCL is given the same place.
+            unsafe { comms::connect(new, || real(new $(, $argument)*)) }
         })
     };
 }
@@ -62,7 +63,8 @@ macro_rules! connects {
 macro_rules! derives {
     ($name:literal, $($before:ident),*; $($after:ident),*) => {
         hook!($name, |real, parent: usize $(, $before: usize)*, new: *mut usize $(, $after: usize)*| -> Code {
-            comms::derive(parent, Some(new), || real(parent $(, $before)*, new $(, $after)*))
+            // SAFETY: NCCL is given the same place.
+            unsafe { comms::derive(parent, Some(new), || real(parent $(, $before)*, new $(, $after)*)) }
         })
     };
 }
@@ -116,7 +118,8 @@ pub fn hooks() -> Vec<Hook> {
                                    id: UniqueId,
                                    rank: c_int|
          -> Code {
-            comms::derive(0, Some(new), || real(new, size, id, rank))
+            // SAFETY: NCCL is given the same place.
+            unsafe { comms::derive(0, Some(new), || real(new, size, id, rank)) }
         }),
         hook!("ncclCommSplit", |real,
                                 parent: usize,
@@ -127,7 +130,8 @@ pub fn hooks() -> Vec<Hook> {
          -> Code {
             // A rank with no color takes part, and gets no communicator.
             let place = if color < 0 { None } else { Some(new) };
-            comms::derive(parent, place, || real(parent, color, key, new, config))
+            // SAFETY: NCCL is given the same place.
+            unsafe { comms::derive(parent, place, || real(parent, color, key, new, config)) }
         }),
         derives!("ncclCommShrink", ranks, count; config, flags),
         derives!("ncclCommGrow", size, id, rank; config),
@@ -143,7 +147,8 @@ pub fn hooks() -> Vec<Hook> {
         frees!("ncclCommDestroy"),
         frees!("ncclCommAbort"),
         hook!("ncclCommGetAsyncError", |real, comm: usize, error: *mut Code| -> Code {
-            let code = comms::async_error(comm, error, || real(comm, error));
+            // SAFETY: NCCL is given the same place.
+            let code = unsafe { comms::async_error(comm, error, || real(comm, error)) };
             // SAFETY: the caller has given this place for the answer.
             launch::note_state(unsafe { error.as_ref() }.copied());
             code
@@ -156,7 +161,7 @@ pub fn hooks() -> Vec<Hook> {
     ]
 }
 
-/// Every function that is tapped or listed as harmless.
+/// Every function that is hooked or listed as harmless.
 pub fn known() -> Vec<&'static str> {
     hooks().iter().map(|hook| hook.name).chain(HARMLESS).collect()
 }

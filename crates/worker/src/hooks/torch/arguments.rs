@@ -71,7 +71,8 @@ impl<'a> Arguments<'a> {
         }
     }
 
-    /// Visits the elements of each rank's part, in the output (0) or the input (1) of an `all_to_all`.
+    /// Visits the elements of each rank's part, in the output (0) or the input (1) of an
+    /// `all_to_all`.
     fn each_part(&self, index: usize, ranks: usize, mut visit: impl FnMut(u64)) {
         let Some(sizes) = self.of_kind(Parameter::Sizes).nth(index) else {
             // SAFETY: that is a tensor's address.
@@ -108,7 +109,11 @@ impl<'a> Arguments<'a> {
     }
 
     fn of_kind(&self, kind: Parameter) -> impl Iterator<Item = usize> {
-        self.parameters.iter().zip(self.words).filter(move |it| *it.0 == kind).map(|it| *it.1)
+        self.parameters
+            .iter()
+            .zip(self.words)
+            .filter(move |(found, _)| **found == kind)
+            .map(|(_, word)| *word)
     }
 
     fn option<T: Copy>(&self, offset: usize) -> Option<T> {
@@ -135,7 +140,7 @@ impl<'a> Arguments<'a> {
         let reduces = matches!(op, Op::AllReduce | Op::Reduce | Op::ReduceScatter);
         // SAFETY: these are vectors of 64-bit sizes.
         let even =
-            self.of_kind(Parameter::Sizes).map(|it| unsafe { elements(it, 8) }.count()).max()
+            self.of_kind(Parameter::Sizes).map(|sizes| unsafe { elements(sizes, 8) }.count()).max()
                 == Some(0);
         let signature = Signature {
             op,

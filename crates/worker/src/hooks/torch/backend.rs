@@ -1,8 +1,8 @@
-//! Taps the virtual methods of torch's Gloo and NCCL backends.
+//! Hooks the virtual methods of torch's Gloo and NCCL backends.
 //!
 //! Every collective passes through one, whether it comes from Python, DDP's reducer or compiled
 //! code, and here its group and its arguments are known. All of these methods return a smart
-//! pointer through a hidden first argument and take only words, so one shape of tap fits all.
+//! pointer through a hidden first argument and take only words, so one shape of hook fits all.
 
 use std::cell::Cell;
 use std::sync::OnceLock;
@@ -19,26 +19,26 @@ use crate::sys::abi::{self, nccl2};
 use crate::sys::elf::Import;
 use crate::sys::patch::Finally;
 
-type Tap = extern "C-unwind" fn(usize, usize, usize, usize, usize, usize, usize) -> usize;
+type Entry = extern "C-unwind" fn(usize, usize, usize, usize, usize, usize, usize) -> usize;
 
 struct Method {
-    real: Tap,
+    real: Entry,
     op: Op,
     parameters: Vec<Parameter>,
     /// Its class is the one to which `nccl-lazy` passes calls.
     may_be_inner: bool,
 }
 
-macro_rules! taps {
+macro_rules! entries {
     ($($row:literal)*) => {
-        [$(tap::<{ $row * 8 }>, tap::<{ $row * 8 + 1 }>, tap::<{ $row * 8 + 2 }>, tap::<{ $row * 8 + 3 }>,
-           tap::<{ $row * 8 + 4 }>, tap::<{ $row * 8 + 5 }>, tap::<{ $row * 8 + 6 }>, tap::<{ $row * 8 + 7 }>),*]
+        [$(entry::<{ $row * 8 }>, entry::<{ $row * 8 + 1 }>, entry::<{ $row * 8 + 2 }>, entry::<{ $row * 8 + 3 }>,
+           entry::<{ $row * 8 + 4 }>, entry::<{ $row * 8 + 5 }>, entry::<{ $row * 8 + 6 }>, entry::<{ $row * 8 + 7 }>),*]
     };
 }
-static TAPS: [Tap; 112] = taps!(0 1 2 3 4 5 6 7 8 9 10 11 12 13);
-static TAPPED: [OnceLock<Method>; TAPS.len()] = [const { OnceLock::new() }; TAPS.len()];
+static ENTRIES: [Entry; 112] = entries!(0 1 2 3 4 5 6 7 8 9 10 11 12 13);
+static HOOKED: [OnceLock<Method>; ENTRIES.len()] = [const { OnceLock::new() }; ENTRIES.len()];
 
-extern "C-unwind" fn tap<const N: usize>(
+extern "C-unwind" fn entry<const N: usize>(
     result: usize,
     backend: usize,
     a: usize,
@@ -47,7 +47,7 @@ extern "C-unwind" fn tap<const N: usize>(
     d: usize,
     e: usize,
 ) -> usize {
-    TAPPED[N].get().map_or(result, |method| method.call(result, backend, [a, b, c, d, e]))
+    HOOKED[N].get().map_or(result, |method| method.call(result, backend, [a, b, c, d, e]))
 }
 
 impl Method {
@@ -100,28 +100,29 @@ pub fn attach(imports: &[Import]) -> bool {
     let mut methods = Vec::new();
     for (import, (op, parameters)) in found {
         let outer = lazy.as_ref().and_then(|tables| tables.outer_slot(import));
-        let slots = [(*import, outer.is_some())].into_iter().chain(outer.map(|it| (it, false)));
+        let slots = [(*import, outer.is_some())].into_iter().chain(outer.map(|slot| (slot, false)));
         for (slot, may_be_inner) in slots {
             let (Some(real), Some(parameters)) = (slot.target(), parameters.clone()) else {
                 return false;
             };
             // SAFETY: a method ignores the words beyond its own arguments.
-            let real = unsafe { std::mem::transmute::<usize, Tap>(real) };
+            let real = unsafe { std::mem::transmute::<usize, Entry>(real) };
             methods.push((slot, Method { real, op, parameters, may_be_inner }));
         }
     }
-    methods.len() <= TAPS.len()
-        && methods.into_iter().zip(TAPS.iter().zip(&TAPPED)).all(
-            |((slot, method), (tap, place))| {
-                place.set(method).is_ok() && slot.redirect(*tap as usize)
+    methods.len() <= ENTRIES.len()
+        && methods.into_iter().zip(ENTRIES.iter().zip(&HOOKED)).all(
+            |((slot, method), (hook, place))| {
+                // SAFETY: the hook passes every word on to the method.
+                place.set(method).is_ok() && unsafe { slot.redirect(*hook as usize) }
             },
         )
 }
 
 /// # Safety
 /// `backend` must be the address of a live `c10d::Backend`.
-pub unsafe fn is_tapped(backend: usize) -> bool {
+pub unsafe fn is_hooked(backend: usize) -> bool {
     // SAFETY: the object begins with its virtual table, and more data follows that.
     let table = unsafe { &*(abi::virtual_table(backend) as *const [usize; TABLE_PREFIX]) };
-    TAPS.iter().any(|tap| table.contains(&(*tap as usize)))
+    ENTRIES.iter().any(|hook| table.contains(&(*hook as usize)))
 }

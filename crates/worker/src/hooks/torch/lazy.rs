@@ -1,7 +1,7 @@
 //! torch's `nccl-lazy` backend, which passes each call to an inner NCCL backend: one for the
 //! collectives, and one for each peer that is made at the first transfer.
 //!
-//! Only the outer backend knows a peer's true rank, so that one is tapped. Its methods have no
+//! Only the outer backend knows a peer's true rank, so that one is hooked. Its methods have no
 //! symbols, but they have the same places in the virtual table as those of the inner ones.
 
 use parking_lot::RwLock;
@@ -38,7 +38,7 @@ pub fn group() -> Option<&'static Group> {
 /// `backend` must be the address of a live `c10d::nccl2::ProcessGroupNCCL`.
 pub unsafe fn lift_timeout(backend: usize, outer_call: Active) {
     let is_inner = outer_call.handle.group.on_gpu && groups::at(backend).is_none();
-    if is_inner && outer_call.patient && !gpu::is_blind() {
+    if is_inner && outer_call.owns_timeout && !gpu::is_blind() {
         // SAFETY: the caller's promise.
         unsafe { nccl2::set_timeout(backend, NEVER_MS) };
     }

@@ -1,4 +1,4 @@
-//! Taps on torch's own C++: its backends' methods, and its waits in the store.
+//! Hooks on torch's own C++: its backends' methods, and its waits in the store.
 
 mod arguments;
 mod backend;
@@ -25,7 +25,7 @@ pub fn attach(imports: &[Import], known_version: bool) -> bool {
 /// `address` must be that of a live `c10d::Backend`.
 pub unsafe fn watch(group: &'static Group, address: usize) -> bool {
     // SAFETY: the caller's promise.
-    let hooked = unsafe { backend::is_tapped(address) };
+    let hooked = unsafe { backend::is_hooked(address) };
     if hooked {
         group.register(address);
         // SAFETY: as above.

@@ -51,7 +51,7 @@ pub fn hooks() -> Vec<Hook> {
         let deadline = Instant::now() + Duration::from_millis(timeout as u64);
         loop {
             let ready = real(sockets, count, SLICE_MS);
-            if ready > 0 || (ready == 0 && !active.patient && Instant::now() >= deadline) {
+            if ready > 0 || (ready == 0 && !active.owns_timeout && Instant::now() >= deadline) {
                 return ready;
             }
             if active.handle.group.is_cancelled() {

@@ -26,7 +26,7 @@ const SETTLING: Duration = Duration::from_millis(50);
 /// How long the kernels get to see each value.
 const BEAT: Duration = Duration::from_millis(1);
 /// How long the exit waits for the filling to stop.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 /// Pads that torch has freed are looked for each time that this many more are known.
 const PRUNING: usize = 256;
 
@@ -48,10 +48,18 @@ struct Memory {
     own: Pad,
 }
 
-/// By the allocations of all its pads, since several groups can share this rank's own.
-static KNOWN: Mutex<FxHashMap<u64, Memory>> = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
-static FILLING: AtomicUsize = AtomicUsize::new(0);
-static EXITING: AtomicBool = AtomicBool::new(false);
+struct Memories {
+    /// By the allocations of all its pads, since several groups can share this rank's own.
+    known: Mutex<FxHashMap<u64, Memory>>,
+    filling: AtomicUsize,
+    exiting: AtomicBool,
+}
+
+static MEMORIES: Memories = Memories {
+    known: Mutex::new(FxHashMap::with_hasher(FxBuildHasher)),
+    filling: AtomicUsize::new(0),
+    exiting: AtomicBool::new(false),
+};
 
 impl Pad {
     fn is_live(&self) -> bool {
@@ -86,7 +94,7 @@ unsafe fn admit(memory: usize) {
     unwatched::begin(Op::Barrier);
     let key = pads.iter().fold(0u64, |key, pad| key.rotate_left(17) ^ pad.allocation);
     let (device, context) = (driver::current_device(), driver::current_context());
-    let mut known = KNOWN.lock();
+    let mut known = MEMORIES.known.lock();
     if !known.contains_key(&key) && known.len() % PRUNING == PRUNING - 1 {
         known.retain(|_, other| other.own.is_live());
     }
@@ -100,7 +108,7 @@ unsafe fn admit(memory: usize) {
 
 pub fn cancel() {
     let mut by_device: FxHashMap<(c_int, usize), Vec<Pad>> = FxHashMap::default();
-    for memory in KNOWN.lock().values_mut() {
+    for memory in MEMORIES.known.lock().values_mut() {
         if memory.group.is_cancelled() && !memory.pads.is_empty() {
             by_device.entry((memory.device, memory.context)).or_default().append(&mut memory.pads);
         }
@@ -115,12 +123,12 @@ pub fn cancel() {
             seen_idle.store(true, SeqCst);
         };
         let fill = move || {
-            let is_over = || idle.load(SeqCst) || EXITING.load(SeqCst);
-            FILLING.fetch_add(1, SeqCst);
+            let is_over = || idle.load(SeqCst) || MEMORIES.exiting.load(SeqCst);
+            MEMORIES.filling.fetch_add(1, SeqCst);
             if !fault::await_until(SETTLING * 2, is_over) {
                 fill_until(device, context, pads, is_over);
             }
-            FILLING.fetch_sub(1, SeqCst);
+            MEMORIES.filling.fetch_sub(1, SeqCst);
         };
         let started = thread::spawn("rankwatch-idle", await_idle)
             .and_then(|()| thread::spawn("rankwatch-pads", fill));
@@ -141,7 +149,8 @@ fn fill_until(device: c_int, context: usize, mut pads: Vec<Pad>, is_over: impl F
         for raised in [false, true].into_iter().cycle().take_while(|_| !is_over()) {
             pads.retain(Pad::is_live);
             for pad in pads.iter().filter(|pad| pad.is_own || !raised) {
-                driver::fill(pad.address, raised.into(), pad.length / 4, stream);
+                // SAFETY: the pad is live, and its group is cancelled.
+                unsafe { driver::fill(pad.address, raised.into(), pad.length / 4, stream) };
             }
             driver::await_stream(stream);
             std::thread::sleep(BEAT);
@@ -154,9 +163,9 @@ fn fill_until(device: c_int, context: usize, mut pads: Vec<Pad>, is_over: impl F
 
 pub fn wind_down() {
     // Python's shutdown frees the memory, and waits for the GPU to do so.
-    fault::await_until(PATIENCE, || FILLING.load(SeqCst) == 0);
-    EXITING.store(true, SeqCst);
-    fault::await_until(PATIENCE, || FILLING.load(SeqCst) == 0);
+    fault::await_until(TIMEOUT, || MEMORIES.filling.load(SeqCst) == 0);
+    MEMORIES.exiting.store(true, SeqCst);
+    fault::await_until(TIMEOUT, || MEMORIES.filling.load(SeqCst) == 0);
 }
 
 /// A method that launches a kernel. It ignores the words beyond its own arguments.

@@ -41,7 +41,7 @@ const METHODS: [(&str, Op); 27] = [
 
 /// The most arguments of any method, besides the result and the object.
 pub const WORDS: usize = 5;
-/// A backend's virtual table has a tapped method among this many entries.
+/// A backend's virtual table has a hooked method among this many entries.
 pub const TABLE_PREFIX: usize = 64;
 
 /// A kind of parameter, from its demangled type.
@@ -55,7 +55,7 @@ pub enum Parameter {
     Options,
 }
 
-/// The operation and parameters of a method to tap.
+/// The operation and parameters of a method to hook.
 pub fn recognise(symbol: &[u8]) -> Option<(Op, Option<Vec<Parameter>>)> {
     CLASSES.iter().find(|class| symbol.starts_with(class.as_bytes()))?;
     let text = cpp_demangle::Symbol::new(symbol).ok()?.demangle().ok()?;
@@ -82,5 +82,8 @@ pub fn recognise(symbol: &[u8]) -> Option<(Op, Option<Vec<Parameter>>)> {
         name if name.ends_with("Options const&") => Some(Parameter::Options),
         _ => None,
     });
-    Some((*op, parameters.collect::<Option<Vec<_>>>().filter(|it| it.len() <= WORDS)))
+    Some((
+        *op,
+        parameters.collect::<Option<Vec<_>>>().filter(|parameters| parameters.len() <= WORDS),
+    ))
 }

@@ -45,3 +45,12 @@ pub unsafe fn string_text<'a>(string: *const *const c_char) -> &'a CStr {
     // SAFETY: it begins with the address of its text, which ends in a zero.
     unsafe { CStr::from_ptr(*string) }
 }
+
+/// The address of the C++ object in a pybind11 instance of one class.
+///
+/// # Safety
+/// `body` must be the address right after the instance's Python header.
+pub unsafe fn pybind_object(body: *const usize) -> usize {
+    // SAFETY: that is where such an instance keeps it.
+    unsafe { *body }
+}

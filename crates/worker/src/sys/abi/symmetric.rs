@@ -17,7 +17,7 @@ late_bound! { c"libtorch_cuda.so";
 
 /// Each of torch's operators on symmetric memory begins with this.
 pub const RENDEZVOUS: &str = "_ZN4c10d16symmetric_memory28CUDASymmetricMemoryAllocator10rendezvous\
-                              EPvRKSt8optionalINSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEEE";
+    EPvRKSt8optionalINSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEEE";
 pub const BARRIER: &str = "_ZN4c10d16symmetric_memory19CUDASymmetricMemory7barrierEim";
 pub const PUT_SIGNAL: &str = "_ZN4c10d16symmetric_memory19CUDASymmetricMemory10put_signalEiim";
 pub const WAIT_SIGNAL: &str = "_ZN4c10d16symmetric_memory19CUDASymmetricMemory11wait_signalEiim";

@@ -41,7 +41,8 @@ fn hooks() -> [patch::Hook; 3] {
         hook!(DRIVER_TABLE, |real| -> *mut usize {
             static ONCE: Once = Once::new();
             let table = real();
-            ONCE.call_once(|| hook_table(table));
+            // SAFETY: the real function has just given that table.
+            ONCE.call_once(|| unsafe { hook_table(table) });
             table
         }),
     ]
@@ -60,7 +61,9 @@ fn through_runtime(allocate: impl Fn() -> c_int) -> c_int {
     allocate()
 }
 
-fn hook_table(table: *mut usize) {
+/// # Safety
+/// `table` must be torch's table of driver functions.
+unsafe fn hook_table(table: *mut usize) {
     let hook = hook!("cuMemCreate", |real,
                                      handle: usize,
                                      size: usize,
@@ -80,7 +83,7 @@ fn hook_table(table: *mut usize) {
         let function = entry.load(Ordering::Acquire);
         if known.contains(&Some(function)) {
             hook.real.store(function, Ordering::Release);
-            entry.store(hook.tap, Ordering::Release);
+            entry.store(hook.replacement, Ordering::Release);
             return;
         }
     }

@@ -44,7 +44,7 @@ fn cut(number: usize, tensor: &Tensor, pieces: &mut Vec<Piece>) {
     let Range { mut start, end } = tensor.bytes;
     while start < end {
         let (skipped, left) = (start % WORD, end - start);
-        let (length, channels) = if skipped == 0 && left >= WORD {
+        let (length, mask) = if skipped == 0 && left >= WORD {
             (BYTES_IN_A_PIECE.min(left - left % WORD), u64::MAX)
         } else {
             let length = left.min(WORD - skipped);
@@ -52,7 +52,7 @@ fn cut(number: usize, tensor: &Tensor, pieces: &mut Vec<Piece>) {
         };
         pieces.push(Piece {
             start: start - skipped,
-            exponents: tensor.exponents & channels,
+            exponents: tensor.exponents & mask,
             words: length.div_ceil(WORD) as u32,
             count: 0,
             tensor: number,
@@ -77,8 +77,9 @@ impl Counter {
         Ok(Self { kernel, table: 0, capacity: 0, pieces: 0, tensors: Vec::new() })
     }
 
-    /// The last launch must have ended.
-    pub fn launch(&mut self, tensors: Vec<Tensor>, stream: usize) -> Result<(), c_int> {
+    /// # Safety
+    /// The last launch must have ended, and the tensors must stay allocated until this one has.
+    pub unsafe fn launch(&mut self, tensors: Vec<Tensor>, stream: usize) -> Result<(), c_int> {
         let mut pieces = Vec::with_capacity(self.pieces);
         for (number, tensor) in tensors.iter().enumerate() {
             cut(number, tensor, &mut pieces);
@@ -92,14 +93,18 @@ impl Counter {
             let capacity = 4 * pieces.len();
             let table = driver::allocate_pinned(capacity * size_of::<Piece>())?;
             if self.capacity > 0 {
-                driver::free_pinned(self.table);
+                // SAFETY: the last launch has ended.
+                unsafe { driver::free_pinned(self.table) };
             }
             (self.table, self.capacity) = (table, capacity);
         }
         self.pieces = pieces.len();
         // SAFETY: the table has room, starts at a page, and is not in the GPU's use.
         unsafe { (self.table as *mut Piece).copy_from(pieces.as_ptr(), pieces.len()) };
-        driver::launch(self.kernel, (pieces.len() as c_uint, THREADS), stream, self.table)
+        // SAFETY: the table has a piece for each block.
+        unsafe {
+            driver::launch(self.kernel, (pieces.len() as c_uint, THREADS), stream, self.table)
+        }
     }
 
     /// Once the launch has ended: each tensor's count, or the first tensor that is over its limit.

@@ -92,7 +92,9 @@ impl Staging {
                 }
             }
         }
-        driver::free(self.address);
+        // SAFETY: the buffer is idle, and the lock keeps it so.
+        unsafe { driver::free(self.address) };
+        tracing::debug!("freed a staging buffer");
         *state = Use::Freed;
         change_held(|held| held.retain(|other| !std::ptr::eq(&**other, self)));
         true
