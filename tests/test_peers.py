@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from support import sockets
-from support.jobs import PATIENCE, eventually, free_port
+from support.jobs import TIMEOUT, eventually, free_port
 
 BARE = "from bare import *\n"
 NOBODY = 65534
@@ -49,11 +49,11 @@ def test_callers_that_are_no_keepers_are_turned_away_and_do_no_harm(start):
 
     with contextlib.ExitStack() as stack:
         idlers = [
-            stack.enter_context(socket.create_connection(address, PATIENCE)) for _ in range(300)
+            stack.enter_context(socket.create_connection(address, TIMEOUT)) for _ in range(300)
         ]
         noise = random.Random(1).randbytes(8 << 20)
         for garbage in (b"GET / HTTP/1.1\r\n\r\n", b"\xff" * (32 << 20), bytes(9), noise):
-            with socket.create_connection(address, PATIENCE) as caller:
+            with socket.create_connection(address, TIMEOUT) as caller:
                 with contextlib.suppress(ConnectionError):
                     caller.sendall(garbage)
                 assert is_hung_up(caller)
