@@ -13,7 +13,6 @@ from pathlib import Path
 
 RANKWATCH = [sys.executable, "-m", "rankwatch"]
 TIMEOUT = float(os.environ.get("TEST_TIMEOUT", 120))
-PATIENCE = TIMEOUT
 _SETTINGS = ("RANKWATCH_", "TORCH_NCCL_", "NCCL_ASYNC", "TORCHELASTIC_")
 
 
