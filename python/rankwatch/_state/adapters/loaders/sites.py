@@ -51,7 +51,7 @@ def stack() -> list[FrameType]:
 
 
 def _is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("rankwatch._state")
+    return str(frame.f_globals.get("__name__")).startswith("rankwatch.")
 
 
 def places() -> Places:
