@@ -62,9 +62,8 @@ unsafe fn write(handle: Handle, address: usize, stream: usize) {
     let Some(keeper) = keeper::get() else { return };
     let (start, length) = keeper.ring.region();
     // SAFETY: the ring is never unmapped.
-    let offset = OFFSET.get_or_init(|| {
-        unsafe { driver::share(start, length) }.map(|seen| seen.wrapping_sub(start))
-    });
+    let share = || unsafe { driver::share(start, length) };
+    let offset = OFFSET.get_or_init(|| share().map(|seen| seen.wrapping_sub(start)));
     let code = match offset {
         Ok(offset) => {
             // SAFETY: the caller's promise.
