@@ -39,10 +39,11 @@ impl Background {
         &self,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Receiver<T> {
+        // Most callers do not wait for the result, so a closed channel is no error.
         let (sender, result) = mpsc::channel();
         self.backlog.0.lock().push_back(Instant::now());
         self.queue
-            .send(Box::new(move || sender.send(work()).or_log("return a late result")))
+            .send(Box::new(move || drop(sender.send(work()))))
             .or_log("queue work for a background thread");
         result
     }
