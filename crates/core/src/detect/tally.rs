@@ -28,7 +28,7 @@ pub struct Checked {
     pub onward: Vec<(Rank, Tally)>,
 }
 
-/// The calls of a channel that follow place `after`, up to `last`. `None` if some are not on record.
+/// The calls of a channel that follow place `after`, up to `last`. `None` if some are forgotten.
 fn calls_between(journal: &Journal, after: u64, last: CallPosition) -> Option<Vec<&Call>> {
     let in_channel = journal.recent().filter(|call| call.position.channel == last.channel);
     let earlier = in_channel.skip_while(|call| call.position.seq > last.seq);

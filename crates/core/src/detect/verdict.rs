@@ -102,7 +102,7 @@ fn place(view: &JobView, ranks: &RankSet) -> String {
     activity.map(|(activity, _)| at(&activity.stack)).unwrap_or_default()
 }
 
-/// As [`place`]. Where all of these ranks are in one helper, it adds the caller that sets them apart.
+/// As [`place`]. Where all these ranks are in one helper, it adds the caller that sets them apart.
 fn place_among(view: &JobView, ranks: &RankSet, all: &RankSet) -> String {
     let own_frames = |stack: &'_ Stack| -> Vec<Frame> {
         stack.iter().rev().filter(|frame| !is_library(&frame.file)).cloned().collect()

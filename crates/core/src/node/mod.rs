@@ -1,4 +1,4 @@
-//! One keeper's mind: what it knows of its worker and its neighbours, and what it does next.
+//! What one keeper knows of its worker and its neighbours, and what it does next.
 //!
 //! Call [`Node::advance`] with the time, then [`Node::handle`] for each event, then
 //! [`Node::poll`], and carry out the actions that it returns.
@@ -7,6 +7,7 @@ mod activity;
 mod checks;
 mod commits;
 mod ending;
+mod events;
 mod fault;
 mod gossip;
 mod latecomers;
@@ -21,138 +22,28 @@ mod worker;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use crate::Time;
 use crate::detect::doubts::Doubts;
 use crate::detect::journal::Journal;
 use crate::detect::judge::Judge;
-use crate::detect::links::{Identity, Links, Obstacle, Peer};
+use crate::detect::links::{Identity, Links, Peer};
 use crate::detect::query::Query;
 use crate::detect::tally::Tallies;
-use crate::protocol::peer_message::{Message, QueryId, Question, SaveError};
-use crate::protocol::status::{Status, WaitRatio};
+use crate::protocol::peer_message::{QueryId, Question};
+use crate::protocol::status::WaitRatio;
 use crate::protocol::view::Lost;
 use crate::protocol::worker_message::{FaultNumber, FromWorker, ToWorker};
 use crate::recovery::{Commits, LastSave, Preemption, Restarts, Saves};
-use crate::types::cause::{Exit, is_stop_signal};
-use crate::types::commit::Slot;
+use crate::types::cause::is_stop_signal;
 use crate::types::config::JobConfig;
-use crate::types::incident::Incident;
 use crate::types::ranks::Rank;
-use crate::types::stack::{Stack, StackSample};
 use crate::types::timers;
 
+pub use events::{Action, Event, Outcome, Stage};
 use fault::Fault;
 use worker::Worker;
 
 const SIGTERM: i32 = 15;
-
-#[derive(Debug)]
-pub enum Event {
-    /// The worker has learnt its true rank, and its neighbours can link up.
-    Joined {
-        rank: Rank,
-        world_size: u32,
-    },
-    Linked(Peer),
-    /// The neighbour's keeper has gone. A link that only breaks is silent until it is back.
-    Unlinked(Rank),
-    Obstructed(Obstacle),
-    Heard(Rank, Message),
-    Worker(FromWorker),
-    /// How long the worker's heartbeat has stood still, and whether a debugger holds it.
-    Pulse {
-        silent: Duration,
-        traced: bool,
-    },
-    /// The answer to [`Action::MeasureUsage`]: whether anything has worked since the last.
-    Usage {
-        busy: bool,
-    },
-    /// The answer to [`Action::FindLatecomers`].
-    Latecomers(Vec<(Rank, Stack)>),
-    /// The answer to [`Action::Look`].
-    Sampled(StackSample),
-    /// The worker is dying. Its exit is known here, or later.
-    Dying {
-        exit: Option<Exit>,
-        out_of_memory: bool,
-    },
-    /// The worker is gone and its memory is freed.
-    Reaped {
-        exit: Exit,
-        out_of_memory: bool,
-    },
-    /// The keeper received this signal.
-    Signalled(i32),
-    LauncherDied,
-    /// The seal of [`Node::awaited_seal`] is in its slot.
-    Sealed,
-    /// The answer to [`Action::Save`], with the error if it failed.
-    SaverEnded(Option<SaveError>),
-    /// Asks for an [`Action::Status`].
-    StatusWanted,
-}
-
-#[derive(Debug)]
-pub enum Action {
-    Send(Vec<Rank>, Message),
-    Tell(ToWorker),
-    /// Find out where the worker is, and answer with [`Event::Sampled`].
-    Look,
-    /// See how much the worker and its descendants do, and answer with [`Event::Usage`].
-    MeasureUsage,
-    /// Ask the job's keepers on this host that have not joined where their workers are.
-    FindLatecomers,
-    /// SIGTERM to the worker.
-    Terminate,
-    /// SIGKILL to the worker and its descendants.
-    Kill,
-    Warn(String),
-    Say(String),
-    /// Write the incident, print its verdict if `announce`, and run the user's command if `page`.
-    Report {
-        name: String,
-        incident: Box<Incident>,
-        announce: bool,
-        page: bool,
-    },
-    /// Start a new worker, and give it [`Node::welcome`].
-    Restart,
-    /// Start a saver, in place of one that is still running.
-    Save {
-        slot: Slot,
-        number: u32,
-        /// The job has failed, and this is its last save.
-        after_failure: bool,
-    },
-    StopSaving,
-    Status(Status),
-    Finish(Outcome),
-}
-
-/// How the keeper ends.
-#[derive(Debug)]
-pub struct Outcome {
-    pub exit: Exit,
-    /// The job did not end by itself, so no process of it may stay.
-    pub sweep: bool,
-    /// The last commit belongs in the state folder, and is not there.
-    pub unsaved: bool,
-    /// The incident that the job failed of, and its file name.
-    pub incident: Option<(String, Box<Incident>)>,
-}
-
-/// How near the job is to its end, for those who wait for its state folder.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Stage {
-    Running,
-    /// It has no commit to save.
-    Ending,
-    /// It is ending, and may still write a save.
-    Saving,
-}
 
 /// What is forgotten at a restart, together with the journal.
 #[derive(Default)]
@@ -287,7 +178,7 @@ impl Node {
             }
             Event::Pulse { silent, traced } => self.note_pulse(silent, traced),
             Event::Usage { busy } => self.note_usage(busy),
-            Event::Latecomers(found) => self.attempt.worker.latecomers.found = found,
+            Event::Latecomers(found) => self.attempt.worker.latecomers.note_found(found),
             Event::Sampled(stack_sample) => self.sampled(stack_sample),
             Event::Dying { exit, out_of_memory } => {
                 self.worker_dies(

@@ -277,7 +277,7 @@ impl Node {
             .as_ref()
             .filter(|_| self.attempt.worker.sampled_at >= Some(query.started));
         if self.attempt.fault.is_some() || query.question.look {
-            self.draw_latecomers(&mut view);
+            self.attempt.worker.latecomers.draw(&mut view);
         }
         let mut traits = self.worker_traits();
         if let Some(fault) = &self.attempt.fault {

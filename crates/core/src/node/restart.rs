@@ -43,8 +43,7 @@ impl Node {
         ToWorker::Welcome(worker_config)
     }
 
-    /// Called with a decision that says that the job is over, which this may take back. Says whether
-    /// the job restarts.
+    /// May take back a decision that the job is over. Says whether the job restarts.
     pub(super) fn decide_on_restart(&mut self, view: &JobView, decision: &mut Decision) -> bool {
         let stopping = !view.with(Trait::Stopping).is_empty();
         if !stopping && self.covers_all(view) && self.was_short_of_gpu_memory(view, decision) {
@@ -119,10 +118,9 @@ impl Node {
         self.drop_pending_commit();
         self.config.attempt += 1;
         self.restarts.begin_round(self.links.connected());
-        self.restarts
-            .news(self.commits.good())
-            .into_iter()
-            .for_each(|news| self.flood(None, &news));
+        if let Some(news) = self.restarts.news(self.commits.good()) {
+            self.flood(None, &news);
+        }
         self.announce_restart();
         self.actions.push(Action::Restart);
         self.begin_attempt();

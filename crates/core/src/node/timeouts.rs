@@ -3,12 +3,9 @@
 use std::time::Duration;
 
 use crate::protocol::view::{Stance, Wait};
-use crate::protocol::worker_message::ToWorker;
-use crate::types::call::{Call, Channel, GroupId, Route};
+use crate::types::call::{Call, GroupId};
 use crate::types::cause::{Cause, Claim};
 use crate::types::ranks::Rank;
-
-use super::Node;
 
 /// In the error of a timeout, or of a call on the group that it has closed.
 const TORCHS_WORDS: [&str; 3] = ["monitoredBarrier", "gloo/transport", "Application timeout"];
@@ -26,6 +23,15 @@ impl OwnTimeouts {
         self.unannounced = Some((call, waited));
     }
 
+    /// The other ranks now know that this group has timed out.
+    pub fn note_announced(&mut self, group: GroupId) {
+        self.unannounced.take_if(|(call, _)| call.position.channel.group == group);
+    }
+
+    pub fn blame(&mut self, claim: Claim) {
+        self.latest = Some(claim);
+    }
+
     pub fn draw(&self, me: Rank) -> Option<(Wait, Duration, Rank)> {
         let (Call { position, signature, .. }, waited) = self.unannounced?;
         let wait =
@@ -37,19 +43,5 @@ impl OwnTimeouts {
     pub fn behind(&self, cause: &Cause) -> Option<Claim> {
         let Cause::Exception(raised) = cause else { return None };
         self.latest.clone().filter(|_| TORCHS_WORDS.iter().any(|words| raised.text.contains(words)))
-    }
-}
-
-impl Node {
-    pub(super) fn give_up(&mut self, group: GroupId, claim: Claim) {
-        let timeouts = &mut self.attempt.worker.own_timeouts;
-        timeouts.unannounced.take_if(|(call, _)| call.position.channel.group == group);
-        let channel = Channel { group, route: Route::All };
-        if self.journal.group(channel).is_some() {
-            timeouts.latest = Some(claim);
-            self.journal.give_up(group);
-            self.attempt.worker.backend_error.take_if(|_| self.journal.failed().is_none());
-            self.tell(ToWorker::GivenUp(group));
-        }
     }
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use crate::Time;
 use crate::protocol::view::Trait;
-use crate::protocol::worker_message::{FaultNumber, FromWorker};
-use crate::types::call::{Channel, Op, Progress, Route, SiteId};
+use crate::protocol::worker_message::{FaultNumber, FromWorker, ToWorker};
+use crate::types::call::{Channel, GroupId, Op, Progress, Route, SiteId};
 use crate::types::cause::{Cause, Claim, Exit, Raised};
 use crate::types::duration::{Limit, spent};
 use crate::types::formations::Formations;
@@ -15,9 +15,9 @@ use crate::types::ranks::RankSet;
 use crate::types::stack::{Stack, StackSample};
 use crate::types::timers;
 
-use super::Node;
 use super::latecomers::Latecomers;
 use super::timeouts::OwnTimeouts;
+use super::{Action, Node};
 
 pub(super) struct Phase {
     id: u64,
@@ -62,7 +62,8 @@ pub(super) struct Worker {
 
 impl Node {
     pub(super) fn hear_worker(&mut self, message: FromWorker) {
-        if matches!(&message, FromWorker::BackendError { call, .. } if self.is_cancelled(call) || self.journal.is_given_up(call))
+        if let FromWorker::BackendError { call, .. } = &message
+            && (self.is_cancelled(call) || self.journal.is_given_up(call))
         {
             return;
         }
@@ -240,6 +241,30 @@ impl Node {
             _ => {}
         }
         self.ask();
+    }
+
+    /// Gives up a group that a timeout of the script's has closed.
+    pub(super) fn give_up(&mut self, group: GroupId, claim: Claim) {
+        let worker = &mut self.attempt.worker;
+        worker.own_timeouts.note_announced(group);
+        if self.journal.group(Channel { group, route: Route::All }).is_some() {
+            worker.own_timeouts.blame(claim);
+            self.journal.give_up(group);
+            worker.backend_error.take_if(|_| self.journal.failed().is_none());
+            self.tell(ToWorker::GivenUp(group));
+        }
+    }
+
+    pub(super) fn find_latecomers_if_due(&mut self) {
+        if self.attempt.fault.is_some() {
+            return;
+        }
+        let first_open = self.journal.unfinished().next().map(|open| open.call);
+        let latecomers = &mut self.attempt.worker.latecomers;
+        if latecomers.are_due(self.now, first_open, self.config.warn_after) && self.speaks() {
+            self.attempt.worker.latecomers.note_search(self.now);
+            self.actions.push(Action::FindLatecomers);
+        }
     }
 
     pub(super) fn sample_wait_ratio(&mut self) {

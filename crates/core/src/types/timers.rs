@@ -13,6 +13,7 @@ pub const URGENT_TICK: Duration = Duration::from_millis(1);
 
 // Links
 
+/// How often a keeper tells its neighbours that it is there.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(250);
 /// A neighbour that has been silent for this long neither leads nor is waited for.
 pub const LINK_QUIET: Duration = Duration::from_millis(1500);
@@ -20,6 +21,7 @@ pub const LINK_QUIET: Duration = Duration::from_millis(1500);
 pub const OUTAGE_MARGIN: Duration = Duration::from_millis(500);
 /// How far apart the keepers of one host fall silent.
 pub const HOST_SILENCE_SPREAD: Duration = Duration::from_millis(300);
+/// How often a rank sends its digests to the next member of each group.
 pub const TALLY_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a link may take to form, once its rank is known to have joined.
 pub const LINK_TIMEOUT: Duration = Duration::from_secs(5);
@@ -78,10 +80,11 @@ pub const MIN_LATECOMER_INTERVAL: Duration = Duration::from_millis(500);
 /// The kernel counts CPU time in hundredths of a second, so a shorter window says little.
 pub const MIN_USAGE_WINDOW: Duration = Duration::from_secs(1);
 pub const MAX_USAGE_WINDOW: Duration = Duration::from_secs(10);
-/// torch's, for a job that has no group to take a timeout from.
+/// torch's default, for a job that has no group to take a timeout from.
 pub const DEFAULT_GROUP_TIMEOUT: Duration = Duration::from_secs(1800);
 /// A phase that has worked past its timeout is not stuck the moment that it sleeps.
 pub const PHASE_IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How often a keeper notes whether its worker waits in a call, for `rankwatch status`.
 pub const WAIT_SAMPLE_INTERVAL: Duration = Duration::from_millis(45);
 
 // The worker and its faults
@@ -107,7 +110,7 @@ pub const VERDICT_TIMEOUT: Duration = Duration::from_secs(2);
 
 // Commits, saves and restarts
 
-/// For a job that has made no call to take a timeout from.
+/// How long a commit may wait, in a job that has made no call to take a timeout from.
 pub const DEFAULT_COMMIT_TIMEOUT: Duration = Duration::from_secs(1800);
 /// How long an exiting worker waits for the other ranks to make its last commit too.
 pub const LAST_COMMIT_TIMEOUT: Duration = Duration::from_secs(60);

@@ -116,8 +116,10 @@ impl Generator {
             Flaw::Size => signature.count = signature.count.map(|count| count / 2),
             Flaw::Reduction => signature.reduction = Some(MAX),
             Flaw::Root => {
-                signature.root =
-                    self.members(request.group).into_iter().find(|r| Some(*r) != signature.root);
+                signature.root = self
+                    .members(request.group)
+                    .into_iter()
+                    .find(|rank| Some(*rank) != signature.root);
             }
             _ => {
                 let op = if signature.op == Op::AllGather { Op::AllReduce } else { Op::AllGather };

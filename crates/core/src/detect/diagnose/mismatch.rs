@@ -19,7 +19,7 @@ pub fn suspects(view: &JobView, in_fault: bool) -> Vec<CallPosition> {
     };
     let stalled = || view.waits.keys().filter(|wait| wait.stalled);
     let leaving = view.with(Trait::Exiting) | &view.with(Trait::Ended);
-    // A legal difference leaves a gap for good. While a channel moves, the tallies look after those.
+    // A legal difference leaves a gap for good. While a channel moves, tallies look after those.
     let is_at_rest = |channel: Channel| {
         let has_lost_a_rank = match (channel.route, view.group(channel)) {
             (Route::Pair { from, to, .. }, _) => leaving.contains(from) || leaving.contains(to),

@@ -30,7 +30,7 @@ impl Splits {
         self == Self::default()
     }
 
-    /// The rank that sends all the parts in dispute, and the one that receives them, where one does.
+    /// The rank that sends all the parts in dispute, and the one that receives them, if any.
     pub fn ends(self, members: &RankSet) -> [Option<Rank>; 2] {
         let Self([hash, by_sender, by_receiver]) = self;
         [by_sender, by_receiver].map(|weighted| {

@@ -28,7 +28,7 @@ pub fn find(text: &str) -> Vec<Range<usize>> {
     let after = |start: usize, found: &str| &text[start + found.len()..];
     let urls = text.match_indices("://").map(|(start, found)| after(start, found));
     let mut secrets: Vec<_> = urls.filter_map(in_url).collect();
-    for word in text.split(|c| !is_in_a_name(c)).filter(|word| !word.is_empty()) {
+    for word in text.split(|character| !is_in_a_name(character)).filter(|word| !word.is_empty()) {
         let start = span_of(word, text).start;
         secrets.extend(is_issued(word).then_some(word));
         if !text[..start].ends_with("://") {
@@ -58,7 +58,9 @@ fn up_to<'a>(text: &'a str, ends: &str) -> &'a str {
 
 /// As in `f"https://{user}:{password}@host"` and `--token $TOKEN`.
 fn is_placeholder(value: &str) -> bool {
-    let is_variable = |name: &str| name.chars().all(|c| c.is_ascii_uppercase() || c == '_');
+    let is_variable = |name: &str| {
+        name.chars().all(|character| character.is_ascii_uppercase() || character == '_')
+    };
     (value.starts_with('{') || value.starts_with("${")) && value.ends_with('}')
         || value.strip_prefix('$').is_some_and(is_variable)
         || value == "%s"
@@ -161,6 +163,7 @@ fn assigned<'a>(before: &str, name: &str, after: &'a str) -> Option<&'a str> {
 
 /// As in `token=args.token` and `token: 128001`.
 fn is_expression(value: &str) -> bool {
-    let is_name = value.chars().all(|c| c.is_alphabetic() || "_.:".contains(c));
+    let is_name =
+        value.chars().all(|character| character.is_alphabetic() || "_.:".contains(character));
     is_name || value.parse::<f64>().is_ok() || !value.is_ascii()
 }

@@ -1,0 +1,121 @@
+//! What goes into a node, and what comes out.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::detect::links::{Obstacle, Peer};
+use crate::protocol::peer_message::{Message, SaveError};
+use crate::protocol::status::Status;
+use crate::protocol::worker_message::{FromWorker, ToWorker};
+use crate::types::cause::Exit;
+use crate::types::commit::Slot;
+use crate::types::incident::Incident;
+use crate::types::ranks::Rank;
+use crate::types::stack::{Stack, StackSample};
+
+#[derive(Debug)]
+pub enum Event {
+    /// The worker has learnt its true rank, and its neighbours can link up.
+    Joined {
+        rank: Rank,
+        world_size: u32,
+    },
+    Linked(Peer),
+    /// The neighbour's keeper has gone. A link that only breaks is silent until it is back.
+    Unlinked(Rank),
+    Obstructed(Obstacle),
+    Heard(Rank, Message),
+    Worker(FromWorker),
+    /// How long the worker's heartbeat has stood still, and whether a debugger holds it.
+    Pulse {
+        silent: Duration,
+        traced: bool,
+    },
+    /// The answer to [`Action::MeasureUsage`]: whether anything has worked since the last.
+    Usage {
+        busy: bool,
+    },
+    /// The answer to [`Action::FindLatecomers`].
+    Latecomers(Vec<(Rank, Stack)>),
+    /// The answer to [`Action::Look`].
+    Sampled(StackSample),
+    /// The worker is dying. Its exit is known here, or later.
+    Dying {
+        exit: Option<Exit>,
+        out_of_memory: bool,
+    },
+    /// The worker is gone and its memory is freed.
+    Reaped {
+        exit: Exit,
+        out_of_memory: bool,
+    },
+    /// The keeper received this signal.
+    Signalled(i32),
+    LauncherDied,
+    /// The seal of [`Node::awaited_seal`](super::Node::awaited_seal) is in its slot.
+    Sealed,
+    /// The answer to [`Action::Save`], with the error if it failed.
+    SaverEnded(Option<SaveError>),
+    /// Asks for an [`Action::Status`].
+    StatusWanted,
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Send(Vec<Rank>, Message),
+    Tell(ToWorker),
+    /// Find out where the worker is, and answer with [`Event::Sampled`].
+    Look,
+    /// See how much the worker and its descendants do, and answer with [`Event::Usage`].
+    MeasureUsage,
+    /// Ask the job's keepers on this host that have not joined where their workers are.
+    FindLatecomers,
+    /// SIGTERM to the worker.
+    Terminate,
+    /// SIGKILL to the worker and its descendants.
+    Kill,
+    Warn(String),
+    Say(String),
+    /// Write the incident, print its verdict if `announce`, and run the user's command if `page`.
+    Report {
+        name: String,
+        incident: Box<Incident>,
+        announce: bool,
+        page: bool,
+    },
+    /// Start a new worker, and give it [`Node::welcome`](super::Node::welcome).
+    Restart,
+    /// Start a saver, in place of one that is still running.
+    Save {
+        slot: Slot,
+        number: u32,
+        /// The job has failed, and this is its last save.
+        after_failure: bool,
+    },
+    StopSaving,
+    Status(Status),
+    Finish(Outcome),
+}
+
+/// How the keeper ends.
+#[derive(Debug)]
+pub struct Outcome {
+    pub exit: Exit,
+    /// The job did not end by itself, so no process of it may stay.
+    pub sweep: bool,
+    /// The last commit belongs in the state folder, and is not there.
+    pub unsaved: bool,
+    /// The incident that the job failed of, and its file name.
+    pub incident: Option<(String, Box<Incident>)>,
+}
+
+/// How near the job is to its end, for those who wait for its state folder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stage {
+    Running,
+    /// It has no commit to save.
+    Ending,
+    /// It is ending, and may still write a save.
+    Saving,
+}
