@@ -61,7 +61,7 @@ def test_a_preemption_leaves_no_trace_in_the_weights(example, tmp_path):
 def test_a_damaged_save_stops_the_job_and_stays(example, tmp_path):
     options = [f"--state-dir={tmp_path / 'state'}", "--restarts=1"]
     assert example(["--steps=2"], *options).finish().statuses == [0, 0]
-    (file,) = tmp_path.glob("state/*/__1_0.distcp")
+    (file,) = tmp_path.glob("state/save-*/__1_0.distcp")
     file.write_bytes(damaged := file.read_bytes()[:-1])
     job = example(["--steps=4"], *options).finish()
     assert (job.statuses, file.read_bytes()) == ([1, 1], damaged)

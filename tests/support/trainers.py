@@ -65,7 +65,7 @@ def _documented(framework, column):
     """A launch line from the manual's table, for two ranks and without the script."""
     name = "accelerate" if framework == "trainer" else framework
     rows = (ROOT / "docs/frameworks.md").read_text().lower().splitlines()
-    (row,) = (row for row in rows if row.startswith(f"| {name}"))
+    (row,) = (row for row in rows if row.startswith(f"| {name}") and "train.py" in row)
     words = row.split("|")[column].strip(" `").removesuffix(" train.py").split()
     port = free_port()
     here = {
