@@ -165,3 +165,42 @@ def test_format_1_is_still_read(tmp_path):
 
     shutil.copytree(SAMPLE, tmp_path / "state")
     on_ranks(2, main)
+
+
+#: The sample of format 2 was written by this script with STOP=5, in mid-epoch and with gradients
+#: pending.
+SAMPLE_SCRIPT = """
+    init()
+    torch.manual_seed(0)
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=0.5)
+    loader = torch.utils.data.DataLoader(torch.arange(8.0).view(8, 1), shuffle=True)
+    state = rankwatch.State(model=model, optimizer=optimizer, loader=loader, seen=[])
+    note("began", seen=len(state.seen))
+    for batch in loader:
+        model(batch).sum().backward()
+        state.seen.append(batch.item())
+        if len(state.seen) % 2 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+        state.commit()
+        if str(len(state.seen)) == os.environ.get("STOP"):
+            os._exit(1)
+    note("ended", seen=state.seen, weight=model.weight.item())
+"""
+
+
+@pytest.mark.core
+def test_format_2_is_still_read(run, tmp_path):
+    shutil.copytree(SAMPLE.with_name("save-format-2"), tmp_path / "state")
+    resumed = run(SAMPLE_SCRIPT, f"--state-dir={tmp_path / 'state'}", ranks=1)
+    assert resumed.statuses == [0]
+    assert resumed.notes("began")[0]["seen"] == 5
+    (ended,) = resumed.notes("ended")
+    assert sorted(ended["seen"]) == list(range(8))
+    weight = momentum = 0
+    for first, second in zip(ended["seen"][::2], ended["seen"][1::2], strict=True):
+        momentum = momentum / 2 + first + second
+        weight -= momentum
+    assert ended["weight"] == weight

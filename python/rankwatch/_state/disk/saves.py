@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..errors import StateError
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "rankwatch.json"
 METADATA = ".metadata"
 NAME = re.compile(r"save-[0-9]{8,}")
