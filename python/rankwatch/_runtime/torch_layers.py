@@ -30,13 +30,13 @@ def install() -> None:
     after_import("torch._dynamo.trace_rules", lambda rules: rules.add("rankwatch"))
 
 
-def call_uncompiled(function: Callable[..., object], *args: object) -> None:
+def call_uncompiled(function: Callable[..., object], *args: object) -> object:
     """Dynamo skips rankwatch's own frames, but would compile those of torch that they call."""
     # `torch.compiler.disable` would import Dynamo, and is itself compiled.
     set_hook = sys.modules["torch"]._C._dynamo.eval_frame.set_eval_frame
     hook = set_hook(None)
     try:
-        function(*args)
+        return function(*args)
     finally:
         set_hook(hook)
 

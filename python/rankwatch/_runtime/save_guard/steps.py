@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ... import _native
 from ..._util.patching import after_import, wrap
+from ..torch_layers import call_uncompiled
 
 
 class Forward(NamedTuple):
@@ -81,9 +82,14 @@ def _follow_ddp(module: ModuleType) -> None:
 
 
 def _after_forward(real: Any, ddp: Any) -> Any:
-    if _native.is_watched() and (versions := _versions(ddp)) is not None:
-        _forwards[ddp] = Forward(_native.last_call(), _steps, versions)
+    if _native.is_watched():
+        call_uncompiled(_note_forward, ddp)
     return real(ddp)
+
+
+def _note_forward(ddp: Any) -> None:
+    if (versions := _versions(ddp)) is not None:
+        _forwards[ddp] = Forward(_native.last_call(), _steps, versions)
 
 
 def _poll(real: Any, work: Any) -> Any:

@@ -109,20 +109,26 @@ class Pickler(_Pickler):
 def _write(writer: _Writer, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not _native.is_watched() or not hasattr(sys.modules.get("torch"), "is_storage"):
         return real(*args, **kwargs)
+    is_guarded = call_uncompiled(_guard, writer, args, kwargs, sys._getframe(1).f_back)
+    if writer.makes_calls or not is_guarded:
+        return real(*args, **kwargs)
+    with delivery.shield():
+        return real(*args, **kwargs)
+
+
+def _guard(writer: _Writer, args: tuple[Any, ...], kwargs: dict[str, Any], caller: Any) -> bool:
+    """Whether this call writes a checkpoint. One that may not be written raises."""
     target, contents = writer.split(args, kwargs)
     # Pickling a tensor saves its storage, and handlers need that to send each other objects.
     if contents and sys.modules["torch"].is_storage(contents[0]):
-        return real(*args, **kwargs)
+        return False
     is_file, kept = True, None
     if writer.files_only or _native.notice():
         is_file, kept = files.look_at(target)
     if writer.files_only and not is_file:
-        return real(*args, **kwargs)
-    call_uncompiled(_check, writer, contents, kept, _is_a_part(sys._getframe(1).f_back))
-    if writer.makes_calls:
-        return real(*args, **kwargs)
-    with delivery.shield():
-        return real(*args, **kwargs)
+        return False
+    _check(writer, contents, kept, _is_a_part(caller))
+    return True
 
 
 def _is_a_part(caller: Any) -> bool:
