@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from .. import _native
@@ -30,6 +31,9 @@ class Start:
             self.name = from_memory.load(slots[worker_config.resume], values, self._take_notes)
         elif worker_config.state_dir is not None:
             self._start_from(worker_config.state_dir, values, worker_config.resume_anyway)
+        # A resume passes through torch's allocator, whose cache NCCL and other libraries cannot use.
+        if worker_config.resume is not None or self.name:
+            torch.cuda.empty_cache()
 
     def notes(self) -> dict[str, Any]:
         """What the next commit keeps besides the values."""
