@@ -27,6 +27,7 @@ struct Counts {
 pub struct Usage {
     measured_at: Option<Instant>,
     processes: BTreeMap<Pid, Counts>,
+    descendants: procfs::Descendants,
 }
 
 impl Counts {
@@ -69,21 +70,22 @@ impl Counts {
 impl Usage {
     /// Whether the worker or a descendant has worked since the last call. If unknown, it has.
     pub fn measure(&mut self, worker: Pid) -> bool {
-        let before = std::mem::take(self);
-        self.measured_at = Some(Instant::now());
-        let seconds = before.measured_at.map_or(0.0, |then| then.elapsed().as_secs_f64());
+        let before = std::mem::take(&mut self.processes);
+        let measured_at = self.measured_at.replace(Instant::now());
+        let seconds = measured_at.map_or(0.0, |then| then.elapsed().as_secs_f64());
         let mut has_worked = |pid: Pid| {
             let Some(counts) = Counts::of(pid) else { return pid == worker };
             // A new process is judged by its whole life.
             let unborn = Counts::default();
-            let worked =
-                counts.has_worked_since(before.processes.get(&pid).unwrap_or(&unborn), seconds);
+            let worked = counts.has_worked_since(before.get(&pid).unwrap_or(&unborn), seconds);
             self.processes.insert(pid, counts);
             worked
         };
-        // Finding the descendants means reading all of `/proc`, which a busy worker spares us.
+        // Finding the descendants means listing `/proc`, which a busy worker spares us.
         has_worked(worker)
-            || procfs::descendants(worker, |_| false)
+            || self
+                .descendants
+                .find(worker, |_| false)
                 .into_iter()
                 .filter(|pid| has_worked(*pid))
                 .count()

@@ -1,7 +1,8 @@
 //! What `/proc` says about the worker and its descendants.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::os::unix::fs::DirEntryExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
@@ -68,25 +69,46 @@ pub fn blocks_sigterm(pid: Pid) -> bool {
     stat(pid).is_some_and(|stat| stat.blocked >> (libc::SIGTERM - 1) & 1 == 1)
 }
 
-/// The living descendants of a process, parents first, without those spared and theirs.
-pub fn descendants(root: Pid, spared: impl Fn(Pid) -> bool) -> Vec<Pid> {
-    let mut children: BTreeMap<i32, Vec<(Pid, bool)>> = BTreeMap::new();
-    for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
-        let pid = entry.file_name().to_str().and_then(|name| name.parse().ok()).map(Pid::from_raw);
-        if let Some(pid) = pid
-            && let Some(stat) = stat(pid)
-        {
-            children.entry(stat.ppid).or_default().push((pid, stat.state != 'Z'));
+/// Finds one process's descendants again and again, without reading about the host's other
+/// processes each time: none of those can become a descendant.
+#[derive(Default)]
+pub struct Descendants {
+    root: Option<Pid>,
+    /// With the inode of each, which tells a process from an earlier one of the same number.
+    strangers: BTreeSet<(Pid, u64)>,
+}
+
+impl Descendants {
+    /// The living ones, parents first, without those spared and theirs.
+    pub fn find(&mut self, root: Pid, spared: impl Fn(Pid) -> bool) -> Vec<Pid> {
+        let mut known = std::mem::take(&mut self.strangers);
+        if self.root.replace(root) != Some(root) {
+            known.clear();
         }
+        let mut children: BTreeMap<i32, Vec<(Pid, u64, bool)>> = BTreeMap::new();
+        for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
+            let number = entry.file_name().to_str().and_then(|name| name.parse().ok());
+            let Some(pid) = number.map(Pid::from_raw) else { continue };
+            if known.contains(&(pid, entry.ino())) {
+                self.strangers.insert((pid, entry.ino()));
+            } else if let Some(stat) = stat(pid) {
+                children.entry(stat.ppid).or_default().push((pid, entry.ino(), stat.state != 'Z'));
+            }
+        }
+        let mut found = vec![(root, 0, false)];
+        let mut index = 0;
+        while let Some((pid, ..)) = found.get(index) {
+            let own = children.remove(&pid.as_raw()).unwrap_or_default();
+            found.extend(own.into_iter().filter(|(pid, ..)| !spared(*pid)));
+            index += 1;
+        }
+        self.strangers.extend(children.into_values().flatten().map(|(pid, inode, _)| (pid, inode)));
+        found.into_iter().filter_map(|(pid, _, living)| living.then_some(pid)).collect()
     }
-    let mut found = vec![(root, false)];
-    let mut index = 0;
-    while let Some((pid, _)) = found.get(index) {
-        let own = children.remove(&pid.as_raw()).unwrap_or_default();
-        found.extend(own.into_iter().filter(|(pid, _)| !spared(*pid)));
-        index += 1;
-    }
-    found.into_iter().filter_map(|(pid, living)| living.then_some(pid)).collect()
+}
+
+pub fn descendants(root: Pid, spared: impl Fn(Pid) -> bool) -> Vec<Pid> {
+    Descendants::default().find(root, spared)
 }
 
 /// Says whether there were any.
@@ -101,6 +123,19 @@ pub fn kill_descendants(root: Pid, spared: impl Fn(Pid) -> bool) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_later_search_finds_new_children_and_those_of_another_root() {
+        let (me, mut search) = (Pid::this(), Descendants::default());
+        search.find(me, |_| false);
+        assert!(search.strangers.iter().any(|(pid, _)| *pid == Pid::parent()));
+        let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+        let pid = Pid::from_raw(child.id() as i32);
+        let found = [me, me, pid, me].map(|root| search.find(root, |_| false).contains(&pid));
+        child.kill().unwrap();
+        child.wait().unwrap();
+        assert_eq!(found, [true, true, false, true]);
+    }
 
     #[test]
     fn a_name_may_hold_any_bytes() {
