@@ -125,7 +125,9 @@ fn whereabouts(view: &JobView, ranks: &RankSet) -> String {
         let loader =
             extras.loaders.first().map(|stack| format!(", its loader worker{}", at(stack)));
         let (is, loader) = (these.verb("is", "are"), loader.unwrap_or_default());
-        format!("{these} {is}{}, {}{loader}", at(&activity.stack), activity.doing)
+        let place = at(&activity.stack);
+        let comma = if place.is_empty() { "" } else { "," };
+        format!("{these} {is}{place}{comma} {}{loader}", activity.doing)
     });
     let bereft = ranks & &view.gone(Lost::Closed);
     let cut_off = (ranks & &view.cut_off()) - &bereft;
