@@ -31,7 +31,7 @@ class Start:
             self.name = from_memory.load(slots[worker_config.resume], values, self._take_notes)
         elif worker_config.state_dir is not None:
             self._start_from(worker_config.state_dir, values, worker_config.resume_anyway)
-        # A resume passes through torch's allocator, whose cache NCCL and other libraries cannot use.
+        # A resume passes through torch's allocator, whose cache other libraries cannot use.
         if worker_config.resume is not None or self.name:
             torch.cuda.empty_cache()
 
