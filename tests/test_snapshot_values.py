@@ -10,8 +10,9 @@ import warnings
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from rankwatch._state.adapters import loaders
 from rankwatch._state.disk import restore
-from rankwatch._state.errors import NotKept
+from rankwatch._state.errors import NotKept, StateError
 from rankwatch._state.memory import from_memory
 from support.slots import Slots, assert_same, forked, on_ranks
 from support.states import Box, Holder, MasterSgd, Script, SlotsBox, Tiny
@@ -194,13 +195,27 @@ def test_a_loaders_dataset_stays_out_of_a_commit_wherever_the_loader_lies():
         sampler = torch.utils.data.SequentialSampler(rows)
         return {"data": Box(loader, rows), "holder": Holder(loader), "sampler": sampler}
 
+    def first_step(values, slots):
+        for batch in values["data"].first:
+            slots.commit(values)
+            return batch.tolist()
+
     values, names = build(), build()
+    loaders.follow(values)
+    loaders.follow(names)
     slots = Slots(values)
-    next(iter(values["data"].first))
-    slots.commit(values).restore(names)
+    assert first_step(values, slots) == [0, 1]
+    slots.restore(names)
     assert slots.writer.size < 100_000
     assert names["holder"].first is names["data"].first
-    assert next(iter(names["data"].first)).tolist() == [2, 3]
+    assert first_step(names, Slots(names)) == [2, 3]
+
+
+def test_a_nested_loaders_refusal_keeps_its_own_advice():
+    loader = StatefulDataLoader(range(4))
+    next(iter(loader))
+    with pytest.raises(StateError, match=r"call iter\(\) after\.$"):
+        Slots(values := {"data": Box(loader, None)}).commit(values)
 
 
 class Unloadable(Exception):

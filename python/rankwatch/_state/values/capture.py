@@ -13,7 +13,7 @@ from ..adapters import buckets, generators, gradients, loaders, modules, objects
 from ..adapters.given import Entry, Given
 from ..adapters.objects import Path, dotted
 from ..adapters.spent import SpentGradients
-from ..errors import NotKept, one_line
+from ..errors import NotKept, StateError, one_line
 from ..serialize import shards, tensors
 from ..serialize.skeleton import Packer, Unpacker
 from ..serialize.tables import Tables
@@ -224,6 +224,8 @@ class Capturer:
                 while description.linked:
                     packer.dump(description.linked.pop()[1])
             except _UNPICKLABLE as error:
+                if type(error) is StateError:  # A loader's refusal has its own advice.
+                    raise
                 advice = "Give it state_dict and load_state_dict methods, or leave it out."
                 if description.made:
                     advice = (
