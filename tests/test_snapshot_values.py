@@ -157,6 +157,7 @@ def test_parameters_can_join_an_optimizer_and_a_layer_can_be_replaced():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_module_comes_back():
     def build():
         return {"model": torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))}
@@ -341,6 +342,7 @@ def test_pending_gradients_are_kept_under_ddp_and_fsdp():
         backward(model)
 
     def main(_):
+        mixed = torch.distributed.fsdp.MixedPrecisionPolicy(reduce_dtype=torch.float64)
         for how, options, microbatch in [
             ("ddp", {}, always),
             ("ddp", {}, no_sync),
@@ -348,6 +350,7 @@ def test_pending_gradients_are_kept_under_ddp_and_fsdp():
             ("ddp", {"find_unused_parameters": True}, skipping),
             ("fsdp", {}, always),
             ("fsdp", {}, unreduced),
+            ("fsdp", {"mp_policy": mixed}, unreduced),
             ("hsdp", {}, partly_reduced),
         ]:
             is_exact = accumulates_exactly(lambda: learner(how, **options), microbatch)  # noqa: B023

@@ -36,7 +36,7 @@ def spread(model, how, device="cpu", **options):
         shape, names = ((size,), None) if how == "fsdp" else ((2, size // 2), ("copies", "shards"))
         mesh = init_device_mesh(device, shape, mesh_dim_names=names)
         for part in [*model.middle, model]:
-            fully_shard(part, mesh=mesh)
+            fully_shard(part, mesh=mesh, **options)
     return model
 
 

@@ -95,6 +95,9 @@ def _unreduced(sharded: Iterable[Any]) -> Iterator[tuple[Any, str, Any]]:
     for _, group in _groups(sharded):
         if group._partial_reduce_output is not None:
             yield group.fsdp_params[0].sharded_param, "partial", group._partial_reduce_output
+            # Newer versions of torch drop any part of that buffer whose place they do not know.
+            for member, place in getattr(group, "_partial_reduce_output_layout", {}).items():
+                yield member.sharded_param, "place", torch.tensor(place, device="cpu")
         for member in group.fsdp_params:
             gradient = member.unsharded_accumulated_grad
             if gradient is None and hasattr(member, "_unsharded_param"):
@@ -165,10 +168,20 @@ def _put_back_unreduced(pending: dict[str, Any], keys: dict[int, str], sharded: 
         names = [keys.get(id(member.sharded_param)) for member in group.fsdp_params]
         if names:
             group._partial_reduce_output = pending.get(f"{names[0]} partial")
+        places = [
+            (member, tuple(pending[f"{name} place"].tolist()))
+            for member, name in zip(group.fsdp_params, names, strict=True)
+            if f"{name} place" in pending
+        ]
+        if places:
+            group._partial_reduce_output_layout = dict(sorted(places, key=operator.itemgetter(1)))
         held = [pending.get(f"{name} unsharded") for name in names]
         if any(gradient is not None for gradient in held):
             # FSDP2 expects that a parameter with such a gradient has been gathered before.
             module.unshard()
             module.reshard()
             for member, gradient in zip(group.fsdp_params, held, strict=True):
-                member.unsharded_accumulated_grad = gradient
+                if "unsharded_accumulated_grad" in vars(member):
+                    member.unsharded_accumulated_grad = gradient
+                else:  # Newer versions of torch let autograd add them up.
+                    member._unsharded_param.grad = gradient
