@@ -3,6 +3,7 @@
 The script may set variables first, so only then can it be seen whether they fit.
 """
 
+import ctypes
 import os
 import sys
 import threading
@@ -30,6 +31,7 @@ class ImportHook:
         self._set_by_imports = {name for batch in self._batches for name in batch.writes}
         self._lock = threading.Lock()
         self._pid = os.getpid()
+        self._environ_at_fork = dict(os.environ)
         for folder in {entry for batch in self._batches for entry in batch.note.path} - {*sys.path}:
             _check_shadows(folder, preloaded.dependencies())
         _reseed()
@@ -66,6 +68,8 @@ class ImportHook:
         for name, value in batch.writes.items():
             if name not in changed:
                 now[name] = value
+        if "torch._C" in batch.modules:
+            _set_up_openmp(self._environ_at_fork)
 
     def _start_over(self, why: str) -> None:
         # A child that the script has forked cannot be replaced, and takes what there is.
@@ -91,6 +95,19 @@ def _check_shadows(folder: str, dependencies: set[str]) -> None:
             for suffix in (".py", "/__init__.py")
         ):
             _be_replaced(f"the script's own module {name} hides one that its libraries import")
+
+
+def _set_up_openmp(environ_at_fork: dict[str, str]) -> None:
+    """LLVM's OpenMP, as in conda, read its variables anew at the fork, before the script ran."""
+    settings = [
+        f"{name}={value}"
+        for name, value in os.environ.items()
+        if name.startswith(("GOMP_", "KMP_", "OMP_")) and environ_at_fork.get(name) != value
+    ]
+    if settings:
+        torch = ctypes.CDLL(sys.modules["torch._C"].__file__)
+        if set_defaults := getattr(torch, "kmp_set_defaults", None):
+            set_defaults(os.fsencode("|".join(settings)))
 
 
 def _reseed() -> None:
