@@ -1,6 +1,7 @@
 """Commits, resumes and saves with no keeper: memory of the test's own, and forked ranks."""
 
 import contextlib
+import ctypes
 import functools
 import multiprocessing
 import os
@@ -16,12 +17,15 @@ from rankwatch._state.memory import from_memory, snapshot
 
 from .jobs import TIMEOUT
 
+#: conda-forge's Python has no `os.memfd_create`.
+LIBC = ctypes.CDLL(None)
+
 
 class Slots:
     """One rank's snapshot memory."""
 
     def __init__(self, given=None, origin=""):
-        self.descriptors = [os.memfd_create("slot") for _ in range(2)]
+        self.descriptors = [LIBC.memfd_create(b"slot", 1) for _ in range(2)]
         self.writer = snapshot.Writer(self.descriptors, origin, given and Given(given))
         self.count = 0
 
