@@ -1,6 +1,7 @@
 """A script's own saves after a fault: good tensors are written, and garbage costs no old file."""
 
 import pytest
+import torch
 
 #: `attempt(name, write)` notes whether `write(path)` was refused, and what became of an old file.
 ATTEMPT = """from kit import *
@@ -84,6 +85,11 @@ def test_an_emergency_save_after_a_fault_in_backward_is_written(run):
         prelude=ATTEMPT,
         ranks=2,
     )
+    if torch.__version__ < "2.9":  # It does not tell a call's memory, so nothing is proven.
+        assert outcomes(job) == {
+            "refused": ["path", "handle", "pickle", "numpy", "copies", "module"]
+        }
+        return
     assert outcomes(job) == {
         "written": ["path", "handle", "pickle", "numpy", "copies", "module"],
         "refused": ["gradient", "stepped"],
