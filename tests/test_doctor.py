@@ -9,18 +9,10 @@ import pytest
 import torch
 from rankwatch._cli.doctor import oom
 from support.jobs import RANKWATCH
+from support.seccomp import denying
 
 # Runs a command for which process_vm_readv fails. After EPERM, py-spy would try /proc instead.
-WITHOUT_PTRACE = """
-import ctypes, errno, os, struct, sys
-load_number, if_readv = (0x20, 0, 0, 0), (0x15, 0, 1, 310)
-deny, allow = (6, 0, 0, 0x50000 | errno.EACCES), (6, 0, 0, 0x7FFF0000)
-rules = b"".join(struct.pack("HBBI", *rule) for rule in (load_number, if_readv, deny, allow))
-rules, libc = ctypes.create_string_buffer(rules), ctypes.CDLL(None)
-assert libc.prctl(38, 1, 0, 0, 0) == 0
-assert libc.prctl(22, 2, struct.pack("HP", 4, ctypes.addressof(rules)), 0, 0) == 0
-os.execv(sys.argv[1], sys.argv[1:])
-"""
+WITHOUT_PTRACE = denying(310, "EACCES")
 
 
 @pytest.fixture

@@ -7,18 +7,10 @@ from pathlib import Path
 
 import pytest
 from support.jobs import eventually
+from support.seccomp import denying
 
 # Runs a command for which pidfd_open fails, as nothing can be learned from it on an older kernel.
-WITHOUT_PIDFD = """
-import ctypes, errno, os, struct, sys
-load_number, if_pidfd_open = (0x20, 0, 0, 0), (0x15, 0, 1, 434)
-deny, allow = (6, 0, 0, 0x50000 | errno.ENOSYS), (6, 0, 0, 0x7FFF0000)
-rules = b"".join(struct.pack("HBBI", *rule) for rule in (load_number, if_pidfd_open, deny, allow))
-rules, libc = ctypes.create_string_buffer(rules), ctypes.CDLL(None)
-assert libc.prctl(38, 1, 0, 0, 0) == 0
-assert libc.prctl(22, 2, struct.pack("HP", 4, ctypes.addressof(rules)), 0, 0) == 0
-os.execv(sys.argv[1], sys.argv[1:])
-"""
+WITHOUT_PIDFD = denying(434, "ENOSYS")
 KERNEL = tuple(map(int, os.uname().release.split("-")[0].split(".")[:2]))
 
 
