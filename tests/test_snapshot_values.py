@@ -214,9 +214,11 @@ def test_a_loaders_dataset_stays_out_of_a_commit_wherever_the_loader_lies():
 
 def test_a_nested_loaders_refusal_keeps_its_own_advice():
     loader = StatefulDataLoader(range(4))
-    next(iter(loader))
+    early = iter(loader)
+    loaders.follow(values := {"data": Box(loader, None)})
+    next(early)
     with pytest.raises(StateError, match=r"call iter\(\) after\.$"):
-        Slots(values := {"data": Box(loader, None)}).commit(values)
+        Slots(values).commit(values)
 
 
 class Unloadable(Exception):
