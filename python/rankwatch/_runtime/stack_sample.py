@@ -29,6 +29,8 @@ _BYSTANDERS = (
     ("tqdm/_monitor.py", "run"),
 )
 
+_STORE_WAITS = {"wait", "get", "multi_get"}
+
 
 def handled_in(thread: int) -> BaseException | None:
     """The exception whose ``except`` or ``finally`` block a thread is in."""
@@ -81,9 +83,13 @@ def _waits_in_a_store(thread: int, frame: FrameType | None) -> bool:
     store = getattr(sys.modules.get("torch.distributed"), "Store", None)
     if frame is None or store is None:
         return False
+    # Reading a long source file would hold `Fault` back. c10d's own waits are on record as calls.
+    is_c10d = frame.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
+    if is_c10d or _STORE_WAITS.isdisjoint(frame.f_code.co_names):
+        return False
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-    waits = re.search(r"\.(wait|get|multi_get)\(", line)
-    return bool(waits) and any(issubclass(type(value), store) for value in _objects_named_by(frame))
+    waits = any(f".{method}(" in line for method in _STORE_WAITS)
+    return waits and any(issubclass(type(value), store) for value in _objects_named_by(frame))
 
 
 def _waits_for_a_loader(frame: FrameType) -> bool:
