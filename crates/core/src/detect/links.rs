@@ -116,6 +116,10 @@ impl Links {
         }
     }
 
+    pub fn host(&self, rank: Rank) -> Option<&str> {
+        Some(&self.0[self.find(rank).ok()?].keeper.host)
+    }
+
     pub fn was_ever_open(&self, rank: Rank) -> bool {
         self.find(rank).is_ok()
     }

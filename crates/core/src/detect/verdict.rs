@@ -156,6 +156,7 @@ fn summary(view: &JobView, claim: &Claim) -> String {
         }
         Cause::KeeperDied | Cause::Unreachable(_) => headline,
         Cause::Unresponsive(_) => headline + &here,
+        Cause::Unhealthy { why, .. } => format!("{headline}: {why}"),
         Cause::Stall { .. } => format!("{headline}: {}", whereabouts(view, who)),
         Cause::NonFinite { what, .. } if who.is_empty() => {
             let alike = view.claims.iter().find(|found| found.cause.same_reason(&claim.cause));

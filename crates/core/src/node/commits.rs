@@ -33,7 +33,8 @@ impl Node {
             }
         }
         let exchanges = exchanges.into_values().collect();
-        let vote = Vote { commit_id, ranks: 1, sum, origin: Some(origin), last };
+        let vote =
+            Vote { commit_id, ranks: 1, sum, origin: Some(origin), last, reach: self.reach() };
         self.commits.begin(Snapshot { vote, call_id, places, exchanges });
     }
 
@@ -82,9 +83,15 @@ impl Node {
         let Some(vote) = self.commits.take_vote(self.rank, self.world_size) else { return };
         match commit::parent(self.rank) {
             Some(parent) => self.send(parent, Message::Vote(vote)),
-            None if vote.sum == 0 => self.accept(vote.count()),
+            None if vote.sum == 0 => self.count(vote),
             None => self.ask(),
         }
+    }
+
+    /// On rank 0, with the votes of all ranks.
+    fn count(&mut self, vote: Vote) {
+        self.accept(vote.count());
+        self.note_reach(vote.reach);
     }
 
     /// Takes rank 0's word on a commit, and passes it down the tree.
@@ -112,7 +119,7 @@ impl Node {
     pub(super) fn release_worker(&mut self, resolution: Resolution) {
         self.commits.unpause();
         self.journal.end_commit_wait();
-        let next = self.commits.claim_free_slot(self.saves.slot());
+        let next = self.claim_free_slot();
         self.tell(ToWorker::Counted { resolution, next });
     }
 
@@ -143,7 +150,7 @@ impl Node {
         let seen = self.commits.note_whole_everywhere(whole.map(|vote| vote.commit_id));
         match whole {
             Some(vote) if vote.sum == 0 || (agreed && seen == Some(vote.commit_id)) => {
-                self.accept(vote.count());
+                self.count(*vote);
             }
             Some(vote) if self.attempt.fault.is_none() && seen != Some(vote.commit_id) => {
                 self.ask()

@@ -42,6 +42,7 @@ impl Node {
         let kill = (evidence_taken && worker.frozen)
             || (evidence_taken && policy == Policy::Kill && (callbacks_done || grace_over))
             || self.preemption.is_overdue(self.now, &self.config)
+            || self.attempt.stopped_at.is_some_and(|at| spent(self.config.grace, self.since(at)))
             || worker.terminated_at.is_some_and(|at| self.since(at) >= last_chance);
         if kill {
             self.attempt.worker.killed = true;

@@ -5,13 +5,13 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::detect::links::{Obstacle, Peer};
-use crate::protocol::peer_message::{Message, SaveError};
+use crate::protocol::peer_message::{Message, Regroup, SaveError};
 use crate::protocol::status::Status;
 use crate::protocol::worker_message::{FromWorker, ToWorker};
 use crate::types::cause::Exit;
-use crate::types::commit::Slot;
+use crate::types::commit::{CommitId, Slot};
 use crate::types::incident::Incident;
-use crate::types::ranks::Rank;
+use crate::types::ranks::{Rank, RankSet};
 use crate::types::stack::{Stack, StackSample};
 
 #[derive(Debug)]
@@ -55,8 +55,20 @@ pub enum Event {
     LauncherDied,
     /// The seal of [`Node::awaited_seal`](super::Node::awaited_seal) is in its slot.
     Sealed,
-    /// The answer to [`Action::Save`], with the error if it failed.
-    SaverEnded(Option<SaveError>),
+    /// How many slots have real memory.
+    SlotsReady(u8),
+    /// The answer to [`Action::Copy`]: the holder has confirmed it.
+    Copied(CommitId),
+    /// That rank's copy of a pinned commit is here, whole and checked.
+    Holding(CommitId, Rank),
+    /// An answer to [`Action::Save`], for that rank's saver, with the error if it failed.
+    SaverEnded(Rank, Option<SaveError>),
+    /// The answer to [`Action::CheckHost`], with what is wrong. A finding may also come later.
+    HostChecked(Option<String>),
+    /// A host waits to join. A restart forgets this.
+    GrowWanted,
+    /// The answer to [`Action::Regroup`] if the job cannot go on.
+    RegroupRefused,
     /// Asks for an [`Action::Status`].
     StatusWanted,
 }
@@ -86,16 +98,46 @@ pub enum Action {
     },
     /// Start a new worker, and give it [`Node::welcome`](super::Node::welcome).
     Restart,
-    /// Start a saver, in place of one that is still running.
-    Save {
-        slot: Slot,
-        number: u32,
-        /// The job has failed, and this is its last save.
-        after_failure: bool,
+    /// Check this rank's GPUs, and answer with [`Event::HostChecked`].
+    CheckHost {
+        /// One keeper of a host also runs `--host-check`.
+        runs_command: bool,
     },
+    /// Hand the commit to the launcher, which starts new keepers on the hosts that it has.
+    Regroup(Regroup),
+    /// Other ranks' copies of this commit may now arrive, and refer to this slot.
+    Pin {
+        commit_id: CommitId,
+        slot: Slot,
+    },
+    /// Send the slot to that neighbour, and try until it is there or released.
+    Copy {
+        commit_id: CommitId,
+        slot: Slot,
+        to: Rank,
+    },
+    /// Drop the pins, copies and transfers of all other commits.
+    Release {
+        keep: Vec<CommitId>,
+    },
+    /// Start savers, in place of any that are still running.
+    Save(SaveTask),
     StopSaving,
     Status(Status),
     Finish(Outcome),
+}
+
+#[derive(Debug)]
+pub struct SaveTask {
+    pub number: u32,
+    /// Who ordered it. Each side of a partition numbers its saves by itself.
+    pub leader: Rank,
+    pub commit_id: CommitId,
+    pub slot: Slot,
+    /// The lost ranks whose copies are here, and which get a saver each.
+    pub also_for: RankSet,
+    /// The job has failed, and this is its last save.
+    pub after_failure: bool,
 }
 
 /// How the keeper ends.

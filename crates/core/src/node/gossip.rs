@@ -9,6 +9,7 @@ use crate::protocol::worker_message::ToWorker;
 use crate::types::ranks::{Rank, RankSet};
 use crate::types::timers;
 
+use super::hosts::Grouping;
 use super::{Action, Node};
 
 #[derive(Default)]
@@ -75,6 +76,9 @@ impl Node {
             Message::Goodbye => self.unlink(from, Lost::Goodbye),
             Message::Vote(vote) => self.hear_vote(from, vote),
             Message::Count(count) => self.accept(count),
+            Message::Copy(order) => self.follow_copy_order(order),
+            Message::Copied(commit_id) => self.confirm_copy(from, commit_id),
+            Message::CopyMissed(commit_id) => self.miss_copy(commit_id),
             Message::Restart { round, good, spares_gpu_memory } => {
                 self.hear_restart(from, round, good, spares_gpu_memory)
             }
@@ -85,6 +89,7 @@ impl Node {
             }
             Message::LastSaveFailed(commit_id) => self.give_up_last_save(Some(from), commit_id),
             Message::Preempt => self.preempt(Some(from)),
+            Message::Grow => self.grow(Some(from)),
         }
     }
 
@@ -210,6 +215,10 @@ impl Node {
         {
             self.actions.push(Action::Say(remark));
         }
-        self.attempt.over |= decision.over && self.attempt.worker.reaped_at.is_some();
+        self.check_if_among(&decision.check_hosts, from.is_none());
+        decision.regroup.into_iter().for_each(|regroup| self.follow_regroup(regroup));
+        self.attempt.over |= decision.over
+            && self.attempt.worker.reaped_at.is_some()
+            && self.attempt.grouping != Grouping::Asked;
     }
 }

@@ -6,10 +6,13 @@
 mod activity;
 mod checks;
 mod commits;
+mod copies;
 mod ending;
 mod events;
 mod fault;
 mod gossip;
+mod health;
+mod hosts;
 mod latecomers;
 mod moment;
 mod queries;
@@ -33,13 +36,13 @@ use crate::protocol::peer_message::{QueryId, Question};
 use crate::protocol::status::WaitRatio;
 use crate::protocol::view::Lost;
 use crate::protocol::worker_message::{FaultNumber, FromWorker, ToWorker};
-use crate::recovery::{Commits, LastSave, Preemption, Restarts, Saves};
+use crate::recovery::{Commits, Copies, LastSave, Preemption, Restarts, Saves};
 use crate::types::cause::is_stop_signal;
 use crate::types::config::JobConfig;
 use crate::types::ranks::Rank;
 use crate::types::timers;
 
-pub use events::{Action, Event, Outcome, Stage};
+pub use events::{Action, Event, Outcome, SaveTask, Stage};
 use fault::Fault;
 use worker::Worker;
 
@@ -65,6 +68,10 @@ struct Attempt {
     /// When the grace began.
     ending_since: Option<Time>,
     last_save: LastSave,
+    health: health::Health,
+    grouping: hosts::Grouping,
+    /// When the workers stopped at a commit for a host to join.
+    stopped_at: Option<Time>,
     over: bool,
     finished: bool,
 }
@@ -97,6 +104,7 @@ pub struct Node {
     warned: BTreeSet<String>,
 
     commits: Commits,
+    copies: Copies,
     saves: Saves,
     preemption: Preemption,
     restarts: Restarts,
@@ -126,6 +134,7 @@ impl Node {
             decisions: BTreeMap::new(),
             warned: BTreeSet::new(),
             commits: Commits::default(),
+            copies: Copies::default(),
             saves: Saves::default(),
             preemption: Preemption::default(),
             restarts: Restarts::default(),
@@ -133,7 +142,9 @@ impl Node {
     }
 
     fn begin_attempt(&mut self) {
-        (self.journal, self.attempt) = Default::default();
+        let health = self.attempt.health.after_a_restart();
+        (self.journal, self.attempt) =
+            (Journal::default(), Attempt { health, ..Attempt::default() });
         // The order to stop has crossed the order to restart.
         if self.is_stopping() {
             self.orphaned_at = Some(self.now);
@@ -200,7 +211,13 @@ impl Node {
             Event::Signalled(_) => {}
             Event::LauncherDied => self.lose_launcher(),
             Event::Sealed => self.seal(),
-            Event::SaverEnded(error) => self.saver_ends(error),
+            Event::SlotsReady(slots) => self.copies.set_slots(slots),
+            Event::Copied(commit_id) => self.confirm_copy(self.rank, commit_id),
+            Event::Holding(commit_id, rank) => self.copies.hold(commit_id, rank),
+            Event::SaverEnded(rank, error) => self.saver_ends(rank, error),
+            Event::HostChecked(finding) => self.note_health(finding),
+            Event::GrowWanted => self.grow(None),
+            Event::RegroupRefused => self.note_refusal_to_regroup(),
             Event::StatusWanted => self.query_for_status(),
         }
     }
@@ -214,8 +231,10 @@ impl Node {
             self.tell_worker_if_due();
             self.gossip_if_due();
             self.raise_held_claim();
+            self.raise_if_unhealthy();
             self.ask_if_worried();
             self.run_queries();
+            self.copy_if_due();
             self.save_if_due();
             self.release_exit_if_due();
             self.sample_wait_ratio();

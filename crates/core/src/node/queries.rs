@@ -256,6 +256,7 @@ impl Node {
             timed_out: self.attempt.worker.own_timeouts.draw(self.rank),
             ..JobView::default()
         };
+        view.commits.held.extend(self.holdings());
         if let Some(percent) = self.attempt.wait_ratio.percent().filter(|_| query.question.status) {
             view.wait_ratios.add(percent, &me);
         }
@@ -280,6 +281,7 @@ impl Node {
             self.attempt.worker.latecomers.draw(&mut view);
         }
         let mut traits = self.worker_traits();
+        traits.extend(self.attempt.health.shown().into_iter().chain(self.attempt.grouping.shown()));
         if let Some(fault) = &self.attempt.fault {
             self.draw_fault(fault, &mut traits, &mut view);
         } else if query.question.look {
@@ -317,6 +319,7 @@ impl Node {
             conclusion.again.map(|(pause, question)| (self.now + pause, question));
         let mut decision = conclusion.decision;
         decision.commits = self.commit_decision(view, conclusion.agreed);
+        self.save_early_for_the_lost(view);
         let restarts = decision.over && self.decide_on_restart(view, &mut decision);
         if decision != Decision::default() {
             self.follow(None, Box::new(Decision { query_id, ..decision }));

@@ -1,12 +1,12 @@
 //! What follows once every worker has ended: a warm restart, the last save, or the job's end.
 
-use crate::protocol::peer_message::Decision;
+use crate::protocol::peer_message::{Decision, RegroupReason};
 use crate::protocol::view::{JobView, Trait};
 use crate::protocol::worker_message::{ToWorker, WorkerConfig};
 use crate::types::commit::Count;
-use crate::types::ranks::{Rank, RankSet};
-use crate::types::timers;
+use crate::types::ranks::Rank;
 
+use super::hosts::Grouping;
 use super::{Action, Node};
 
 impl Node {
@@ -25,12 +25,13 @@ impl Node {
 
     /// The first message for a new worker.
     pub fn welcome(&mut self, state_dir: Option<Vec<u8>>) -> ToWorker {
+        let next = self.claim_free_slot();
         let (round, config) = (self.restarts.round(), &self.config);
         let worker_config = WorkerConfig {
             report_dir: self.identity.report_dir.clone(),
             policy: config.policy,
             sidecar: config.sidecar,
-            followed: config.restarts > 0 && !config.sidecar,
+            followed: (config.restarts > 0 || config.elastic) && !config.sidecar,
             round,
             epoch: (round > 0).then(|| format!("{}.{}", config.job, config.attempt)),
             state_dir,
@@ -38,7 +39,7 @@ impl Node {
             resume: self.commits.good_slot(),
             resume_anyway: config.resume_anyway,
             spares_gpu_memory: self.restarts.spares_gpu_memory(),
-            next: self.commits.claim_free_slot(self.saves.slot()),
+            next,
         };
         ToWorker::Welcome(worker_config)
     }
@@ -46,7 +47,26 @@ impl Node {
     /// May take back a decision that the job is over. Says whether the job restarts.
     pub(super) fn decide_on_restart(&mut self, view: &JobView, decision: &mut Decision) -> bool {
         let stopping = !view.with(Trait::Stopping).is_empty();
-        if !stopping && self.covers_all(view) && self.was_short_of_gpu_memory(view, decision) {
+        if self.awaits_checks(view, decision) {
+            decision.over = false;
+            return false;
+        }
+        let failed = decision.fault.as_ref().is_some_and(|fault| fault.incident.is_some());
+        if !self.covers_all(view) {
+            self.decide_on_loss(view, failed && !stopping, decision);
+            return false;
+        }
+        self.restarts.note_all_keepers();
+        if let Some(reason) = self.reason_to_regroup(view, failed) {
+            let is_allowed = reason == RegroupReason::Growing || self.has_restarts_left();
+            if is_allowed && self.may_regroup(view) {
+                self.ask_to_regroup(view, reason, decision);
+            } else {
+                decision.over = !self.save_for_good();
+            }
+            return false;
+        }
+        if !stopping && self.was_short_of_gpu_memory(view, decision) {
             self.restarts.set_spares_gpu_memory(true);
             decision.over = false;
             let remark = "The GPU ran out of memory while rankwatch held some for commits, so the \
@@ -57,18 +77,6 @@ impl Node {
         let failure = decision.fault.as_mut().filter(|_| !stopping && self.config.restarts > 0);
         let failure =
             failure.and_then(|fault| Some((&fault.alarm.claim, fault.incident.as_mut()?)));
-        let wants_restart = failure.is_some() && self.has_restarts_left();
-        if !self.covers_all(view) {
-            if wants_restart || self.has_unsaved_commit() {
-                decision.over = !self.awaits_stragglers(view);
-                let missing = RankSet::all(self.world_size) - &view.covered;
-                let saved = self.what_stands();
-                let remark = format!("no keeper answers for {missing}, so the job ends{saved}");
-                decision.remark = (decision.over && self.joined).then_some(remark);
-            }
-            return false;
-        }
-        self.restarts.note_all_keepers();
         if let Some((claim, incident)) = failure {
             let Err(remark) =
                 self.restarts.allow(claim, view, self.commits.counted(), &self.config)
@@ -83,11 +91,15 @@ impl Node {
         false
     }
 
-    fn awaits_stragglers(&mut self, view: &JobView) -> bool {
-        let waited = self.restarts.note_missing_keepers(self.now);
-        let unknown = RankSet::all(self.world_size) - &view.covered - &view.lost.ranks();
-        let timeout = self.config.unreachable.unwrap_or(timers::RESTART_KEEPER_TIMEOUT);
-        self.joined && !unknown.is_empty() && waited < timeout
+    /// Why these hosts cannot simply restart, although all answer.
+    fn reason_to_regroup(&self, view: &JobView, failed: bool) -> Option<RegroupReason> {
+        if !view.with(Trait::Unhealthy).is_empty() {
+            Some(RegroupReason::Unhealthy)
+        } else if !failed && self.attempt.stopped_at.is_some() {
+            Some(RegroupReason::Growing)
+        } else {
+            (!Self::is_steady(view)).then_some(RegroupReason::Lost)
+        }
     }
 
     fn was_short_of_gpu_memory(&self, view: &JobView, decision: &Decision) -> bool {
@@ -106,7 +118,9 @@ impl Node {
         good: Option<Count>,
         spares_gpu_memory: bool,
     ) {
-        if round > self.restarts.round() && self.attempt.worker.reaped_at.is_some() {
+        let is_ready =
+            self.attempt.worker.reaped_at.is_some() && self.attempt.grouping < Grouping::Asked;
+        if round > self.restarts.round() && is_ready {
             good.into_iter().for_each(|count| self.accept(count));
             self.restarts.set_spares_gpu_memory(spares_gpu_memory);
             self.restart();
@@ -131,7 +145,8 @@ impl Node {
         if is_free || !self.speaks() {
             return;
         }
-        let (round, allowed) = (self.restarts.used(), self.config.restarts);
+        let (round, allowed) =
+            (self.config.restarts_used + self.restarts.used(), self.config.restarts);
         let from = if self.commits.good().is_some() { ", from the last commit" } else { "" };
         self.actions.push(Action::Say(format!("restart {round} of {allowed}{from}")));
         if !self.commits.are_in_use() && self.warned.insert("no State".to_owned()) {

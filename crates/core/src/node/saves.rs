@@ -6,10 +6,10 @@ use crate::protocol::worker_message::ToWorker;
 use crate::recovery::LastSaveStep;
 use crate::types::commit::{CommitId, Resolution};
 use crate::types::duration::{show, spent};
-use crate::types::ranks::Rank;
+use crate::types::ranks::{Rank, RankSet};
 use crate::types::timers;
 
-use super::{Action, Node};
+use super::{Action, Node, SaveTask};
 
 impl Node {
     /// Whether there is a good commit that belongs on disk and is not there.
@@ -29,11 +29,12 @@ impl Node {
     }
 
     pub(super) fn save_if_due(&mut self) {
-        if self.rank != 0 {
-            return;
-        }
-        if self.saves.has_timed_out(self.now) {
+        let is_for_the_lost = self.attempt.last_save.is_for_the_lost();
+        if (self.rank == 0 || is_for_the_lost) && self.saves.has_timed_out(self.now) {
             self.fail_save(format!("it has not ended in {}", show(timers::SAVE_TIMEOUT)));
+        }
+        if self.rank != 0 || is_for_the_lost {
+            return;
         }
         if self.attempt.last_save.is_due() {
             return self.order_last_save();
@@ -62,33 +63,46 @@ impl Node {
     }
 
     pub(super) fn begin_save(&mut self, from: Option<Rank>, order: SaveOrder) {
-        if !self.saves.begin(self.now, order) {
+        if !self.saves.begin(self.now, &order) {
             return;
         }
-        self.flood(from, &Message::Save(order));
-        self.accept(order.count);
-        let is_held = self.commits.good_id() == Some(order.count.commit_id);
-        let slot = self.commits.good_slot().filter(|_| is_held);
-        self.saves.read_from(slot);
-        match slot {
-            Some(slot) => {
-                let after_failure = self.is_saving_after_failure();
-                self.actions.push(Action::Save { slot, number: order.number, after_failure });
-            }
-            None => self.fail_save("it no longer holds that commit".to_owned()),
+        self.flood(from, &Message::Save(order.clone()));
+        let SaveOrder { number, count, lost, .. } = order;
+        // The other side of a partition has ordered it, and saves for this rank itself.
+        if lost.contains(self.rank) {
+            return self.actions.push(Action::StopSaving);
         }
+        self.attempt.last_save.set_for_the_lost(!lost.is_empty());
+        self.accept(count);
+        let commit_id = count.commit_id;
+        self.saves.read_from(self.slot_of(commit_id));
+        let Some(slot) = self.saves.slot() else {
+            return self.fail_save("it no longer holds that commit".to_owned());
+        };
+        self.actions.push(Action::Save(SaveTask {
+            number,
+            leader: (RankSet::all(self.world_size) - &lost).first().unwrap_or_default(),
+            commit_id,
+            slot,
+            also_for: &self.held_of(commit_id) & &lost,
+            after_failure: !lost.is_empty() || self.is_saving_after_failure(),
+        }));
     }
 
     fn fail_save(&mut self, text: String) {
-        self.saver_ends(Some(SaveError { text, lost_saver: false }));
+        self.saver_ends(self.rank, Some(SaveError { text, lost_saver: false }));
     }
 
-    pub(super) fn saver_ends(&mut self, error: Option<SaveError>) {
-        let Some(number) = self.saves.release_slot() else { return };
-        let me = self.rank;
-        if me == 0 || error.is_some() {
-            let error = error
-                .map(|error| SaveError { text: format!("on rank {me}, {}", error.text), ..error });
+    pub(super) fn saver_ends(&mut self, rank: Rank, error: Option<SaveError>) {
+        let Some(number) = self.saves.number() else { return };
+        if rank == self.rank {
+            self.saves.read_from(None);
+        }
+        if rank == 0 || error.is_some() {
+            let error = error.map(|error| SaveError {
+                text: format!("on rank {rank}, {}", error.text),
+                ..error
+            });
             self.end_save(None, number, error);
         }
     }
@@ -100,7 +114,7 @@ impl Node {
             self.release_worker(Resolution::Last);
         }
         self.flood(from, &Message::Saved { number, error: error.clone() });
-        if self.attempt.worker.reaped_at.is_some() {
+        if self.attempt.worker.reaped_at.is_some() || self.attempt.last_save.is_for_the_lost() {
             self.ask();
         }
         let warning = match (error, self.config.time_to_save()) {
@@ -145,9 +159,8 @@ impl Node {
     }
 
     fn order_last_save(&mut self) {
-        let Some(good) = self.commits.good_id().filter(|_| self.has_unsaved_commit()) else {
-            return;
-        };
+        let is_due = self.has_unsaved_commit() && !self.attempt.last_save.is_for_the_lost();
+        let Some(good) = self.commits.good_id().filter(|_| is_due) else { return };
         let on_short_notice = self.is_on_short_notice();
         match self.attempt.last_save.step(good, &self.saves, on_short_notice) {
             LastSaveStep::Wait => {}
@@ -195,8 +208,9 @@ impl Node {
     }
 
     pub(super) fn release_exit_if_due(&mut self) {
-        // A save needs every keeper, and only its neighbours miss one.
+        // Without copies a save needs every keeper, and only its neighbours miss one.
         if let Some(wanted) = self.attempt.last_save.wanted()
+            && !self.copies.are_in_use()
             && self.links.missed(self.now, self.config.unreachable) > 0
         {
             self.give_up_last_save(None, wanted);
@@ -248,6 +262,9 @@ impl Node {
     }
 
     pub(super) fn stop_at_commit(&mut self) {
+        if self.stop_to_grow() {
+            return;
+        }
         self.preemption.reach_commit();
         if self.rank == 0 {
             self.save_for_good();

@@ -15,6 +15,7 @@ use crate::types::ranks::RankSet;
 use crate::types::stack::{Stack, StackSample};
 use crate::types::timers;
 
+use super::hosts::Grouping;
 use super::latecomers::Latecomers;
 use super::timeouts::OwnTimeouts;
 use super::{Action, Node};
@@ -159,7 +160,8 @@ impl Node {
         let (None, Some(exit)) = (self.attempt.worker.exit, exit) else { return };
         self.attempt.worker.exit = Some(exit);
         let ours = self.attempt.worker.killed || self.attempt.worker.terminated_at.is_some();
-        let preempted = self.preemption.has_begun() && (ours || exit == Exit::PREEMPTED);
+        let was_to_stop = self.preemption.has_begun() || self.attempt.grouping >= Grouping::Growing;
+        let preempted = was_to_stop && (ours || exit == Exit::PREEMPTED);
         // Ray ends the processes that have done their work by force.
         let dismissed = self.config.sidecar && self.attempt.worker.retired;
         if exit != Exit::SUCCESS

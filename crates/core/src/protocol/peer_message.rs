@@ -49,6 +49,12 @@ pub enum Message {
     Vote(Vote),
     /// And down it.
     Count(Count),
+    /// Down the tree.
+    Copy(CopyOrder),
+    /// Up it: the copies of the sender and all below it have arrived.
+    Copied(CommitId),
+    /// Up it: one of them no longer had that commit.
+    CopyMissed(CommitId),
     /// The sender has restarted, from this commit, and what it says next is about the new round.
     Restart {
         round: u32,
@@ -56,7 +62,7 @@ pub enum Message {
         /// A restart has been made to give the script all of the GPU's memory.
         spares_gpu_memory: bool,
     },
-    /// Flooded from rank 0.
+    /// Flooded from rank 0, or from the lowest survivor of a loss.
     Save(SaveOrder),
     /// Flooded.
     Saved {
@@ -73,21 +79,56 @@ pub enum Message {
     LastSaveFailed(CommitId),
     /// Flooded: the job is to stop at a commit.
     Preempt,
+    /// Flooded: the workers are to stop at a commit, so that a host can join.
+    Grow,
 }
 
 impl Message {
     pub fn outlasts_a_restart(&self) -> bool {
-        use Message::{Goodbye, Heartbeat, Preempt, Restart, Save, Saved};
+        use Message::{
+            Copied, Copy, CopyMissed, Goodbye, Heartbeat, Preempt, Restart, Save, Saved,
+        };
         matches!(self, Heartbeat | Goodbye | Restart { .. } | Save(_) | Saved { .. } | Preempt)
+            || matches!(self, Copy(_) | Copied(_) | CopyMissed(_))
     }
 }
 
+/// Every other commit is released.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct CopyOrder {
+    /// It is whole on two hosts.
+    pub kept: Option<CommitId>,
+    /// It is to be copied now.
+    pub next: Option<CommitId>,
+}
+
+/// What the launcher needs to go on with other hosts. Every worker that can be reached has ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Regroup {
+    pub reason: RegroupReason,
+    /// The ranks that are lost or on unhealthy hosts.
+    pub leaving: RankSet,
+    /// The newest commit of which the keepers that answer hold every rank.
+    pub commit_id: Option<CommitId>,
+    /// With this one, unless the job grows.
+    pub restarts_used: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RegroupReason {
+    Lost,
+    Unhealthy,
+    Growing,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SaveOrder {
     pub number: u32,
     pub count: Count,
     /// How many saves in a row have just lost their saver.
     pub retries: u8,
+    /// The ranks whose holders save in their place.
+    pub lost: RankSet,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -154,6 +195,9 @@ pub struct Decision {
     pub warning: Option<Warning>,
     pub fault: Option<FaultDecision>,
     pub commits: Option<CommitDecision>,
+    /// The hosts that are to check themselves.
+    pub check_hosts: Vec<String>,
+    pub regroup: Option<Regroup>,
     /// Why the job ends although it might have restarted.
     pub remark: Option<String>,
     /// Every worker has ended, and the last check is done.

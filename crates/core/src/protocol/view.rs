@@ -101,6 +101,15 @@ pub enum Trait {
     Reformed,
     /// Its script will never get to make one.
     Stuck,
+    /// Its host is being checked, or has failed the check and is not named in a verdict yet.
+    Checking,
+    /// It has passed, or was not to be checked.
+    Checked,
+    Unhealthy,
+    /// Its keeper has asked the launcher for a new grouping of hosts.
+    Regrouping,
+    /// And the launcher has none.
+    Refused,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -196,6 +196,8 @@ pub enum ToWorker {
     CommitsPaused,
     /// The job is to stop at a commit.
     Preempt,
+    /// The workers are to stop at a commit, and the job goes on with more of them.
+    Grow,
     /// The answer to [`FromWorker::StateMade`]: the state folder may be read, or why not.
     StateDir(Result<(), String>),
     /// A sidecar's answer to [`FromWorker::Exiting`], once there is no save left to wait for.

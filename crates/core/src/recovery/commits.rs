@@ -167,9 +167,9 @@ impl Commits {
     }
 
     /// Chooses the slot for the next commit.
-    pub fn claim_free_slot(&mut self, being_saved: Option<Slot>) -> Slot {
-        let taken = [self.good_slot(), being_saved];
-        self.next = (0..).find(|slot| !taken.contains(&Some(*slot))).unwrap_or_default();
+    pub fn claim_free_slot(&mut self, pinned: &[Slot]) -> Slot {
+        let is_free = |slot: &Slot| !pinned.contains(slot) && self.good_slot() != Some(*slot);
+        self.next = (0..).find(is_free).unwrap_or_default();
         self.next
     }
 
@@ -217,7 +217,14 @@ mod tests {
 
     fn vote(count: u64) -> Vote {
         let commit_id = CommitId { count, ..CommitId::default() };
-        Vote { commit_id, ranks: 1, sum: 0, origin: Some(0), last: false }
+        Vote {
+            commit_id,
+            ranks: 1,
+            sum: 0,
+            origin: Some(0),
+            last: false,
+            reach: Default::default(),
+        }
     }
 
     fn begin(commits: &mut Commits, count: u64) {
@@ -248,7 +255,7 @@ mod tests {
         begin(&mut commits, 1);
         assert!(!commits.accept(vote(2).count()));
         assert!(commits.accept(vote(1).count()));
-        assert_eq!(commits.claim_free_slot(Some(1)), 2);
+        assert_eq!(commits.claim_free_slot(&[1]), 2);
         begin(&mut commits, 2);
         assert!(commits.accept(Vote { origin: None, ..vote(2) }.count()));
         assert_eq!((commits.good(), commits.good_slot()), (Some(vote(1).count()), Some(0)));

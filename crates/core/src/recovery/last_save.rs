@@ -31,6 +31,8 @@ pub struct LastSave {
     exit_held_since: Option<Time>,
     /// It was to exit with success, and has been told that its last commit is not saved.
     is_made_to_fail: bool,
+    /// The survivors of a loss have begun one, so no save that needs all keepers is ordered.
+    is_for_the_lost: bool,
 }
 
 impl LastSave {
@@ -40,6 +42,14 @@ impl LastSave {
 
     pub fn make_due(&mut self) {
         self.is_due = true;
+    }
+
+    pub fn is_for_the_lost(&self) -> bool {
+        self.is_for_the_lost
+    }
+
+    pub fn set_for_the_lost(&mut self, is_for_the_lost: bool) {
+        self.is_for_the_lost = is_for_the_lost;
     }
 
     /// What rank 0 does about the unsaved commit `good`.
@@ -116,7 +126,7 @@ mod tests {
         let older = CommitId::default();
         let good = CommitId { count: 1, ..older };
         let order = saves.order(Count { commit_id: older, resolution: Resolution::Good });
-        saves.begin(Time::ZERO, order);
+        saves.begin(Time::ZERO, &order);
         assert_eq!(last.step(good, &saves, true), LastSaveStep::Wait);
         assert_eq!(last.step(good, &saves, false), LastSaveStep::Save);
         assert_eq!(last.step(good, &Saves::default(), false), LastSaveStep::GiveUp);

@@ -1,14 +1,16 @@
-//! What lets a job go on after a fault: commits, saves and restarts.
+//! What lets a job go on after a fault: commits, copies, saves and restarts.
 //!
 //! Each type owns its state and sends nothing. The node acts on what they return.
 
 mod commits;
+mod copies;
 mod last_save;
 mod preemption;
 mod restarts;
 mod saves;
 
 pub use commits::{Commits, Snapshot};
+pub use copies::{Copies, Pinned, candidates};
 pub use last_save::{LastSave, LastSaveStep};
 pub use preemption::Preemption;
 pub use restarts::Restarts;

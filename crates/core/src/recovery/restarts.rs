@@ -60,7 +60,7 @@ impl Restarts {
     }
 
     pub fn are_left(&self, config: &JobConfig) -> bool {
-        self.used() < config.restarts && config.policy.intervenes()
+        config.restarts_used + self.used() < config.restarts && config.policy.intervenes()
     }
 
     /// Whether one restart was made to give the script all of the GPU's memory.

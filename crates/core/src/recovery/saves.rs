@@ -1,16 +1,20 @@
 //! Which commit is on disk, and which is on its way there.
 //!
 //! Rank 0 orders a save, and each keeper starts a saver. The save has succeeded when rank 0's
-//! saver has, and has failed when any saver has.
+//! saver has, and has failed when any saver has. After a loss the lowest survivor orders one, and
+//! the holders of the lost ranks' copies start those ranks' savers.
 
 use std::time::Duration;
 
 use crate::Time;
 use crate::protocol::peer_message::{Message, SaveError, SaveOrder};
 use crate::types::commit::{CommitId, Count, Resolution, Slot};
+use crate::types::ranks::RankSet;
 use crate::types::timers;
 
 const MOST_RETRIES: u8 = 2;
+/// Each further loss, or failure, begins the survivors' save again.
+const MOST_SAVES_FOR_THE_LOST: u8 = 4;
 
 enum Stage {
     Running,
@@ -51,6 +55,8 @@ pub struct Saves {
     is_urgent: bool,
     /// The worker only hears that it is to stop once its commit is saved.
     holds_worker: bool,
+    /// How many of the latest saves were for lost ranks.
+    for_the_lost: u8,
 }
 
 impl Saves {
@@ -104,13 +110,30 @@ impl Saves {
         let retried = latest.filter(|save| save.is_to_be_retried());
         let retries = retried.map_or(0, |save| save.order.retries + 1);
         self.is_urgent = false;
-        SaveOrder { number, count, retries }
+        SaveOrder { number, count, retries, lost: RankSet::default() }
+    }
+
+    /// The order for a save without the keepers of `lost`, unless that has had its turn.
+    pub fn order_for_the_lost(&mut self, commit_id: CommitId, lost: &RankSet) -> Option<SaveOrder> {
+        let has_had_its_turn = self.latest.as_ref().is_some_and(|save| {
+            let is_same = save.order.count.commit_id == commit_id && !save.is_to_be_retried();
+            save.order.lost == *lost && (save.is_running() || is_same)
+        });
+        let count = Count { commit_id, resolution: Resolution::Good };
+        (!has_had_its_turn && self.for_the_lost < MOST_SAVES_FOR_THE_LOST)
+            .then(|| SaveOrder { lost: lost.clone(), ..self.order(count) })
+    }
+
+    pub fn is_under_way_for(&self, lost: &RankSet) -> bool {
+        self.running().is_some_and(|save| save.order.lost == *lost)
     }
 
     /// Says whether the order is news.
-    pub fn begin(&mut self, now: Time, order: SaveOrder) -> bool {
+    pub fn begin(&mut self, now: Time, order: &SaveOrder) -> bool {
         let is_news = self.latest.as_ref().is_none_or(|save| save.order.number < order.number);
         if is_news {
+            self.for_the_lost = if order.lost.is_empty() { 0 } else { self.for_the_lost + 1 };
+            let order = order.clone();
             self.latest = Some(Save { order, begun_at: now, slot: None, stage: Stage::Running });
         }
         is_news
@@ -120,11 +143,9 @@ impl Saves {
         self.latest.iter_mut().for_each(|save| save.slot = slot);
     }
 
-    /// This rank's saver has ended. Returns the number of the save, if that is still running.
-    pub fn release_slot(&mut self) -> Option<u32> {
-        let save = self.latest.as_mut().filter(|save| save.is_running())?;
-        save.slot = None;
-        Some(save.order.number)
+    /// The number of the save that is running.
+    pub fn number(&self) -> Option<u32> {
+        self.running().map(|save| save.order.number)
     }
 
     /// `None` if that is no news.
@@ -150,7 +171,7 @@ impl Saves {
         let Save { order, stage, .. } = self.latest.as_ref()?;
         let ended = |error| Message::Saved { number: order.number, error };
         Some(match stage {
-            Stage::Running => Message::Save(*order),
+            Stage::Running => Message::Save(order.clone()),
             Stage::Failed(error) => ended(Some(error.clone())),
             Stage::Succeeded => ended(None),
         })
@@ -166,7 +187,7 @@ mod tests {
 
     fn begin(saves: &mut Saves) -> u32 {
         let order = saves.order(LAST);
-        assert!(saves.begin(Time::ZERO, order) && !saves.begin(Time::ZERO, order));
+        assert!(saves.begin(Time::ZERO, &order) && !saves.begin(Time::ZERO, &order));
         order.number
     }
 

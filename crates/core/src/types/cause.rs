@@ -153,6 +153,11 @@ pub enum Cause {
         what: String,
         sharded: bool,
     },
+    /// `why` is what its check found.
+    Unhealthy {
+        host: String,
+        why: String,
+    },
 }
 
 impl Cause {
@@ -174,6 +179,7 @@ impl Cause {
             Self::Timeout { .. } => "timeout",
             Self::Stall { .. } => "stall",
             Self::NonFinite { .. } => "non_finite",
+            Self::Unhealthy { .. } => "unhealthy",
         }
     }
 
@@ -296,6 +302,7 @@ impl Claim {
             Cause::Mismatch { position, .. } => format!("ranks disagree on call #{}", position.seq),
             Cause::Stall { idle, .. } => format!("nothing has advanced for {}", show(*idle)),
             Cause::NonFinite { .. } => "the trained state is no longer finite".to_owned(),
+            Cause::Unhealthy { host, .. } => format!("{host}, the host of {who}, is unhealthy"),
             Cause::Deadlock(_) => "ranks wait for each other".to_owned(),
             Cause::Timeout { call, waiting, waited, late } => {
                 let wait = format!("{waiting} waited {} in {call}", show(*waited));

@@ -10,7 +10,7 @@ use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
 
 use crate::types::call::{CallPosition, Group, Route};
-use crate::types::ranks::Rank;
+use crate::types::ranks::{Rank, RankSet};
 
 /// One of the keeper's pieces of snapshot memory.
 pub type Slot = u8;
@@ -44,6 +44,26 @@ pub struct Vote {
     pub origin: Option<u64>,
     /// Each of them waits in this commit, and can stop there.
     pub last: bool,
+    pub reach: Reach,
+}
+
+/// Whether some ranks can copy their commits to other hosts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reach {
+    /// One of them has a neighbour on another host.
+    pub spans_hosts: bool,
+    /// The lowest that has none.
+    pub without_holder: Option<Rank>,
+    /// Each has the memory for it.
+    pub has_room: bool,
+}
+
+impl Reach {
+    fn add(&mut self, other: Self) {
+        self.spans_hosts |= other.spans_hosts;
+        self.without_holder = self.without_holder.into_iter().chain(other.without_holder).min();
+        self.has_room &= other.has_room;
+    }
 }
 
 impl Vote {
@@ -52,6 +72,7 @@ impl Vote {
         self.sum = self.sum.wrapping_add(other.sum);
         self.origin = self.origin.filter(|_| self.origin == other.origin);
         self.last &= other.last;
+        self.reach.add(other.reach);
     }
 
     pub fn count(&self) -> Count {
@@ -92,7 +113,7 @@ pub struct Count {
     pub resolution: Resolution,
 }
 
-/// The commits that a query finds undecided.
+/// The commits that a query finds undecided, and those that it finds in memory.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Poll {
     pub latest: Option<CommitId>,
@@ -101,6 +122,8 @@ pub struct Poll {
     pub places: BTreeSet<(CallPosition, u64)>,
     /// The last calls of `all_to_all` before it, whose split sizes are in no digest.
     pub exchanges: BTreeSet<CallPosition>,
+    /// For each good commit, the ranks whose part of it some keeper has.
+    pub held: BTreeMap<CommitId, RankSet>,
 }
 
 impl Poll {
@@ -111,6 +134,21 @@ impl Poll {
         for (commit_id, vote) in other.votes {
             self.votes.entry(commit_id).and_modify(|known| known.add(&vote)).or_insert(vote);
         }
+        for (commit_id, ranks) in other.held {
+            *self.held.entry(commit_id).or_default() |= &ranks;
+        }
+    }
+
+    /// The newest commit of which every rank's part is held.
+    pub fn newest_whole(&self, world_size: u32) -> Option<CommitId> {
+        let whole = self.held.iter().rfind(|(_, ranks)| ranks.len() == u64::from(world_size));
+        whole.map(|(commit_id, _)| *commit_id)
+    }
+
+    /// The ranks that the most complete commit lacks.
+    pub fn gone(&self, world_size: u32) -> RankSet {
+        let most = self.held.values().max_by_key(|ranks| ranks.len());
+        most.map(|ranks| RankSet::all(world_size) - ranks).unwrap_or_default()
     }
 
     /// The places in channels where ranks committed at different points, which a background thread

@@ -77,6 +77,10 @@ pub struct JobConfig {
     pub unreachable: Limit,
     pub grace: Limit,
     pub restarts: u32,
+    /// How many of them earlier groupings of hosts have used.
+    pub restarts_used: u32,
+    /// The launcher can go on with other hosts.
+    pub elastic: bool,
     /// There is a state folder.
     pub saves: bool,
     pub save_every: Limit,
@@ -114,6 +118,8 @@ impl Default for JobConfig {
             unreachable: Some(Duration::from_secs(10)),
             grace: Some(Duration::from_secs(30)),
             restarts: 0,
+            restarts_used: 0,
+            elastic: false,
             saves: false,
             save_every: Some(Duration::from_secs(600)),
             keep_saves: 3,

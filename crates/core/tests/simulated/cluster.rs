@@ -7,7 +7,7 @@ use std::time::Duration;
 use rankwatch_core::Time;
 use rankwatch_core::detect::links::{Peer, neighbours};
 use rankwatch_core::node::{Action, Event, Node, Outcome};
-use rankwatch_core::protocol::peer_message::Message;
+use rankwatch_core::protocol::peer_message::{Message, Regroup};
 use rankwatch_core::protocol::worker_message::{Notice, ToWorker};
 use rankwatch_core::types::cause::{Claim, Exit};
 use rankwatch_core::types::commit::CommitId;
@@ -15,6 +15,7 @@ use rankwatch_core::types::incident::Incident;
 use rankwatch_core::types::ranks::{Rank, RankSet};
 
 use crate::program::{Program, ms};
+use crate::storage::Storage;
 use crate::world::World;
 
 pub const SIGKILL: i32 = 9;
@@ -26,7 +27,7 @@ type Delivery = (Rank, Option<Box<Event>>);
 
 /// A node, and what it has done so far.
 pub struct Keeper {
-    node: Node,
+    pub node: Node,
     inbox: VecDeque<Event>,
     due: Time,
     /// How many of the worker's records it has seen, and which of them were open.
@@ -34,7 +35,8 @@ pub struct Keeper {
     open: Vec<usize>,
     dead: bool,
     /// Its next worker has yet to start.
-    restarting: bool,
+    pub restarting: bool,
+    pub regroup: Option<Regroup>,
     /// The commit in the slot that each later worker was given.
     pub resumed: Vec<Option<CommitId>>,
     pub notices: Vec<(Time, Notice)>,
@@ -49,6 +51,9 @@ pub struct Cluster<'a> {
     pub now: Time,
     pub world: World<'a>,
     pub keepers: Vec<Keeper>,
+    pub storage: Storage,
+    /// The ranks whose host fails its check.
+    pub unhealthy: RankSet,
     /// The time of one hop, in microseconds.
     pub latency: Range<u64>,
     pub announced: Vec<Incident>,
@@ -77,6 +82,12 @@ fn peer(rank: Rank) -> Peer {
     Peer { rank, host: format!("host-{}", rank / RANKS_PER_HOST), report_dir: Vec::new() }
 }
 
+fn are_parted(cuts: &[(RankSet, RankSet)], from: Rank, to: Rank) -> bool {
+    cuts.iter().any(|(one, other)| {
+        [(from, to), (to, from)].iter().any(|(a, b)| one.contains(*a) && other.contains(*b))
+    })
+}
+
 impl<'a> Cluster<'a> {
     pub fn new(program: &'a Program, seed: u64) -> Self {
         let world_size = program.world_size();
@@ -90,6 +101,7 @@ impl<'a> Cluster<'a> {
                 open: Vec::new(),
                 dead: false,
                 restarting: false,
+                regroup: None,
                 resumed: Vec::new(),
                 notices: Vec::new(),
                 settled: Vec::new(),
@@ -102,6 +114,8 @@ impl<'a> Cluster<'a> {
             now: Time::ZERO,
             world: World::new(program),
             keepers: (0..world_size).map(keeper).collect(),
+            storage: Storage::new(world_size, seed),
+            unhealthy: RankSet::default(),
             latency: 50..3000,
             files: BTreeMap::new(),
             recording: None,
@@ -184,6 +198,10 @@ impl<'a> Cluster<'a> {
             .collect()
     }
 
+    pub fn tell(&mut self, rank: Rank, event: Event) {
+        self.post(self.now, rank, Some(event));
+    }
+
     /// Sends a signal to a keeper, which passes it on to a worker that has no handler.
     pub fn signal(&mut self, rank: Rank, signal: i32) {
         self.keepers[rank as usize].inbox.push_back(Event::Signalled(signal));
@@ -238,10 +256,7 @@ impl<'a> Cluster<'a> {
     }
 
     fn transmit(&mut self, from: Rank, to: Rank, event: Event) {
-        let parts = |(one, other): &(RankSet, RankSet)| {
-            [(from, to), (to, from)].iter().any(|(a, b)| one.contains(*a) && other.contains(*b))
-        };
-        if self.cuts.iter().any(parts) {
+        if are_parted(&self.cuts, from, to) {
             return self.held.push((from, to, event));
         }
         let hop = Duration::from_micros(self.rng.u64(self.latency.clone()));
@@ -290,6 +305,11 @@ impl<'a> Cluster<'a> {
             self.post(due, rank, None);
         }
         actions.into_iter().for_each(|action| self.carry_out(rank, action));
+        let reaches = |to| !self.keepers[to as usize].dead && !are_parted(&self.cuts, rank, to);
+        let slots = &self.world.workers[rank as usize].snapshots.slots;
+        for (to, event) in self.storage.tend(self.now, (rank, slots), reaches) {
+            self.tell(to, event);
+        }
     }
 
     fn carry_out(&mut self, rank: Rank, action: Action) {
@@ -358,7 +378,21 @@ impl<'a> Cluster<'a> {
                 keeper.open.clear();
                 keeper.restarting = true;
             }
-            Action::Save { .. } | Action::StopSaving => unreachable!("there is no state folder"),
+            Action::CheckHost { .. } => {
+                let finding = self.unhealthy.contains(rank).then(|| "a bad GPU".to_owned());
+                let pause = if finding.is_some() { self.rng.u64(..200) } else { 0 };
+                self.post(self.now + ms(pause), rank, Some(Event::HostChecked(finding)));
+            }
+            Action::Regroup(regroup) => assert_eq!(keeper.regroup.replace(regroup), None),
+            Action::Pin { .. }
+            | Action::Copy { .. }
+            | Action::Release { .. }
+            | Action::Save(_)
+            | Action::StopSaving => {
+                let due = self.storage.carry_out(self.now, rank, action);
+                // Any event wakes the keeper.
+                self.post(due, rank, Some(Event::Signalled(0)));
+            }
             Action::Finish(outcome) => {
                 keeper.outcome = Some(outcome);
                 self.close_links(rank);

@@ -4,14 +4,21 @@ use rankwatch_core::node::Event;
 use rankwatch_core::protocol::worker_message::{Commit, FromWorker, ToWorker, WorkerConfig};
 use rankwatch_core::types::commit::{CommitId, Resolution, Slot};
 
+/// Each is `None` while it is empty or being written.
+pub type Slots = [Option<CommitId>; 5];
+
 #[derive(Default)]
 pub struct Snapshots {
-    /// `None` while it is empty or being written.
-    pub slots: [Option<CommitId>; 2],
+    pub slots: Slots,
     /// The last commit that this worker was told to be good.
     pub counted: Option<CommitId>,
     /// How many calls came before each commit.
     pub calls_before: Vec<usize>,
+    /// All ranks are to stop at the commit that has just counted.
+    pub is_at_last: bool,
+    is_to_stop: bool,
+    /// The last commit is one to stop at, if it is so on all ranks.
+    may_be_last: bool,
     round: u32,
     next: Slot,
     undecided: Option<CommitId>,
@@ -31,6 +38,10 @@ impl Snapshots {
 
     /// False if it has to wait.
     pub fn commit(&mut self, calls: usize, outbox: &mut Vec<Event>) -> bool {
+        if self.may_be_last {
+            self.may_be_last = self.undecided.is_some();
+            return !self.may_be_last;
+        }
         if self.undecided.is_some() && !self.paused {
             if !std::mem::replace(&mut self.waiting, true) {
                 outbox.push(Event::Worker(FromWorker::AwaitsCommit(true)));
@@ -45,9 +56,11 @@ impl Snapshots {
         if written {
             (self.undecided, self.slots[usize::from(self.next)]) = (Some(commit_id), None);
         }
-        let commit = Commit { commit_id, call_id: calls as u64, origin: 0, last: false, written };
+        let last = self.is_to_stop;
+        let commit = Commit { commit_id, call_id: calls as u64, origin: 0, last, written };
         outbox.push(Event::Worker(FromWorker::Commit(commit)));
-        true
+        self.may_be_last = last;
+        !last
     }
 
     pub fn stop_waiting(&mut self, outbox: &mut Vec<Event>) {
@@ -72,10 +85,13 @@ impl Snapshots {
     pub fn hear(&mut self, message: &ToWorker) -> bool {
         match *message {
             ToWorker::Counted { resolution, next } => {
-                let good = self.undecided.take().filter(|_| resolution == Resolution::Good);
+                self.is_at_last = resolution == Resolution::Last;
+                let is_good = resolution == Resolution::Good || self.is_at_last;
+                let good = self.undecided.take().filter(|_| is_good);
                 (self.counted, self.next, self.paused) = (good.or(self.counted), next, false);
             }
             ToWorker::CommitsPaused => self.paused = true,
+            ToWorker::Grow => self.is_to_stop = true,
             _ => return false,
         }
         true

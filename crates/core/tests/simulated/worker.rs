@@ -64,6 +64,11 @@ impl Worker {
         self.exit.is_some() || self.closed.contains(&group)
     }
 
+    /// As when its host loses power: it does nothing more, and closes nothing.
+    pub fn freeze(&mut self) {
+        self.threads.iter_mut().for_each(|thread| thread.busy_until = FOREVER);
+    }
+
     pub fn sleeps_for_ever(&self) -> bool {
         self.threads[0].busy_until >= FOREVER
     }
@@ -123,6 +128,7 @@ impl Worker {
         };
         match step {
             _ if !done => self.threads[thread].steps.push_front(step),
+            Step::Commit if self.snapshots.is_at_last => self.die(Exit::PREEMPTED),
             Step::Wait | Step::Commit => {}
             Step::Form(id) => self.form(thread, program.group(id)),
             Step::Destroy(id) => {

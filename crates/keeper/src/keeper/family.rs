@@ -1,4 +1,4 @@
-//! The keeper's processes: how each worker and saver comes to be, and what is left when they end.
+//! The keeper's processes: how each worker comes to be, and what is left when they end.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -8,18 +8,14 @@ use std::os::unix::process::CommandExt;
 use std::time::{Duration, Instant};
 
 use nix::unistd::{Pid, getpgid, getpgrp, setpgid};
-use rankwatch_core::node::Event;
-use rankwatch_core::protocol::peer_message::SaveError;
 use rankwatch_core::protocol::worker_message::SOCKET;
 use rankwatch_core::types::cause::Exit;
-use rankwatch_core::types::commit::Slot;
 use serde_json::json;
 
 use super::log::HandleLogged;
 use super::{Keeper, LOCAL};
 use crate::job;
 use crate::processes::fork_server::{ForkServer, Role};
-use crate::processes::saver::Saver;
 use crate::processes::worker::Worker;
 use crate::reporting::reporter::Task;
 use crate::sys::or_log::OrLog;
@@ -30,8 +26,6 @@ const SWEEP: Duration = Duration::from_secs(5);
 /// How long the keeper's exit waits for the command of `--on-incident`, which a container or a
 /// scheduler would end with the job.
 const PAGING: Duration = Duration::from_secs(2);
-/// How long a detached saver may outlive its keeper, if the grace has no end.
-const LONGEST_ORPHAN: Duration = Duration::from_secs(3600);
 
 impl Keeper {
     pub(super) fn start_cold(&mut self, socket: UnixStream) -> io::Result<()> {
@@ -117,41 +111,6 @@ impl Keeper {
         }
     }
 
-    pub(super) fn start_saver(&mut self, slot: Slot, number: u32, after_failure: bool) {
-        self.saver = None;
-        let mut start = || {
-            let (Some(folder), Some(slot)) =
-                (&self.state_dir, self.memory.slots.get(slot as usize))
-            else {
-                return Err(io::Error::other("there is no --state-dir"));
-            };
-            let (saver, socket) = Saver::new(number, slot)?;
-            let job = &self.node.config().job;
-            let timeout = self.node.config().grace.unwrap_or(LONGEST_ORPHAN).as_secs_f64();
-            let order = json!({"lifeline": {"patience": timeout, "lease": self.lease_id()}, "save": {
-                "folder": folder.as_os_str().as_bytes(),
-                "rank": self.node.me().rank,
-                "world_size": self.node.world_size(),
-                "job": job,
-                "keep": self.node.config().keep_saves,
-                "after_failure": after_failure,
-                "name": format!("{job}-{}-{number}", self.node.first_attempt()),
-            }});
-            self.fork_server()?.order(Role::Saver(number), &order, &socket)?;
-            Ok(saver)
-        };
-        match start() {
-            Ok(saver) => self.saver = Some(saver),
-            Err(error) => self.lose_saver(&error.to_string()),
-        }
-    }
-
-    fn lose_saver(&mut self, why: &str) {
-        self.saver = None;
-        let error = SaveError { text: why.to_owned(), lost_saver: true };
-        self.node.handle_logged(Event::SaverEnded(Some(error)));
-    }
-
     pub(super) fn hear_fork_server(&mut self) {
         for (role, pid) in self.fork_server.as_mut().map(ForkServer::answers).unwrap_or_default() {
             self.take_up(role, pid.filter(|pid| !procfs::has_ended(*pid)));
@@ -160,22 +119,16 @@ impl Keeper {
 
     /// Takes the process that the fork server has forked, or does without.
     fn take_up(&mut self, role: Role, pid: Option<Pid>) {
-        let saver = self.saver.as_mut().filter(|saver| role == Role::Saver(saver.number));
-        match (role, pid, saver) {
-            (Role::Worker, Some(pid), _) if joins_our_group(pid) => self.release_worker(pid),
-            (Role::Worker, ..) => self.restart_cold(),
-            (_, Some(pid), Some(saver)) => saver.release(pid),
-            (_, None, Some(_)) => self.lose_saver("no saver could start"),
-            // This saver is not wanted any more, and finds its socket closed.
-            (_, _, None) => {}
+        match (role, pid) {
+            (Role::Worker, Some(pid)) if joins_our_group(pid) => self.release_worker(pid),
+            (Role::Worker, _) => self.restart_cold(),
+            (Role::Saver(number), pid) => self.take_up_saver(number, pid),
         }
     }
 
     pub(super) fn replace_frozen_helpers(&mut self) {
         let (now, limit) = (self.now, self.node.config().unresponsive);
-        if self.saver.as_mut().is_some_and(|saver| saver.is_frozen(now, limit)) {
-            self.lose_saver("the saver was frozen");
-        }
+        self.drop_frozen_saver();
         if let Some(frozen) =
             self.fork_server.take_if(|fork_server| fork_server.holds_up_an_order(now, limit))
         {
@@ -197,12 +150,12 @@ impl Keeper {
         for (pid, exit) in children::reap() {
             if Some(pid) == self.worker.unreaped() {
                 worker = Some(exit);
-            } else if let Some(saver) = self.saver.take_if(|saver| saver.pid == Some(pid)) {
-                self.node.handle_logged(Event::SaverEnded(saver.error(exit)));
             } else if self.fork_server.as_ref().is_some_and(|fork_server| fork_server.pid == pid) {
                 self.hear_fork_server();
                 self.fork_server = None;
-            } else if let Some(warning) = pager.reaped(pid, exit) {
+            } else if !self.reap_saver(pid, exit)
+                && let Some(warning) = pager.reaped(pid, exit)
+            {
                 self.reporter.submit(Task::Warn(warning));
             }
         }
@@ -224,12 +177,13 @@ impl Keeper {
         let spared = [
             self.sentinel.as_ref().map(|sentinel| sentinel.pid),
             self.fork_server.as_ref().map(|fork_server| fork_server.pid),
-            self.saver.as_ref().and_then(|saver| saver.pid),
         ];
+        let savers = self.savers.iter().map(|saver| saver.pid);
         let pager = self.pager.lock();
-        let spared: Vec<_> = spared.into_iter().flatten().chain(pager.pids()).collect();
+        let spared: Vec<_> =
+            spared.into_iter().chain(savers).flatten().chain(pager.pids()).collect();
         // A saver that the fork server has yet to announce would be taken for a stray.
-        let unborn = self.saver.as_ref().is_some_and(|saver| saver.pid.is_none());
+        let unborn = self.savers.iter().any(|saver| saver.pid.is_none());
         let is_unborn = |pid| unborn && procfs::blocks_sigterm(pid);
         procfs::kill_descendants(Pid::this(), |pid| spared.contains(&pid) || is_unborn(pid))
     }

@@ -2,8 +2,10 @@
 
 mod family;
 mod log;
+mod savers;
 mod state_dir;
 
+use std::fs::File;
 use std::io;
 use std::ops::RangeInclusive;
 use std::os::fd::AsRawFd;
@@ -34,7 +36,6 @@ use crate::lock::Lock;
 use crate::peers::Peers;
 use crate::processes::fork_server::ForkServer;
 use crate::processes::forwarding::Signals;
-use crate::processes::saver::Saver;
 use crate::processes::sentinel::Sentinel;
 use crate::processes::stacks;
 use crate::processes::usage::Usage;
@@ -49,6 +50,7 @@ use crate::sys::or_log::OrLog;
 use crate::sys::procfs;
 
 use log::HandleLogged;
+use savers::Savers;
 use state_dir::Turn;
 
 /// For everything but the links to peers: those sources are read on every turn.
@@ -60,6 +62,12 @@ enum News {
     Worker(u32, WorkerNews),
     Asked(Request),
     Turn(Result<Option<Lock>, String>),
+    /// A lost rank's slot, for the save with this number.
+    Rebuilt {
+        number: u32,
+        rank: Rank,
+        slot: io::Result<File>,
+    },
 }
 
 enum WorkerNews {
@@ -86,7 +94,7 @@ pub struct Keeper {
     fork_server: Option<ForkServer>,
     /// The fork server's imports have not fitted a worker, so restarts are cold.
     restarts_are_cold: bool,
-    saver: Option<Saver>,
+    savers: Savers,
     memory: Memory,
     state_dir: Option<PathBuf>,
     turn: Turn,
@@ -159,7 +167,7 @@ impl Keeper {
             generation: 0,
             fork_server: None,
             restarts_are_cold: false,
-            saver: None,
+            savers: Savers::default(),
             turn: Turn::NotAsked,
             launch_line: (!is_parent && state_dir.is_some()).then(Link::connect).flatten(),
             state_dir,
@@ -294,6 +302,7 @@ impl Keeper {
                 self.node.handle_logged(Event::Latecomers(found))
             }
             News::Turn(decision) => self.take_turn(decision),
+            News::Rebuilt { number, rank, slot } => self.start_saver(number, rank, slot),
             News::Asked(Request::Greeting(reply)) => {
                 let greeting = Greeting {
                     job: self.node.config().job.clone(),
@@ -431,10 +440,11 @@ impl Keeper {
                 self.reporter.submit(Task::Report { name, incident, announce, page, alone });
             }
             Action::Restart => self.restart(),
-            Action::Save { slot, number, after_failure } => {
-                self.start_saver(slot, number, after_failure)
-            }
-            Action::StopSaving => self.saver = None,
+            Action::CheckHost { .. } => self.node.handle_logged(Event::HostChecked(None)),
+            Action::Regroup(_) => self.node.handle_logged(Event::RegroupRefused),
+            Action::Pin { .. } | Action::Copy { .. } | Action::Release { .. } => {}
+            Action::Save(task) => self.start_savers(task),
+            Action::StopSaving => self.savers = Savers::default(),
             Action::Status(status) => {
                 self.status_wanted
                     .drain(..)
@@ -454,7 +464,7 @@ impl Keeper {
             link.tell_unsaved();
         }
         // The next job may have the folder once nothing of this one writes there.
-        self.saver = None;
+        self.savers = Savers::default();
         self.turn = Turn::NotAsked;
         self.end_children(outcome.sweep);
         outcome.exit

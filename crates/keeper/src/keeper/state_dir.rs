@@ -65,11 +65,12 @@ impl Keeper {
 
     pub(super) fn publish_stage(&mut self) {
         let stage = self.node.stage();
-        let saver = self.saver.as_mut().filter(|_| self.node.is_on_notice());
-        let detached = saver.and_then(|saver| {
+        let mut detached = None;
+        for saver in self.savers.iter_mut().filter(|_| self.node.is_on_notice()) {
             saver.detach();
-            saver.pid.or(self.fork_server.as_ref().map(|fork_server| fork_server.pid))
-        });
+            let fork_server = self.fork_server.as_ref().map(|fork_server| fork_server.pid);
+            detached = detached.or(saver.pid).or(fork_server);
+        }
         if let Turn::Decided(Ok(Some(lock))) = &mut self.turn {
             lock.tell(stage, detached);
         }

@@ -10,6 +10,7 @@ use rankwatch_core::Time;
 use rankwatch_core::protocol::peer_message::SaveError;
 use rankwatch_core::types::cause::Exit;
 use rankwatch_core::types::duration::Limit;
+use rankwatch_core::types::ranks::Rank;
 use rankwatch_core::types::text::clip;
 
 use crate::sys::liveness::Liveness;
@@ -23,6 +24,8 @@ const CANCEL: &[u8] = b"c";
 
 pub struct Saver {
     pub number: u32,
+    /// Whose part it writes.
+    pub rank: Rank,
     /// `None` until the fork server has forked it, and once it is reaped.
     pub pid: Option<Pid>,
     socket: UnixStream,
@@ -34,12 +37,19 @@ pub struct Saver {
 
 impl Saver {
     /// Also returns the saver's end of its socket.
-    pub fn new(number: u32, slot: &File) -> io::Result<(Self, std::os::unix::net::UnixStream)> {
+    pub fn new(
+        number: u32,
+        rank: Rank,
+        slot: File,
+    ) -> io::Result<(Self, std::os::unix::net::UnixStream)> {
         let (socket, theirs) = std::os::unix::net::UnixStream::pair()?;
         socket.set_nonblocking(true)?;
-        let (socket, slot) = (UnixStream::from_std(socket), slot.try_clone()?);
+        let socket = UnixStream::from_std(socket);
         let (said, liveness) = Default::default();
-        Ok((Self { number, pid: None, socket, slot, said, liveness, is_detached: false }, theirs))
+        Ok((
+            Self { number, rank, pid: None, socket, slot, said, liveness, is_detached: false },
+            theirs,
+        ))
     }
 
     pub fn release(&mut self, pid: Pid) {

@@ -152,6 +152,7 @@ fn obey(keeper: &Connection, order: ToWorker) {
         ToWorker::Counted { resolution, next } => commits::settle(resolution, next),
         ToWorker::CommitsPaused => commits::pause(),
         ToWorker::Preempt => preemption::request(),
+        ToWorker::Grow => preemption::stop_to_grow(),
         ToWorker::StateDir(answer) => state_dir::hear_turn(answer),
         ToWorker::MayExit { saved } => state_dir::hear_last_save(saved),
     }

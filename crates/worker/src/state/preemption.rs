@@ -12,6 +12,7 @@ use super::keeper;
 use crate::sys::signals;
 
 static PREEMPTED: AtomicBool = AtomicBool::new(false);
+static GROWING: AtomicBool = AtomicBool::new(false);
 static REPORTED: AtomicBool = AtomicBool::new(false);
 /// No commit can come, as a fault is open or the keeper has gone.
 pub(crate) static IS_FUTILE: AtomicBool = AtomicBool::new(false);
@@ -58,12 +59,17 @@ pub fn request() {
     PREEMPTED.store(true, Relaxed);
 }
 
-/// Whether the job is to stop. The first true answer is also passed on to the keeper.
+/// The script stops at a commit as if it were preempted, but no time limit runs.
+pub fn stop_to_grow() {
+    GROWING.store(true, Relaxed);
+}
+
+/// Whether the script is to stop at a commit. A preemption is also passed on to the keeper, once.
 pub fn poll() -> bool {
     let preempted = PREEMPTED.load(Relaxed);
     if preempted && !REPORTED.swap(true, Relaxed) {
         tracing::info!("preempted");
         keeper::tell(&FromWorker::Preempted);
     }
-    preempted
+    preempted || GROWING.load(Relaxed)
 }
