@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ..adapters.wrappers import uncompiled
+
 #: For each tensor: its shape, the sum of its bits, and a few of its numbers.
 Prints = dict[str, list[Any]]
 
@@ -77,6 +79,7 @@ def checksum(flat: Any) -> int:
 
 def compare(then: Prints, now: Prints) -> tuple[Likeness, str]:
     """Also names a tensor that differs. Shards of another shape say nothing."""
+    then, now = ({uncompiled(path): side[path] for path in side} for side in (then, now))
     pairs = {path: (then[path], new) for path, new in now.items() if path in then}
     differing = {path: (a[2], b[2]) for path, (a, b) in pairs.items() if a[0] == b[0] and a != b}
     for path, samples in differing.items():
