@@ -37,14 +37,14 @@ class Reference:
     placing: Placing | None = None
 
 
-class _Name(type):
+class Name(type):
     """Stands for a class or a function. Its `__qualname__` says which."""
 
     def __call__(cls, *arguments: Any) -> Any:
-        return _Object.made_by(cls, arguments)
+        return Placeholder.made_by(cls, arguments)
 
 
-class _Object(metaclass=_Name):
+class Placeholder(metaclass=Name):
     recipe: tuple[Any, tuple[Any, ...]]
     items: list[Any]
     pairs: list[tuple[Any, Any]]
@@ -52,17 +52,17 @@ class _Object(metaclass=_Name):
     saved: _format.Saved | None = None
 
     @staticmethod
-    def made_by(maker: Any, arguments: tuple[Any, ...]) -> "_Object":
-        made = object.__new__(_Object)
+    def made_by(maker: Any, arguments: tuple[Any, ...]) -> "Placeholder":
+        made = object.__new__(Placeholder)
         made.recipe, made.items, made.pairs = (maker, arguments), [], []
         return made
 
-    def __new__(cls, /, *arguments: Any, **keywords: Any) -> "_Object":
+    def __new__(cls, /, *arguments: Any, **keywords: Any) -> "Placeholder":
         new = _name("copyreg", "__newobj_ex__")
-        return _Object.made_by(new, (cls, arguments, keywords))
+        return Placeholder.made_by(new, (cls, arguments, keywords))
 
-    def __call__(self, *arguments: Any) -> "_Object":
-        return _Object.made_by(self, arguments)
+    def __call__(self, *arguments: Any) -> "Placeholder":
+        return Placeholder.made_by(self, arguments)
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -82,11 +82,11 @@ class _Object(metaclass=_Name):
 
 
 @functools.cache
-def _name(module: str, name: str) -> _Name:
-    return _Name("Placeholder", (_Object,), {"__qualname__": f"{module}:{name}"})
+def _name(module: str, name: str) -> Name:
+    return Name("Placeholder", (Placeholder,), {"__qualname__": f"{module}:{name}"})
 
 
-class _Reader(skeleton.Unpacker):
+class PlaceholderUnpacker(skeleton.Unpacker):
     def find_class(self, module: str, name: str) -> Any:
         if module in _format.MODULES and name == "variable":
             return lambda data, *_: data
@@ -108,10 +108,10 @@ class _References:
 
 def entries(contents: Contents) -> Iterator[tuple[Path, Any]]:
     """The leaves, split as torch.distributed.checkpoint would split them."""
-    reader = _Reader(contents.pickles, _References())
+    reader = PlaceholderUnpacker(contents.pickles, _References())
     values, context = reader.read()
     for made, saved in context["made"]:
-        if isinstance(made, _Object):
+        if isinstance(made, Placeholder):
             made.saved = saved
     yield from _leaves(values, (), ())
     for part in skeleton.PARTS:
@@ -120,7 +120,7 @@ def entries(contents: Contents) -> Iterator[tuple[Path, Any]]:
 
 def _plain(value: Any) -> Any:
     """A stateful object that was pickled whole has the same keys as one that was not."""
-    return value.saved or value if isinstance(value, _Object) else value
+    return value.saved or value if isinstance(value, Placeholder) else value
 
 
 def _leaves(value: Any, path: Path, above: tuple[int, ...]) -> Iterator[tuple[Path, Any]]:
@@ -151,7 +151,7 @@ def _is_split(value: Any, above: tuple[int, ...]) -> bool:
 
 class _Writer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, _Name):
+        if isinstance(value, Name):
             return pkgutil.resolve_name, (value.__qualname__,)
         return NotImplemented
 

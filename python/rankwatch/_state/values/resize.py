@@ -7,6 +7,7 @@ import torch
 from ..._format import Saved
 from ..adapters import generators, loaders
 from ..adapters.objects import Path, children, dotted, step
+from ..adapters.wrappers import uncompiled
 from ..errors import MismatchError
 from .refill import AFRESH
 from .resume import Live
@@ -73,14 +74,14 @@ class Resizer:
         return AFRESH
 
     def _check_module(self, module: Any, path: Path, below: set[str | int]) -> None:
-        own = module.state_dict(keep_vars=True)
+        own = {uncompiled(key): item for key, item in module.state_dict(keep_vars=True).items()}
         trained = [
             inner
-            for inner in below
+            for inner in map(uncompiled, map(str, below))
             if inner not in own or isinstance(own[inner], torch.nn.Parameter)
         ]
         if trained or path in self._differing:
-            where = dotted((*path, *sorted(map(str, trained))[:1]))
+            where = dotted((*path, *sorted(trained)[:1]))
             raise MismatchError(
                 f"{where} differed between its ranks and is not a DTensor, so it cannot be "
                 "resharded for another world size"
