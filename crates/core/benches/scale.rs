@@ -1,6 +1,7 @@
 //! Prints simulated cost and speed against the number of ranks. `benchmarks/scale.py` runs it.
 
 #[path = "../tests/scale/fleet.rs"]
+#[expect(dead_code, reason = "the tests also recover from a loss")]
 mod fleet;
 #[path = "../tests/scale/trials.rs"]
 #[expect(dead_code, reason = "the tests have a further mishap")]

@@ -10,13 +10,14 @@ use std::time::Duration;
 use rankwatch_core::Time;
 use rankwatch_core::detect::links::{Peer, neighbours};
 use rankwatch_core::node::{Action, Event, Node};
-use rankwatch_core::protocol::peer_message::Message;
+use rankwatch_core::protocol::peer_message::{Message, Regroup};
 use rankwatch_core::protocol::wire::{self, Decoder};
-use rankwatch_core::protocol::worker_message::{FromWorker, ToWorker};
+use rankwatch_core::protocol::worker_message::{Commit, FromWorker, ToWorker};
 use rankwatch_core::types::call::{
     Call, CallPosition, Channel, Group, Op, Progress, Route, Signature, Status,
 };
 use rankwatch_core::types::cause::Exit;
+use rankwatch_core::types::commit::CommitId;
 use rankwatch_core::types::config::JobConfig;
 use rankwatch_core::types::incident::Incident;
 use rankwatch_core::types::ranks::{Rank, RankSet};
@@ -29,6 +30,7 @@ const HOP: Duration = Duration::from_micros(100);
 /// Each step makes one call in each group.
 const STEP: Duration = Duration::from_millis(100);
 const TIME_TO_CANCEL: Duration = Duration::from_millis(5);
+const TIME_TO_COPY: Duration = Duration::from_millis(20);
 const TIME_TO_LOOK: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Default)]
@@ -77,6 +79,8 @@ pub struct Keeper {
     pub hops: Option<u32>,
     pub told_at: Option<Time>,
     pub announced_at: Option<Time>,
+    pub holder: Option<Rank>,
+    pub regroup: Option<Box<Regroup>>,
 }
 
 pub struct Fleet {
@@ -147,9 +151,54 @@ impl Fleet {
         self.random.shuffle(&mut others);
         let hosts = [0].into_iter().chain(others).take((self.hosts() as usize / 100).max(1));
         let lost: RankSet = hosts.flat_map(|host| self.ranks_of(host)).collect();
-        lost.iter().for_each(|rank| self.keepers[rank as usize].lost = true);
-        self.broken_at = self.now;
+        self.lose(&lost);
         lost
+    }
+
+    /// Silences one host in a hundred, of which none holds another's copies.
+    pub fn lose_hosts_but_not_their_holders(&mut self) -> RankSet {
+        let (mut lost, mut holders) = (RankSet::default(), RankSet::default());
+        while lost.len() < u64::from((self.hosts() / 100).max(1) * RANKS_PER_HOST) {
+            let host = if lost.is_empty() { 0 } else { self.random.u32(..self.hosts()) };
+            let ranks: RankSet = self.ranks_of(host).collect();
+            let theirs = self.holders_of(&ranks);
+            if !ranks.overlaps(&holders) && !theirs.overlaps(&lost) {
+                lost |= &ranks;
+                holders |= &theirs;
+            }
+        }
+        self.lose(&lost);
+        lost
+    }
+
+    pub fn holders_of(&self, ranks: &RankSet) -> RankSet {
+        ranks.iter().map(|rank| self.keepers[rank as usize].holder.unwrap()).collect()
+    }
+
+    pub fn lose(&mut self, ranks: &RankSet) {
+        ranks.iter().for_each(|rank| self.keepers[rank as usize].lost = true);
+        self.broken_at = self.now;
+    }
+
+    /// Every worker makes a commit that needs no comparing of calls.
+    pub fn commit(&mut self) -> CommitId {
+        let commit_id = CommitId { count: 1, ..CommitId::default() };
+        let commit = Commit { commit_id, call_id: 0, origin: 0, last: false, written: true };
+        for rank in 0..self.plan.world_size {
+            let made = Event::Worker(FromWorker::Commit(commit));
+            for event in [Event::SlotsReady(4), made, Event::Sealed] {
+                self.post(self.now + HOP, rank, Delivery::Local(Box::new(event)));
+            }
+        }
+        commit_id
+    }
+
+    pub fn end_workers(&mut self) {
+        for rank in 0..self.plan.world_size {
+            let end = Event::Reaped { exit: Exit::Status(1), out_of_memory: false };
+            self.post(self.now + HOP, rank, Delivery::Local(Box::new(end)));
+            self.keepers[rank as usize].dead_worker = true;
+        }
     }
 
     /// Kills a worker on a host that is not lost, and returns its rank.
@@ -357,6 +406,14 @@ impl Fleet {
                 self.incident.get_or_insert(*incident);
                 return;
             }
+            Action::Copy { commit_id, to, .. } => {
+                keeper.holder = Some(to);
+                let arrival = Delivery::Local(Box::new(Event::Holding(commit_id, rank)));
+                self.post(now + TIME_TO_COPY, to, arrival);
+                (TIME_TO_COPY + HOP, Event::Copied(commit_id))
+            }
+            Action::CheckHost { .. } => (HOP, Event::HostChecked(None)),
+            Action::Regroup(regroup) => return keeper.regroup = Some(Box::new(regroup)),
             Action::Warn(text) => panic!("rank {rank} warns: {text}"),
             _ => return,
         };

@@ -8,6 +8,9 @@ mod trials;
 use std::time::Duration;
 
 use fleet::{Fleet, Plan};
+use rankwatch_core::protocol::peer_message::{Regroup, RegroupReason};
+use rankwatch_core::types::config::JobConfig;
+use rankwatch_core::types::ranks::RankSet;
 use trials::{Mishap, UNREACHABLE, faulty, healthy};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -59,4 +62,37 @@ fn all_are_told_in_few_hops_and_the_culprit_is_named() {
 #[ignore = "takes minutes and gigabytes"]
 fn a_death_among_100_000_ranks_is_named_in_time_though_hosts_vanish() {
     check(plan(100_000), Mishap::DeathAndLoss);
+}
+
+/// With `both_holders`, rank 0's holder is lost as well.
+fn check_recovery(world_size: u32, both_holders: bool) {
+    let unreachable = Some(UNREACHABLE);
+    let config = JobConfig { unreachable, elastic: true, restarts: 1, ..JobConfig::default() };
+    let mut fleet = Fleet::new(Plan { config, ..plan(world_size) });
+    fleet.run_for(SECOND / 20);
+    let commit_id = fleet.commit();
+    fleet.run_for(SECOND / 20);
+    let mut leaving = fleet.lose_hosts_but_not_their_holders();
+    if both_holders {
+        leaving |= &fleet.holders_of(&RankSet::one(0));
+        fleet.lose(&leaving);
+    }
+    fleet.run_to_verdict();
+    fleet.end_workers();
+    fleet.run_for(SECOND / 10);
+    let (reason, commit_id) = (RegroupReason::Lost, (!both_holders).then_some(commit_id));
+    let expected = Regroup { reason, leaving, commit_id, restarts_used: 1 };
+    fleet.survivors().for_each(|keeper| assert_eq!(keeper.regroup.as_deref(), Some(&expected)));
+}
+
+#[test]
+fn the_survivors_hold_a_whole_commit_unless_both_holders_of_a_rank_are_lost() {
+    check_recovery(400, false);
+    check_recovery(400, true);
+}
+
+#[test]
+#[ignore = "takes minutes and gigabytes"]
+fn the_survivors_among_100_000_ranks_hold_a_whole_commit() {
+    check_recovery(100_000, false);
 }
