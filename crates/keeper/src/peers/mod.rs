@@ -11,7 +11,7 @@
 
 mod connection;
 mod endpoint;
-mod interface;
+pub(crate) mod interface;
 mod link;
 mod session;
 #[cfg(test)]
