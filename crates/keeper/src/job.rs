@@ -53,9 +53,10 @@ pub fn complete(config: &mut JobConfig, launch: Option<String>, report_dir: &Pat
 /// What tells a worker about warm restarts.
 pub fn variables(config: &JobConfig) -> impl Iterator<Item = (&'static str, String)> {
     let launches = u64::from(number(MAX_RESTARTS).unwrap_or(0)) + 1;
-    let most = launches * (u64::from(config.restarts) + 1) - 1;
+    // An attempt with more hosts uses no restart.
+    let most = (launches * (u64::from(config.restarts) + 1) - 1).max(config.attempt.into());
     let variables = [(RESTART_COUNT, config.attempt.to_string()), (MAX_RESTARTS, most.to_string())];
-    (config.restarts > 0).then_some(variables).into_iter().flatten()
+    (config.restarts > 0 || config.elastic).then_some(variables).into_iter().flatten()
 }
 
 /// Where torchrun looks for the reason why this rank failed.

@@ -2,8 +2,9 @@
 //! the I/O for a [`rankwatch_core::node::Node`].
 //!
 //! A module uses only those to its left: `sys`, `job` and `settings`, `processes`, `peers` and
-//! `reporting`, `lock`, `launch_line`, `keeper`.
+//! `reporting`, `lock`, `launch_line` and `agent`, `keeper`.
 
+mod agent;
 mod job;
 mod keeper;
 mod launch_line;
@@ -27,7 +28,12 @@ use sys::signals;
 ///
 /// The process must have no other threads yet, as this forks.
 pub fn keep(settings: Settings) -> io::Result<std::convert::Infallible> {
-    let exit = keeper::Keeper::start(settings)?.run();
+    let exit = match (agent::Agent::connect()?, &settings.worker_source) {
+        (Some(agent), WorkerSource::Start(worker)) if agent.is_spare => {
+            agent::spare::wait(agent, worker, settings.state_dir.is_some())?
+        }
+        (agent, _) => keeper::Keeper::start(settings, agent)?.run(),
+    };
     signals::exit_like(exit)
 }
 

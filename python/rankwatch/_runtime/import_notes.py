@@ -54,6 +54,32 @@ def read(descriptor: int, start: int = 0) -> tuple[list[Note], int]:
     return [Note(*json.loads(line)) for line in whole.splitlines()], start + len(whole)
 
 
+def write_ahead(descriptor: int, modules: list[str], script_folder: str) -> None:
+    """For a spare, on which no worker has run yet. `completed` fills in the rest."""
+    for module in filter(_is_slow, modules):
+        note = Note(module, "", {}, "", [], [script_folder])
+        os.write(descriptor, json.dumps(note).encode() + b"\n")
+
+
+def completed(note: Note, environ: dict[str, str]) -> Note | None:
+    """Takes what a note that was written ahead lacks from this process."""
+    if note.cwd:
+        return note
+    package = package_of(note.module)
+    origin, cpus = origin_of(package), sorted(os.sched_getaffinity(0))
+    whole = Note(note.module, origin, environ, os.getcwd(), cpus, note.path)
+    return whole if _is_installed(package, origin) else None
+
+
+def _is_slow(module: str) -> bool:
+    return package_of(module) in PACKAGES or module in _OWN
+
+
+def _is_installed(package: str, origin: str) -> bool:
+    """A checkout of a library, or a script's own datasets.py, is the user's code."""
+    return package in ("torch", "rankwatch") or "-packages/" in origin
+
+
 class ImportRecorder:
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._pid = descriptor, os.getpid()
@@ -65,8 +91,7 @@ class ImportRecorder:
         self._noted.add(module)
         package = package_of(module)
         origin = origin_of(package)
-        # A checkout of a library, or a script's own datasets.py, is the user's code.
-        if package in ("torch", "rankwatch") or "-packages/" in origin:
+        if _is_installed(package, origin):
             with contextlib.suppress(OSError):
                 cpus = sorted(os.sched_getaffinity(0))
                 note = Note(
@@ -79,8 +104,7 @@ class ImportRecorder:
     ) -> None:
         """On ``sys.meta_path``, this notes each import that is not part of a noted one."""
         frame: FrameType | None = sys._getframe(1)
-        is_slow = package_of(name) in PACKAGES or name in _OWN
-        if not is_slow or frame is None or not is_an_import(frame):
+        if not _is_slow(name) or frame is None or not is_an_import(frame):
             return
         while frame := frame.f_back:
             importer = str(frame.f_globals.get("__name__"))

@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use mio::unix::SourceFd;
@@ -14,13 +15,14 @@ use mio::{Interest, Registry, Token};
 use nix::errno::Errno;
 use nix::sys::signal::SigSet;
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, recv, socketpair};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getpgrp};
 use rankwatch_core::Time;
 use rankwatch_core::protocol::worker_message::FORK_SERVER;
 use rankwatch_core::types::duration::Limit;
 
 use crate::sys::liveness::Liveness;
 use crate::sys::memory::Memory;
+use crate::sys::or_log::OrLog;
 use crate::sys::{children, signals};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,24 +35,59 @@ pub enum Role {
 pub struct ForkServer {
     pub pid: Pid,
     socket: OwnedFd,
-    ordered: VecDeque<Role>,
+    /// `None` for an answer that nobody takes up.
+    ordered: VecDeque<Option<Role>>,
     liveness: Liveness,
+}
+
+/// It is started as a worker is. `saves` says that there is a state folder.
+pub fn command(worker: &Command, saves: bool) -> Command {
+    let mut command = children::copy(worker);
+    // If the keeper's group is killed while it still imports, it forks the saver even so. A group
+    // that has no number in this namespace could not take a worker back.
+    if saves && getpgrp().as_raw() > 0 {
+        command.process_group(0);
+    }
+    command
 }
 
 impl ForkServer {
     /// Signals that are meant for the job pass it by.
-    pub fn start(
-        command: Command,
-        memory: &Memory,
-        (registry, token): (&Registry, Token),
-    ) -> io::Result<Self> {
+    pub fn start(command: Command, memory: &Memory, poll: (&Registry, Token)) -> io::Result<Self> {
         let (socket, theirs) =
             socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
-        registry.register(&mut SourceFd(&socket.as_raw_fd()), token, Interest::READABLE)?;
         children::hand_over(&socket, b"imports", &[memory.imports.as_raw_fd()])?;
         let passed = Some((FORK_SERVER, theirs.as_fd()));
         let pid = children::spawn(command, SigSet::all(), passed)?;
-        Ok(Self { pid, socket, ordered: VecDeque::new(), liveness: Liveness::default() })
+        Self::from_parts(pid, socket, 0, poll)
+    }
+
+    /// Its process, its socket, and how many answers it owes.
+    pub fn parts(&self) -> (Pid, &OwnedFd, usize) {
+        (self.pid, &self.socket, self.ordered.len())
+    }
+
+    pub fn from_parts(
+        pid: Pid,
+        socket: OwnedFd,
+        owed: usize,
+        (registry, token): (&Registry, Token),
+    ) -> io::Result<Self> {
+        registry.register(&mut SourceFd(&socket.as_raw_fd()), token, Interest::READABLE)?;
+        Ok(Self { pid, socket, ordered: vec![None; owed].into(), liveness: Liveness::default() })
+    }
+
+    /// It answers once it has made the imports that are noted by now.
+    pub fn probe(&mut self) {
+        // If it has died, the answer is the end of its socket.
+        children::hand_over(&self.socket, b"probe", &[]).or_log("probe the fork server");
+        self.ordered.push_back(None);
+    }
+
+    /// For one that has had only probes.
+    pub fn has_caught_up(&mut self) -> bool {
+        self.answers();
+        self.ordered.is_empty()
     }
 
     pub fn order(
@@ -60,7 +97,7 @@ impl ForkServer {
         socket: &impl AsRawFd,
     ) -> io::Result<()> {
         children::hand_over(&self.socket, order.to_string().as_bytes(), &[socket.as_raw_fd()])?;
-        self.ordered.push_back(role);
+        self.ordered.push_back(Some(role));
         Ok(())
     }
 
@@ -72,7 +109,7 @@ impl ForkServer {
     /// Returns the orders that it has left undone.
     pub fn kill(self) -> VecDeque<Role> {
         signals::send(self.pid, libc::SIGKILL);
-        self.ordered
+        self.ordered.into_iter().flatten().collect()
     }
 
     /// The orders that have been carried out, or with `None`, that never will be.
@@ -84,8 +121,8 @@ impl ForkServer {
                 _ => i32::from_le_bytes(bytes),
             };
             self.ordered.pop_front();
-            Some((role, (pid > 0).then(|| Pid::from_raw(pid))))
+            Some(role.map(|role| (role, (pid > 0).then(|| Pid::from_raw(pid)))))
         };
-        std::iter::from_fn(next).collect()
+        std::iter::from_fn(next).flatten().collect()
     }
 }

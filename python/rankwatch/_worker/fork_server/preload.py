@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
-from ..._runtime.import_notes import HOOKS, PACKAGES, Note, origin_of, package_of
+from ..._runtime.import_notes import HOOKS, PACKAGES, Note, completed, origin_of, package_of
 
 _CUDA_NOT_INITIALIZED = 3
 
@@ -39,7 +39,10 @@ class Preload:
         """The other top-level modules that have come along."""
         return self._tops - self._before - PACKAGES
 
-    def follow(self, note: Note) -> None:
+    def follow(self, given: Note) -> None:
+        written = {name: value for batch in self.batches for name, value in batch.writes.items()}
+        if (note := completed(given, {**os.environ, **written})) is None:
+            return
         package = package_of(note.module)
         is_done = note.module in sys.modules and note.module != HOOKS
         if package == "rankwatch":

@@ -18,6 +18,8 @@ from . import lifeline, preload
 
 #: For a fork server that has started afresh: the notes' descriptor, and how many it may follow.
 _AFRESH = "_RANKWATCH_AFRESH"
+#: Asks for an answer once the imports that are noted by now have been made.
+_PROBE = b"probe"
 _SHORTEST_NAP, _LONGEST_NAP = 0.05, 1.0
 
 
@@ -40,6 +42,10 @@ def serve(keeper: socket.socket) -> tuple[socket.socket, preload.Preload]:
         if not ordered:
             continue
         text, descriptors = receive(keeper)
+        if text == _PROBE:
+            with contextlib.suppress(ConnectionError):
+                keeper.send(bytes(4))
+            continue
         if not descriptors:
             os._exit(0)
         if _fork(keeper):
@@ -81,7 +87,11 @@ def _fork(keeper: socket.socket) -> bool:
 def _take_up(order: dict[str, Any], keeper: socket.socket) -> socket.socket:
     if "save" in order:
         _save(keeper, order["lifeline"], **order["save"])
-    os.environ.update(order["variables"])
+    for name, value in order["variables"].items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
     signal.pthread_sigmask(signal.SIG_SETMASK, order["blocked"])
     return keeper
 
