@@ -193,7 +193,8 @@ def _serve_store(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _or_unwatched():
         given = inspect.signature(real).bind(*args, **kwargs).arguments
         early = _join_early(c10d, given) if is_initializing else None
-        if _epoch() and given["rank"] != 0 and not _agent_serves():
+        is_restart = _epoch() or os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        if is_restart and given["rank"] != 0 and not _agent_serves():
             _await_server(given["hostname"], given["port"])
     with delivery.shield():
         return _fresh(c10d, _form(early[0] if early else None, True, lambda: real(*args, **kwargs)))

@@ -4,7 +4,6 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::time::{Duration, Instant};
 
 use nix::unistd::{Pid, getpgid, getpgrp, setpgid};
@@ -15,7 +14,7 @@ use serde_json::json;
 use super::log::HandleLogged;
 use super::{Keeper, LOCAL};
 use crate::job;
-use crate::processes::fork_server::{ForkServer, Role};
+use crate::processes::fork_server::{self, ForkServer, Role};
 use crate::processes::worker::Worker;
 use crate::reporting::reporter::Task;
 use crate::sys::or_log::OrLog;
@@ -51,12 +50,7 @@ impl Keeper {
         let fork_server = match self.fork_server.take() {
             Some(fork_server) => fork_server,
             None => {
-                let mut command = children::copy(command);
-                // If the keeper's group is killed while it still imports, it forks the saver even
-                // so. A group that has no number in this namespace could not take a worker back.
-                if self.state_dir.is_some() && getpgrp().as_raw() > 0 {
-                    command.process_group(0);
-                }
+                let command = fork_server::command(command, self.state_dir.is_some());
                 ForkServer::start(command, &self.memory, (self.poll.registry(), LOCAL))?
             }
         };
@@ -69,9 +63,14 @@ impl Keeper {
         if self.restarts_are_cold {
             return self.restart_cold();
         }
-        let variables: serde_json::Map<_, _> = job::variables(self.node.config())
-            .map(|(name, value)| (name.to_owned(), value.into()))
-            .collect();
+        self.start_warm();
+    }
+
+    pub(super) fn start_warm(&mut self) {
+        let mut variables = self.regrouping.variables.clone();
+        variables.extend(
+            job::variables(self.node.config()).map(|(name, value)| (name.to_owned(), Some(value))),
+        );
         let blocked: Vec<_> = self.signals.inherited.iter().map(|signal| signal as i32).collect();
         let order = json!({"variables": variables, "blocked": blocked});
         let ordered = self.renew_worker().and_then(|socket| {
@@ -173,7 +172,7 @@ impl Keeper {
     }
 
     /// Kills what the worker has left behind, and says whether there was anything.
-    fn kill_strays(&mut self) -> bool {
+    pub(super) fn kill_strays(&mut self) -> bool {
         let spared = [
             self.sentinel.as_ref().map(|sentinel| sentinel.pid),
             self.fork_server.as_ref().map(|fork_server| fork_server.pid),

@@ -2,6 +2,7 @@
 
 mod family;
 mod log;
+mod regroup;
 mod savers;
 mod state_dir;
 
@@ -30,6 +31,7 @@ use rankwatch_core::types::cause::Exit;
 use rankwatch_core::types::ranks::Rank;
 use rankwatch_core::types::stack::{Stack, StackSample};
 
+use crate::agent::Agent;
 use crate::job;
 use crate::launch_line::Link;
 use crate::lock::Lock;
@@ -50,6 +52,7 @@ use crate::sys::or_log::OrLog;
 use crate::sys::procfs;
 
 use log::HandleLogged;
+use regroup::Regrouping;
 use savers::Savers;
 use state_dir::Turn;
 
@@ -100,6 +103,7 @@ pub struct Keeper {
     turn: Turn,
     /// To the `exec -- COMMAND` that waits for this sidecar.
     launch_line: Option<Link>,
+    regrouping: Regrouping,
     reporter: Reporter,
     pager: Arc<Mutex<Pager>>,
     status_wanted: Vec<Sender<Status>>,
@@ -115,7 +119,7 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    pub fn start(settings: Settings) -> io::Result<Self> {
+    pub fn start(settings: Settings, agent: Option<Agent>) -> io::Result<Self> {
         let Settings {
             mut config,
             launch,
@@ -139,6 +143,7 @@ impl Keeper {
 
         (config.saves, config.sidecar) = (state_dir.is_some(), !is_parent);
         job::complete(&mut config, launch, &report_dir);
+        let regrouping = Regrouping::new(agent, &mut config)?;
         let me = Peer {
             rank: job::number("RANK").unwrap_or(0),
             host: job::host(),
@@ -171,6 +176,7 @@ impl Keeper {
             turn: Turn::NotAsked,
             launch_line: (!is_parent && state_dir.is_some()).then(Link::connect).flatten(),
             state_dir,
+            regrouping,
             reporter: Reporter::start(report_dir, pager.clone())?,
             pager,
             status_wanted: Vec::new(),
@@ -185,11 +191,15 @@ impl Keeper {
         match adopted {
             Some(pid) => keeper.release_worker(Pid::from_raw(pid)),
             None => {
+                keeper.meet_agent()?;
                 keeper.await_turn_early().map_err(io::Error::other)?;
-                keeper.start_cold(theirs)?;
+                match keeper.fork_server {
+                    Some(_) => keeper.start_warm(),
+                    None => keeper.start_cold(theirs)?,
+                }
             }
         }
-        if keeper.node.config().restarts > 0 {
+        if keeper.node.config().restarts > 0 || keeper.node.config().elastic {
             // Without one, a restart is cold.
             keeper.fork_server().or_log("start the fork server");
         }
@@ -207,6 +217,9 @@ impl Keeper {
             self.node.advance(self.now, clock::unix_time());
             self.watch_worker();
             self.replace_frozen_helpers();
+            if let Some(exit) = self.hear_agent() {
+                return exit;
+            }
             if let Some(peers) = &mut self.peers {
                 let events = ready.iter().flat_map(|event| peers.serve(self.now, event.token()));
                 events.for_each(|event| self.node.handle_logged(event));
@@ -344,6 +357,7 @@ impl Keeper {
                 }
             }
             message => {
+                self.regrouping.has_state |= message == FromWorker::StateMade;
                 if message == FromWorker::StateMade && self.state_dir.is_some() {
                     self.ask_for_turn();
                     // It imports what a saver needs, so that a save can begin at once.
@@ -441,7 +455,7 @@ impl Keeper {
             }
             Action::Restart => self.restart(),
             Action::CheckHost { .. } => self.node.handle_logged(Event::HostChecked(None)),
-            Action::Regroup(_) => self.node.handle_logged(Event::RegroupRefused),
+            Action::Regroup(regroup) => self.ask_to_regroup(regroup),
             Action::Pin { .. } | Action::Copy { .. } | Action::Release { .. } => {}
             Action::Save(task) => self.start_savers(task),
             Action::StopSaving => self.savers = Savers::default(),

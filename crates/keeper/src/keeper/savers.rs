@@ -9,6 +9,7 @@ use nix::unistd::Pid;
 use rankwatch_core::node::{Event, SaveTask};
 use rankwatch_core::protocol::peer_message::SaveError;
 use rankwatch_core::types::cause::Exit;
+use rankwatch_core::types::commit::{CommitId, Slot};
 use rankwatch_core::types::ranks::Rank;
 use serde_json::json;
 
@@ -16,6 +17,7 @@ use super::log::HandleLogged;
 use super::{Keeper, News};
 use crate::processes::fork_server::Role;
 use crate::processes::saver::Saver;
+use crate::sys::or_log::OrLog;
 
 /// How long a detached saver may outlive its keeper, if the grace has no end.
 const LONGEST_ORPHAN: Duration = Duration::from_secs(3600);
@@ -45,8 +47,7 @@ impl Savers {
 impl Keeper {
     pub(super) fn start_savers(&mut self, task: SaveTask) {
         let (number, commit_id, also_for) = (task.number, task.commit_id, task.also_for.clone());
-        let own = self.memory.slots.get(usize::from(task.slot)).ok_or(io::ErrorKind::NotFound);
-        let own = own.map_err(io::Error::from).and_then(File::try_clone);
+        let own = self.own_slot(task.slot);
         self.savers = Savers { task: Some(task), running: Vec::new() };
         self.start_saver(number, self.node.me().rank, own);
         for rank in also_for.iter() {
@@ -58,12 +59,26 @@ impl Keeper {
         }
     }
 
-    fn rebuilder(
-        &self,
-        _: rankwatch_core::types::commit::CommitId,
-        _: Rank,
-    ) -> impl FnOnce() -> io::Result<File> + Send + use<> {
+    fn rebuilder(&self, _: CommitId, _: Rank) -> impl FnOnce() -> io::Result<File> + Send + use<> {
         || Err(io::ErrorKind::NotFound.into())
+    }
+
+    fn own_slot(&self, slot: Slot) -> io::Result<File> {
+        self.memory.slots.get(usize::from(slot)).ok_or(io::ErrorKind::NotFound)?.try_clone()
+    }
+
+    /// This rank's part of a commit, and each that it holds for another. It takes a while.
+    pub(super) fn whole_slots(&self, commit_id: CommitId) -> Vec<(Rank, File)> {
+        let own =
+            self.node.slot_of(commit_id).map(|slot| (self.node.me().rank, self.own_slot(slot)));
+        let held = self.node.held_of(commit_id);
+        let rebuilt = held.iter().map(|rank| (rank, self.rebuilder(commit_id, rank)()));
+        let slots = own.into_iter().chain(rebuilt);
+        let mut whole = Vec::new();
+        for (rank, slot) in slots {
+            slot.map(|slot| whole.push((rank, slot))).or_log("hand a slot over");
+        }
+        whole
     }
 
     /// Does nothing if that save is over.
