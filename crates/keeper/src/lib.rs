@@ -12,6 +12,7 @@ mod lock;
 mod peers;
 mod processes;
 mod reporting;
+pub mod secure;
 mod settings;
 mod sys;
 
