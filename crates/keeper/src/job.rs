@@ -15,13 +15,16 @@ const EARLIER_RUN: Duration = Duration::from_secs(5);
 const TORCHRUN_NOTICE: u32 = 30;
 const RESTART_COUNT: &str = "TORCHELASTIC_RESTART_COUNT";
 const MAX_RESTARTS: &str = "TORCHELASTIC_MAX_RESTARTS";
+/// Lets a drill run several hosts on one machine.
+const HOST: &str = "_RANKWATCH_HOST";
 
 pub fn number(variable: &str) -> Option<u32> {
     env::var(variable).ok()?.trim().parse().ok()
 }
 
 pub fn host() -> String {
-    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+    let name = env::var_os(HOST).or_else(|| nix::unistd::gethostname().ok());
+    name.unwrap_or_default().to_string_lossy().into_owned()
 }
 
 pub fn under_torchrun() -> bool {
