@@ -27,6 +27,10 @@ def main() -> None:
         from . import launcher
 
         launcher.run(arguments)
+    elif command == "export":
+        from . import export
+
+        export.run(*arguments)
     else:
         from . import drill
 
