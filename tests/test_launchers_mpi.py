@@ -52,6 +52,12 @@ def test_warm_restarts_work_across_hosts(run, mpirun, kind, on):
     jobs.assert_restarted(run(jobs.RESTARTED, "--restarts=2", env=WIRE, **how))
 
 
+def test_the_others_save_for_a_keeper_that_is_killed(start, mpirun):
+    how = {"launcher": [*mpirun("openmpi", "head"), *EXEC], "prelude": "from counting import *\n"}
+    job = start(jobs.LOSES_A_KEEPER, "--state-dir=state", env=WIRE, **how).wait_for("failing", [2])
+    jobs.assert_saved_by_the_others(job)
+
+
 @pytest.mark.parametrize("kind", ["openmpi", "mpich"])
 def test_each_job_has_one_port_of_its_own(run, mpirun, kind):
     launcher = [*mpirun(kind, "node08", "node08:3"), *EXEC]

@@ -97,6 +97,11 @@ def test_warm_restarts_work_across_hosts(run, srun):
     jobs.assert_restarted(job)
 
 
+def test_the_others_save_for_a_keeper_that_is_killed(start, srun):
+    job = start(jobs.LOSES_A_KEEPER, "--state-dir=state", launcher=srun, prelude=COUNTING, env=WIRE)
+    jobs.assert_saved_by_the_others(job.wait_for("failing", [2]))
+
+
 def test_sigusr1_arrives_once_and_scancel_saves(start, run, slurm, srun, tmp_path):
     how = {"launcher": srun, "prelude": COUNTING, "env": WIRE}
     body = """
