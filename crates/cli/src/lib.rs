@@ -33,6 +33,11 @@ pub enum Next {
         variables: Vec<(String, OsString)>,
         arguments: Vec<OsString>,
     },
+    Export {
+        folder: PathBuf,
+        keyword: String,
+        file: PathBuf,
+    },
     Drill(Option<String>),
     Doctor,
 }
@@ -71,6 +76,17 @@ enum Command {
         /// Write a self-contained page to this file
         #[arg(long, value_name = "FILE", value_parser = options::path())]
         html: Option<PathBuf>,
+    },
+    /// Write one value of a save, such as the model's weights, to a file of its own
+    Export {
+        /// A state folder, whose newest whole save to read, or one save in it
+        #[arg(value_name = "DIR", value_parser = options::path())]
+        folder: PathBuf,
+        /// The value's keyword in the State, such as `model`, or `models.generator` for a part
+        keyword: String,
+        /// The file to write, which ends in .safetensors or .pt
+        #[arg(value_parser = options::path())]
+        file: PathBuf,
     },
     /// Check this installation, and say what is and is not watched
     Doctor,
@@ -124,6 +140,7 @@ fn carry_out(arguments: Vec<OsString>, installation: &Installation) -> Result<Ne
             Ok(()) => Ok(Next::Exit(0)),
             Err(error) => Err(error.to_string()),
         },
+        Command::Export { folder, keyword, file } => Ok(Next::Export { folder, keyword, file }),
         Command::Doctor => Ok(Next::Doctor),
         Command::Drill { name } => Ok(Next::Drill(name)),
     }

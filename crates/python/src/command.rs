@@ -15,6 +15,9 @@ fn main(arguments: Vec<OsString>, python: PathBuf, package: PathBuf) -> PyResult
     match rankwatch_cli::main(arguments, &Installation { python, package }) {
         Next::Exit(status) => Err(PySystemExit::new_err(status)),
         Next::Torchrun { variables, arguments } => Ok(("run", variables, arguments)),
+        Next::Export { folder, keyword, file } => {
+            Ok(("export", Vec::new(), vec![folder.into(), keyword.into(), file.into()]))
+        }
         Next::Doctor => Ok(("doctor", Vec::new(), Vec::new())),
         Next::Drill(name) => Ok(("drill", Vec::new(), name.into_iter().map(Into::into).collect())),
     }
