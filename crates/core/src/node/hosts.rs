@@ -116,6 +116,7 @@ impl Node {
     /// A launcher may end the survivors at any moment, so their save does not wait for the workers.
     pub(super) fn save_early_for_the_lost(&mut self, view: &JobView) {
         if self.covers_all(view) {
+            self.restarts.note_all_keepers();
             return self.attempt.last_save.set_for_the_lost(false);
         }
         let wanted = self.attempt.last_save.wanted();

@@ -56,7 +56,6 @@ impl Node {
             self.decide_on_loss(view, failed && !stopping, decision);
             return false;
         }
-        self.restarts.note_all_keepers();
         if let Some(reason) = self.reason_to_regroup(view, failed) {
             let is_allowed = reason == RegroupReason::Growing || self.has_restarts_left();
             if is_allowed && self.may_regroup(view) {
