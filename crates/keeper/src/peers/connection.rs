@@ -1,10 +1,9 @@
-//! One TCP connection between keepers, authenticated and encrypted with Noise (`NNpsk0`).
+//! One TCP connection between keepers, which never blocks.
 //!
-//! A record is a 16-bit length and that many bytes. The dialler sends a [`Preamble`] and the first
-//! handshake record, and the listener the second or a [`Refusal`]. Then the dialler sends its
-//! [`Hello`], the listener answers with its own, and messages follow. Keys are fresh for each
-//! connection, so a recording gets no further than the handshake.
+//! After the [`handshake`] the dialler sends its [`Hello`], the listener answers with its own, and
+//! messages follow. A call for copies comes to the same port, and is handed on once it is proven.
 
+use std::collections::BTreeMap;
 use std::io::{ErrorKind, Read};
 use std::net::Shutdown;
 
@@ -13,20 +12,19 @@ use rankwatch_core::Time;
 use rankwatch_core::detect::links::{Obstacle, Peer};
 use rankwatch_core::protocol::peer_message::Message;
 use rankwatch_core::protocol::wire::{self, Decoder};
+use rankwatch_core::types::ranks::Rank;
 use serde::{Deserialize, Serialize};
-use snow::{Builder, HandshakeState, TransportState};
+use snow::TransportState;
 
-use super::endpoint::{Endpoint, Preamble, Refusal};
+use super::endpoint::Endpoint;
 use super::session::Stamp;
+use crate::secure::handshake::{self, Calling, LARGEST_RECORD, Purpose, TAG};
+use crate::secure::{Credentials, PublicKey, Refusal};
 use crate::sys::or_log::OrLog;
 use crate::sys::outbox::{self, Outbox};
 
-const PATTERN: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
-const TAG: usize = 16;
-const HANDSHAKE_RECORD: usize = 32 + TAG;
 /// Has room for the longest path. No more than this is kept for a caller that is not yet proven.
 const LARGEST_HELLO: usize = 8 << 10;
-const LARGEST_RECORD: usize = u16::MAX as usize;
 const READ: usize = 16 << 10;
 /// How many reads one connection gets before the others, and the worker, have their turn.
 const READS_A_TURN: usize = 64;
@@ -40,12 +38,18 @@ pub struct Hello {
 
 pub struct Identity {
     pub hello: Hello,
-    pub token: Vec<u8>,
+    pub credentials: Credentials,
+    /// The neighbours' keys, as the store lists them. No other key gets as far as a handshake.
+    pub listed: BTreeMap<Rank, PublicKey>,
 }
 
 pub enum Arrival {
     Hello(Box<Hello>),
     Message(Stamp, Box<Message>),
+    /// A caller claims this rank, with a key that is not listed for it.
+    Unlisted(Rank),
+    /// This rank has called to send copies. Nothing more is read from the connection.
+    Copies(Rank, Box<TransportState>),
 }
 
 #[derive(Debug, PartialEq)]
@@ -59,10 +63,12 @@ pub enum End {
 enum Stage {
     Accepted,
     /// The listener has heard a preamble.
-    PreambleRead(Box<HandshakeState>),
-    /// The dialler has sent its preamble.
-    Dialled(Box<HandshakeState>),
-    Greeting(TransportState),
+    PreambleRead(Purpose),
+    /// The dialler has sent its preamble to the keeper with this key.
+    Dialled(Calling, PublicKey),
+    /// A caller for copies has yet to show that it is no recording.
+    Proving(TransportState, Rank),
+    Greeting(TransportState, PublicKey),
     Talking(TransportState),
     Ended,
 }
@@ -78,28 +84,9 @@ pub struct Connection {
     outbox: Outbox,
 }
 
-fn handshake(
-    preamble: &[u8],
-    listener: &Endpoint,
-    me: &Identity,
-    dials: bool,
-) -> Option<Box<HandshakeState>> {
-    let secret = listener.secret(&me.token);
-    let builder =
-        Builder::new(PATTERN.parse().ok()?).psk(0, &secret).ok()?.prologue(preamble).ok()?;
-    if dials { builder.build_initiator() } else { builder.build_responder() }.ok().map(Box::new)
-}
-
 fn push_record(outbox: &mut Outbox, record: &[u8]) {
     outbox.push(&(record.len() as u16).to_le_bytes());
     outbox.push(record);
-}
-
-fn push_handshake(outbox: &mut Outbox, handshake: &mut HandshakeState) -> Option<()> {
-    let mut record = [0; HANDSHAKE_RECORD + TAG];
-    let length = handshake.write_message(&[], &mut record).ok()?;
-    push_record(outbox, &record[..length]);
-    Some(())
 }
 
 impl Connection {
@@ -118,11 +105,12 @@ impl Connection {
 
     pub fn dial(now: Time, to: &Endpoint, me: &Identity) -> Option<Self> {
         let mut connection = Self::accepted(now, TcpStream::connect(to.address).ok()?);
-        let preamble = Preamble::write(to);
-        let mut handshake = handshake(&preamble, to, me, true)?;
-        push_record(&mut connection.outbox, &preamble);
-        push_handshake(&mut connection.outbox, &mut handshake)?;
-        connection.stage = Stage::Dialled(handshake);
+        let (calling, call) = Calling::start(&me.credentials, &to.key, Purpose::Link)?;
+        push_record(&mut connection.outbox, &handshake::preamble(&to.key, Purpose::Link));
+        // The rank tells a listener that does not know the key where to look for it.
+        let rank = me.hello.peer.rank.to_le_bytes();
+        push_record(&mut connection.outbox, &[&call[..], &rank].concat());
+        connection.stage = Stage::Dialled(calling, to.key);
         Some(connection)
     }
 
@@ -144,7 +132,7 @@ impl Connection {
     }
 
     fn write(&mut self, bytes: &[u8]) {
-        let (Stage::Greeting(cipher) | Stage::Talking(cipher)) = &mut self.stage else { return };
+        let (Stage::Greeting(cipher, _) | Stage::Talking(cipher)) = &mut self.stage else { return };
         for chunk in bytes.chunks(LARGEST_RECORD - TAG) {
             let mut record = vec![0; chunk.len() + TAG];
             if cipher.write_message(chunk, &mut record).is_ok() {
@@ -174,7 +162,7 @@ impl Connection {
                 (Ok(read @ 1..), _) => self.inbox.extend_from_slice(&buffer[..read]),
                 (Err(ErrorKind::Interrupted), _) => {}
                 (Err(ErrorKind::WouldBlock), _) => return Ok(false),
-                (Err(ErrorKind::ConnectionRefused), Stage::Dialled(_)) => {
+                (Err(ErrorKind::ConnectionRefused), Stage::Dialled(..)) => {
                     return Err(End::Refused(Refusal::Absent));
                 }
                 _ => return Err(End::Broken),
@@ -190,10 +178,12 @@ impl Connection {
         let Some(header) = self.inbox.first_chunk::<2>() else { return Ok(None) };
         let length = usize::from(u16::from_le_bytes(*header));
         let expected = match self.stage {
-            Stage::Accepted => length == Preamble::LENGTH,
-            Stage::PreambleRead(..) => length == HANDSHAKE_RECORD,
-            Stage::Dialled(..) => length == HANDSHAKE_RECORD || length == 1,
-            Stage::Greeting(_) => length <= LARGEST_HELLO,
+            Stage::Accepted => length == handshake::PREAMBLE,
+            Stage::PreambleRead(Purpose::Link) => length == handshake::CALL + size_of::<Rank>(),
+            Stage::PreambleRead(Purpose::Stream) => length == handshake::CALL,
+            Stage::Dialled(..) => length == handshake::ANSWER || length == 1,
+            Stage::Proving(..) => length == TAG,
+            Stage::Greeting(..) => length <= LARGEST_HELLO,
             Stage::Talking(_) | Stage::Ended => true,
         };
         if !expected {
@@ -211,30 +201,43 @@ impl Connection {
     ) -> Result<(), End> {
         match std::mem::replace(&mut self.stage, Stage::Ended) {
             Stage::Accepted => {
-                let answer = Preamble::read(record, &me.hello.endpoint).ok_or(End::Broken)?;
-                answer.map_err(|refusal| self.refuse(refusal))?;
-                let handshake = handshake(record, &me.hello.endpoint, me, false);
-                self.stage = Stage::PreambleRead(handshake.ok_or(End::Broken)?);
+                let purpose = handshake::read_preamble(record, &me.hello.endpoint.key);
+                let purpose =
+                    purpose.ok_or(End::Broken)?.map_err(|refusal| self.refuse(refusal))?;
+                self.stage = Stage::PreambleRead(purpose);
             }
-            Stage::PreambleRead(mut handshake) => {
-                if handshake.read_message(record, &mut []).is_err() {
-                    return Err(self.refuse(Refusal::Obstacle(Obstacle::Token)));
-                }
-                push_handshake(&mut self.outbox, &mut handshake).ok_or(End::Broken)?;
-                self.stage = Stage::Greeting(handshake.into_transport_mode().or(Err(End::Broken))?);
+            Stage::PreambleRead(purpose) => {
+                let (call, claimed) = record.split_at(handshake::CALL);
+                let key = handshake::caller(call).ok_or(End::Broken)?;
+                let Some((rank, _)) = me.listed.iter().find(|(_, listed)| **listed == key) else {
+                    let claimed = claimed.try_into().map(Rank::from_le_bytes);
+                    arrivals.extend(claimed.map(Arrival::Unlisted));
+                    return Err(self.refuse(Refusal::Unlisted));
+                };
+                let (cipher, answer) = handshake::answer(&me.credentials, purpose, call)
+                    .ok_or_else(|| self.refuse(Refusal::Obstacle(Obstacle::Token)))?;
+                push_record(&mut self.outbox, &answer);
+                self.stage = match purpose {
+                    Purpose::Link => Stage::Greeting(cipher, key),
+                    Purpose::Stream => Stage::Proving(cipher, *rank),
+                };
             }
-            Stage::Dialled(mut handshake) => {
-                if let [byte] = record {
-                    return Err(End::Refused(Refusal::from_byte(*byte).ok_or(End::Broken)?));
-                }
-                handshake.read_message(record, &mut []).or(Err(End::Broken))?;
-                self.stage = Stage::Greeting(handshake.into_transport_mode().or(Err(End::Broken))?);
+            Stage::Dialled(calling, key) => {
+                let cipher = calling.finish(record).ok_or(End::Broken)?.map_err(End::Refused)?;
+                self.stage = Stage::Greeting(cipher, key);
                 self.greet(me);
             }
-            Stage::Greeting(mut cipher) => {
+            Stage::Proving(mut cipher, rank) => {
                 self.decrypt(&mut cipher, record)?;
-                arrivals
-                    .push(Arrival::Hello(self.decoder.take().ok().flatten().ok_or(End::Broken)?));
+                arrivals.push(Arrival::Copies(rank, Box::new(cipher)));
+            }
+            Stage::Greeting(mut cipher, key) => {
+                self.decrypt(&mut cipher, record)?;
+                let hello: Box<Hello> = self.decoder.take().ok().flatten().ok_or(End::Broken)?;
+                if hello.endpoint.key != key || me.listed.get(&hello.peer.rank) != Some(&key) {
+                    return Err(End::Broken);
+                }
+                arrivals.push(Arrival::Hello(hello));
                 self.stage = Stage::Talking(cipher);
             }
             Stage::Talking(mut cipher) => {

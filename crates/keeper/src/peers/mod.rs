@@ -1,10 +1,11 @@
 //! TCP links between keepers.
 //!
-//! Each keeper listens, and its worker puts an endpoint with the address and a secret in the job's
-//! store. Then the worker looks for the endpoints of the neighbours, and the keeper dials those
-//! that it finds. Of two neighbours at least the later finds the other, so nobody waits for
-//! anybody. An endpoint from an earlier attempt does no harm: it leads nowhere, and its successor
-//! dials in.
+//! Each keeper listens, and its worker puts an endpoint with the address and a public key in the
+//! job's store. Then the worker looks for the endpoints of the neighbours, and the keeper dials
+//! those that it finds. Of two neighbours at least the later finds the other, so nobody waits for
+//! anybody. The earlier turns that call away, has its worker look in the store again, and calls
+//! back: a link needs both ends to have read the other's key there. An endpoint from an earlier
+//! attempt does no harm: it leads nowhere, and its successor calls.
 //!
 //! A link outlasts its connections: one that breaks or falls silent is dialled again, and the node
 //! sees only a pause. The link ends when the other host answers that the keeper is not there.
@@ -19,7 +20,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpStream};
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -31,12 +32,15 @@ use rankwatch_core::node::Event;
 use rankwatch_core::protocol::peer_message::Message;
 use rankwatch_core::types::ranks::Rank;
 use rankwatch_core::{Time, protocol::wire};
+use snow::TransportState;
 use tracing::debug;
 
 use connection::{Arrival, Connection, End, Hello, Identity};
-use endpoint::{Endpoint, Refusal};
+use endpoint::Endpoint;
 use link::{Link, LinkState};
 
+use crate::copies::Route;
+use crate::secure::{Credentials, KeyPair, Refusal};
 use crate::sys::or_log::OrLog;
 
 pub const LISTENER: Token = Token(100);
@@ -45,6 +49,8 @@ const BOTH_WAYS: Interest = Interest::READABLE.add(Interest::WRITABLE);
 const HANDSHAKE: Duration = Duration::from_secs(3);
 /// How long a dial waits for the other host.
 const CONNECT: Duration = Duration::from_secs(1);
+/// Callers can have one rank looked up in the store this often.
+const LOOK_UP: Duration = Duration::from_millis(200);
 /// More strangers than this push out the one that has waited longest.
 const MOST_STRANGERS: usize = 128;
 /// Has room for a last packet that is lost three times.
@@ -58,6 +64,14 @@ enum Role {
     Caller(Rank),
 }
 
+/// What a call needs from the rest of the keeper.
+pub enum Call {
+    /// The worker is to read this neighbour's endpoint in the store.
+    LookUp(Rank),
+    /// This neighbour has proven itself on a connection for copies.
+    Copies(Rank, TcpStream, Box<TransportState>),
+}
+
 pub struct Peers {
     me: Identity,
     neighbours: Vec<Rank>,
@@ -66,6 +80,8 @@ pub struct Peers {
     connections: BTreeMap<Token, (Role, Connection)>,
     links: BTreeMap<Rank, Link>,
     last_token: usize,
+    looked_up_at: BTreeMap<Rank, Time>,
+    calls: Vec<Call>,
 }
 
 fn listen(host: SocketAddr, ports: Option<RangeInclusive<u16>>) -> io::Result<TcpListener> {
@@ -92,18 +108,24 @@ impl Peers {
     ) -> io::Result<Self> {
         let mut listener = listen(interface::choose(store_host, world_size)?, ports)?;
         registry.register(&mut listener, LISTENER, Interest::READABLE)?;
-        let mut endpoint =
-            Endpoint { rank: me.rank, address: listener.local_addr()?, key: [0; 32] };
-        getrandom::fill(&mut endpoint.key).map_err(|error| io::Error::other(error.to_string()))?;
+        let credentials = Credentials::new(KeyPair::generate()?, &token);
+        let (address, key) = (listener.local_addr()?, credentials.public_key());
+        let endpoint = Endpoint { rank: me.rank, address, key };
         debug!(address = %endpoint.address, "listening for peers");
         Ok(Self {
             neighbours: links::neighbours(me.rank, world_size),
-            me: Identity { hello: Hello { peer: me, endpoint }, token },
+            me: Identity {
+                hello: Hello { peer: me, endpoint },
+                credentials,
+                listed: BTreeMap::new(),
+            },
             listener,
             registry: registry.try_clone()?,
             connections: BTreeMap::new(),
             links: BTreeMap::new(),
             last_token: LISTENER.0,
+            looked_up_at: BTreeMap::new(),
+            calls: Vec::new(),
         })
     }
 
@@ -111,13 +133,44 @@ impl Peers {
         postcard::to_stdvec(&self.me.hello.endpoint).ok()
     }
 
+    /// The neighbours with which there has never been a link.
+    pub fn unlinked(&self) -> Vec<Rank> {
+        self.neighbours.iter().copied().filter(|rank| self.is_unlinked(*rank)).collect()
+    }
+
+    fn is_unlinked(&self, rank: Rank) -> bool {
+        self.neighbours.contains(&rank)
+            && self.links.get(&rank).is_none_or(|link| link.state == LinkState::Untried)
+    }
+
+    /// How to send copies to a neighbour that has been linked.
+    pub fn route(&self, to: Rank) -> Option<Route> {
+        let link = self.links.get(&to).filter(|link| link.state != LinkState::Untried)?;
+        let Endpoint { address, key, .. } = link.endpoint;
+        Some(Route { address, key, me: self.me.credentials.clone() })
+    }
+
+    pub fn take_calls(&mut self) -> Vec<Call> {
+        std::mem::take(&mut self.calls)
+    }
+
+    /// Takes an endpoint that the worker has read in the store. A linked rank keeps its key.
     pub fn dial(&mut self, now: Time, endpoint: &[u8]) {
         if let Ok(endpoint) = postcard::from_bytes::<Endpoint>(endpoint)
-            && self.neighbours.contains(&endpoint.rank)
+            && self.is_unlinked(endpoint.rank)
         {
             let rank = endpoint.rank;
+            self.me.listed.insert(rank, endpoint.key);
             self.link_for(endpoint);
             self.dial_if_due(now, rank);
+        }
+    }
+
+    fn look_up(&mut self, now: Time, rank: Rank) {
+        let is_due = self.looked_up_at.get(&rank).is_none_or(|at| now >= *at + LOOK_UP);
+        if is_due && self.is_unlinked(rank) {
+            self.looked_up_at.insert(rank, now);
+            self.calls.push(Call::LookUp(rank));
         }
     }
 
@@ -185,6 +238,16 @@ impl Peers {
         }
         let sound = arrivals.into_iter().try_for_each(|arrival| match arrival {
             Arrival::Hello(hello) => self.admit(now, token, *hello, &mut events),
+            Arrival::Unlisted(rank) => {
+                self.look_up(now, rank);
+                Some(())
+            }
+            Arrival::Copies(rank, cipher) => {
+                let (_, mut connection) = self.connections.remove(&token)?;
+                self.registry.deregister(&mut connection.socket).ok()?;
+                self.calls.push(Call::Copies(rank, connection.socket.into(), cipher));
+                Some(())
+            }
             Arrival::Message(stamp, message) => {
                 let (Role::Called(from) | Role::Caller(from), _) = *self.connections.get(&token)?
                 else {
@@ -252,7 +315,7 @@ impl Peers {
         link.open.retain(|other| *other != token);
         link.dials.retain(|other| *other != token);
         match (end, link.state) {
-            (End::Refused(_), LinkState::Untried) => {
+            (End::Refused(Refusal::Absent | Refusal::Obstacle(_)), LinkState::Untried) => {
                 self.connections.retain(|_, (other_role, _)| *other_role != role);
                 self.links.remove(&rank);
             }

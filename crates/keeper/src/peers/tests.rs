@@ -6,14 +6,18 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use mio::{Events, Poll};
 use rankwatch_core::detect::links::Obstacle;
 
-use super::endpoint::Preamble;
 use super::*;
+use crate::secure::Stream;
+use crate::secure::handshake::{self, Purpose};
 
 struct TestKeeper {
     poll: Poll,
     peers: Peers,
     now: Time,
     events: Vec<Event>,
+    /// The neighbour's endpoint as the store has it, for when the keeper asks.
+    in_store: Option<Endpoint>,
+    copies: Vec<(Rank, Stream)>,
 }
 
 impl TestKeeper {
@@ -25,7 +29,8 @@ impl TestKeeper {
         let (poll, me) = (Poll::new().unwrap(), Peer { rank, ..Peer::default() });
         let ports = port.map(|port| port..=port);
         let peers = Peers::open(poll.registry(), me, 2, Some("127.0.0.1"), ports, token.into());
-        Self { peers: peers.unwrap(), poll, now: Time::ZERO, events: Vec::new() }
+        let (events, copies) = (Vec::new(), Vec::new());
+        Self { peers: peers.unwrap(), poll, now: Time::ZERO, events, in_store: None, copies }
     }
 
     fn endpoint(&self) -> Endpoint {
@@ -36,6 +41,12 @@ impl TestKeeper {
         self.peers.dial(self.now, &postcard::to_stdvec(endpoint).unwrap());
     }
 
+    /// As the later of the two.
+    fn join(&mut self, earlier: &mut Self) {
+        earlier.in_store = Some(self.endpoint());
+        self.dial(&earlier.endpoint());
+    }
+
     fn turn(&mut self) {
         let mut ready = Events::with_capacity(256);
         self.poll.poll(&mut ready, Some(Duration::from_millis(1))).unwrap();
@@ -43,6 +54,14 @@ impl TestKeeper {
             .iter()
             .for_each(|event| self.events.extend(self.peers.serve(self.now, event.token())));
         self.peers.tend(self.now);
+        for call in self.peers.take_calls() {
+            match call {
+                Call::LookUp(_) => self.in_store.clone().iter().for_each(|found| self.dial(found)),
+                Call::Copies(rank, socket, cipher) => {
+                    self.copies.push((rank, Stream::adopt(socket, *cipher).unwrap()));
+                }
+            }
+        }
     }
 
     fn say(&mut self, number: u64) {
@@ -97,7 +116,7 @@ fn all_linked<const N: usize>(keepers: &[&mut TestKeeper; N]) -> bool {
 
 fn pair() -> (TestKeeper, TestKeeper) {
     let (mut a, mut b) = (TestKeeper::new(0, "token"), TestKeeper::new(1, "token"));
-    a.dial(&b.endpoint());
+    a.join(&mut b);
     until([&mut a, &mut b], all_linked);
     (a, b)
 }
@@ -161,22 +180,76 @@ fn a_keeper_of_another_attempt_is_not_taken_for_the_old_one() {
     assert_eq!((a.linkings(), successor.linkings()), ((1, 1), (0, 0)));
 
     let mut fresh = TestKeeper::new(0, "token");
-    fresh.dial(&successor.endpoint());
+    fresh.join(&mut successor);
     until([&mut fresh, &mut successor], all_linked);
 }
 
 #[test]
 fn a_endpoint_that_leads_to_another_job_links_nobody() {
     let (mut a, mut other) = (TestKeeper::new(0, ""), TestKeeper::new(1, ""));
-    a.dial(&Endpoint { key: [3; 32], ..other.endpoint() });
+    a.dial(&Endpoint { key: KeyPair::generate().unwrap().public, ..other.endpoint() });
     until([&mut a, &mut other], |[a, _]| a.peers.links.is_empty());
     assert!(a.events.is_empty() && other.events.is_empty());
 }
 
 #[test]
+fn one_who_has_read_the_store_can_neither_join_nor_pose_as_a_keeper() {
+    let (mut a, mut b) = (TestKeeper::new(0, ""), TestKeeper::new(1, ""));
+    a.in_store = Some(b.endpoint());
+    let mut reader = TestKeeper::new(1, "");
+    reader.dial(&a.endpoint());
+    until([&mut a, &mut reader], |[a, reader]| {
+        a.peers.me.listed.contains_key(&1) && reader.peers.connections.is_empty()
+    });
+
+    // It answers a call that was meant for the true keeper, and shows that keeper's key.
+    let mut called = TestKeeper::new(0, "");
+    reader.peers.me.hello.endpoint.key = b.endpoint().key;
+    reader.peers.me.listed.insert(0, called.endpoint().key);
+    called.dial(&reader.endpoint());
+    until([&mut called, &mut reader], |[called, _]| called.peers.connections.is_empty());
+    assert_eq!([a.linkings(), called.linkings(), reader.linkings()], [(0, 0); 3]);
+
+    b.dial(&a.endpoint());
+    until([&mut a, &mut b], all_linked);
+}
+
+#[test]
+fn one_way_is_enough_and_an_earlier_attempts_key_is_replaced() {
+    let (mut a, mut b) = (TestKeeper::new(0, ""), TestKeeper::new(1, ""));
+    let closed = TestKeeper::new(1, "").endpoint();
+    a.dial(&closed);
+    b.join(&mut a);
+    a.in_store = Some(Endpoint { address: closed.address, ..b.endpoint() });
+    until([&mut a, &mut b], |[a, b]| {
+        a.peers.me.listed[&1] == b.endpoint().key && a.peers.links.is_empty()
+    });
+    until([&mut a, &mut b], |[_, b]| b.peers.connections.is_empty());
+    b.now += Duration::from_secs(1);
+    until([&mut a, &mut b], all_linked);
+}
+
+#[test]
+fn copies_come_to_the_same_port_and_only_from_a_neighbour() {
+    let (a, mut b) = pair();
+    let Route { address, key, me } = a.peers.route(1).unwrap();
+    let stranger = Credentials::new(KeyPair::generate().unwrap(), b"token");
+    let [refused, admitted] = [stranger, me].map(|me| {
+        let call = move || Stream::connect(TcpStream::connect(address)?, &me, &key);
+        let calling = std::thread::spawn(call);
+        until([&mut b], |_| calling.is_finished());
+        calling.join().unwrap()
+    });
+    assert_eq!(Refusal::of(&refused.err().unwrap()), Some(Refusal::Unlisted));
+    admitted.unwrap().send(b"a piece").unwrap();
+    let [(0, stream)] = &mut b.copies[..] else { panic!("rank 0 alone has a stream") };
+    assert_eq!(stream.receive(7).unwrap(), b"a piece");
+}
+
+#[test]
 fn both_ends_learn_that_their_tokens_differ() {
     let (mut a, mut b) = (TestKeeper::new(0, "one"), TestKeeper::new(1, "another"));
-    a.dial(&b.endpoint());
+    a.join(&mut b);
     until([&mut a, &mut b], |all| {
         all.iter().all(|keeper| keeper.obstacle() == Some(Obstacle::Token))
     });
@@ -186,7 +259,7 @@ fn both_ends_learn_that_their_tokens_differ() {
 #[test]
 fn another_version_is_told_so() {
     let mut keeper = TestKeeper::new(1, "");
-    let mut preamble = Preamble::write(&keeper.endpoint());
+    let mut preamble = handshake::preamble(&keeper.endpoint().key, Purpose::Link);
     *preamble.last_mut().unwrap() ^= 1;
     let (mut socket, mut answer) = (keeper.call(), Vec::new());
     socket.write_all(&[&[preamble.len() as u8, 0], &preamble[..]].concat()).unwrap();
@@ -199,6 +272,7 @@ fn another_version_is_told_so() {
 fn record(listener: &mut TestKeeper) -> Vec<u8> {
     let relay = TcpListener::bind("127.0.0.1:0").unwrap();
     let mut dialler = TestKeeper::new(0, "");
+    listener.peers.me.listed.insert(0, dialler.endpoint().key);
     dialler.dial(&Endpoint { address: relay.local_addr().unwrap(), ..listener.endpoint() });
     let (near, far) = (relay.accept().unwrap().0, listener.call());
     near.set_nonblocking(true).unwrap();
@@ -245,13 +319,14 @@ fn a_recording_is_refused_whole_or_mutated() {
 #[test]
 fn garbage_and_oversized_records_are_refused_with_no_time_passing() {
     let mut keeper = TestKeeper::new(1, "");
-    let handshake = record(&mut keeper)[..2 + Preamble::LENGTH + 2 + 48].to_vec();
+    let handshake =
+        record(&mut keeper)[..2 + handshake::PREAMBLE + 2 + handshake::CALL + 4].to_vec();
     let oversized = [&handshake[..], &[0xff, 0xff]].concat();
     for bytes in [
         &b"GET / HTTP/1.1\r\n\r\n"[..],
         &[0xff; 2],
         &[0; 2],
-        &[Preamble::LENGTH as u8, 0].repeat(2000),
+        &[handshake::PREAMBLE as u8, 0].repeat(2000),
         &oversized,
     ] {
         let mut socket = keeper.call();
@@ -269,7 +344,7 @@ fn idle_callers_are_few_and_brief_and_keep_no_keeper_out() {
         b.turn();
         assert!(b.peers.connections.len() <= MOST_STRANGERS);
     }
-    a.dial(&b.endpoint());
+    a.join(&mut b);
     until([&mut a, &mut b], all_linked);
     b.now += HANDSHAKE;
     until([&mut a, &mut b], |_| idlers.iter().all(|idler| has_ended(idler, &mut Vec::new())));
