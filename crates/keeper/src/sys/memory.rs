@@ -20,6 +20,7 @@ pub struct Memory {
     /// Workers note their slow imports here, for the fork server to follow.
     pub imports: File,
     /// One holds the last good commit, one is being written, and a saver may be reading a third.
+    /// The last two are for copies on other hosts. A slot is empty until a worker grows it.
     pub slots: Vec<File>,
 }
 
@@ -27,7 +28,7 @@ impl Memory {
     pub fn new(saves: bool) -> io::Result<Self> {
         let imports = file("rankwatch-imports")?;
         fcntl(&imports, FcntlArg::F_SETFL(OFlag::O_APPEND))?;
-        let slots = (0..2 + usize::from(saves)).map(|_| file("rankwatch-slot"));
+        let slots = (0..4 + usize::from(saves)).map(|_| file("rankwatch-slot"));
         Ok(Self { imports, slots: slots.collect::<io::Result<_>>()? })
     }
 

@@ -2,80 +2,127 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 from ... import _native
+from .layout import GROWTH, round_up
 
 _PROC = Path("/proc")
-_CHUNK = 16 << 20
-#: Left for the script, beyond the chunks that other ranks may be taking at this moment.
-_MARGIN = 64 << 20
-#: For each cgroup version: the limit, the use, and the prefix of totals in memory.stat.
-_FILES = {
-    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-    2: ("memory.max", "memory.current", ""),
-}
+#: Every job needs at least two slots. A keeper passes two more, for copies on other hosts.
+_FEWEST, _FOR_COPIES = 2, 2
+#: How many seconds other ranks and the keepers get to give back the memory of copies.
+_GIVING_BACK = 10.0
 
 
-def grow(descriptors: list[int], size: int) -> None:
+class Allocator:
+    """Gives the slots their memory. That for copies is taken last, and given back first."""
+
+    def __init__(self, descriptors: list[int]) -> None:
+        #: The size of any slot that is written.
+        self.capacity = 0
+        self._descriptors = descriptors
+        count = max(len(descriptors) - _FOR_COPIES, _FEWEST)
+        self._usual, self._extra = descriptors[:count], descriptors[count:]
+        self._wants_copies, self._is_ready = True, False
+        #: Whether there is nothing more to settle with the keeper, after copies were given up.
+        self._is_settled = False
+
+    def reserve(self, size: int, slot: int, unmap: Callable[[int], None]) -> None:
+        """All slots grow at once, so that too little memory shows at the first commit.
+
+        `slot` is the one to be written. `unmap` is called with any that is about to be emptied.
+        """
+        taken = self._grow_usual(round_up(size, GROWTH)) if size > self.capacity else 0
+        if self._wants_copies and not self._is_ready and _native.are_copies_wanted():
+            self._grow_extra(taken)
+        written = [self._descriptors[slot]]
+        if self._wants_copies and _missing(written, self.capacity):
+            try:
+                _grow(written, self.capacity)
+            except MemoryError:
+                self._wants_copies = False
+        if not self._wants_copies:
+            self._give_back(slot, unmap)
+            _grow_patiently(written, self.capacity)
+
+    def _grow_usual(self, capacity: int) -> int:
+        """Returns how many bytes it took."""
+        taken = _missing(self._usual, capacity)
+        try:
+            _grow(self._usual, capacity)
+        except MemoryError:
+            if self._wants_copies and not any(map(_size, self._extra)):
+                raise
+            self._wants_copies = False
+        self.capacity, self._is_ready = capacity, False
+        return taken
+
+    def _grow_extra(self, taken: int) -> None:
+        """Ranks beside this one may be about to take `taken` too. By the next commit they have."""
+        try:
+            _native.grow_slots(_PROC, self._extra, self.capacity, taken)
+        except MemoryError:
+            if taken:
+                _native.tell_slots_ready(len(self._usual))
+            else:
+                self._wants_copies = False
+        else:
+            self._is_ready = True
+            _native.tell_slots_ready(len(self._descriptors))
+
+    def _give_back(self, slot: int, unmap: Callable[[int], None]) -> None:
+        """An extra slot with the last good commit, or one being saved, is emptied later."""
+        if self._is_settled:
+            return
+        if (in_use := _native.give_up_copies()) is not None:
+            for number, descriptor in enumerate(self._extra, len(self._usual)):
+                if number != slot and number not in in_use:
+                    unmap(number)
+                    os.ftruncate(descriptor, 0)
+        # A late answer could be taken for that of the next question.
+        self._is_settled = in_use is None or not any(map(_size, self._extra))
+
+
+def _size(descriptor: int) -> int:
+    return os.fstat(descriptor).st_size
+
+
+def _missing(descriptors: list[int], size: int) -> int:
+    return sum(max(size - _size(descriptor), 0) for descriptor in descriptors)
+
+
+def _grow(descriptors: list[int], size: int) -> None:
     """Gives each slot at least `size` bytes of real memory, or leaves them all as they were."""
-    before = {descriptor: os.fstat(descriptor).st_size for descriptor in descriptors}
-    needed = missing = sum(max(size - length, 0) for length in before.values())
-    margin = _MARGIN + min(_CHUNK, needed) * int(os.environ.get("LOCAL_WORLD_SIZE", 8))
-    groups = cgroups()
     try:
-        for descriptor, start in before.items():
-            for offset in range(start, size, _CHUNK):
-                # Other ranks are taking from the same memory.
-                room, limit = min(_rooms(groups), default=(missing + margin, ""))
-                if room < missing + margin:
-                    free = max(room + needed - missing - margin, 0)
-                    raise MemoryError(f"{limit} leaves {_words(free)} for it")
-                length = min(_CHUNK, size - offset)
-                os.posix_fallocate(descriptor, offset, length)
-                missing -= length
-    except (MemoryError, OSError) as error:
-        for descriptor, start in before.items():
-            with contextlib.suppress(OSError):
-                os.ftruncate(descriptor, start)
+        _native.grow_slots(_PROC, descriptors, size, None)
+    except MemoryError as error:
+        snapshots = f"{len(descriptors)} snapshots" if len(descriptors) > 1 else "a snapshot"
         raise MemoryError(
-            f"State.commit() needs {_words(needed)} more host memory on this rank, to keep "
-            f"{len(descriptors)} snapshots of {_words(size)}, but {error}. Give the job more "
+            f"State.commit() needs {_words(_missing(descriptors, size))} more host memory on this "
+            f"rank, to keep {snapshots} of {_words(size)}, but {error}. Give the job more "
             "memory, run fewer ranks on each host, or put less in State."
         ) from None
 
 
+def _grow_patiently(descriptors: list[int], size: int) -> None:
+    deadline = time.monotonic() + _GIVING_BACK
+    while time.monotonic() < deadline and not _native.fault_is_open():
+        with contextlib.suppress(MemoryError):
+            return _grow(descriptors, size)
+        time.sleep(0.05)
+    _grow(descriptors, size)
+
+
 def room() -> tuple[int, str] | None:
     """The bytes that the tightest limit allows, with its name."""
-    return min(_rooms(cgroups()), default=None)
+    return _native.memory_room(_PROC)
 
 
 def cgroups() -> list[tuple[Path, int]]:
     """This process's memory cgroups and those above them, each with its version."""
     return _native.memory_cgroups(_PROC / "self")
-
-
-def _rooms(groups: list[tuple[Path, int]]) -> Iterator[tuple[int, str]]:
-    """The bytes that each limit still allows, with its name."""
-    with contextlib.suppress(OSError, KeyError):
-        yield _numbers(_PROC / "meminfo")["MemAvailable:"] * 1024, "the host's free memory"
-    for folder, version in groups:
-        limit_file, use_file, prefix = _FILES[version]
-        try:
-            limit, use = (int((folder / name).read_text()) for name in (limit_file, use_file))
-        except (OSError, ValueError):  # No controller here, or "max".
-            continue
-        cache = 0
-        with contextlib.suppress(OSError):
-            counts = _numbers(folder / "memory.stat")
-            cache = sum(counts.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
-        yield limit - use + cache, f"the container's limit of {_words(limit)} ({folder})"
-
-
-def _numbers(file: Path) -> dict[str, int]:
-    rows = (line.split() for line in file.read_text().splitlines())
-    return {row[0]: int(row[1]) for row in rows if len(row) > 1}
 
 
 def _words(size: int) -> str:

@@ -9,7 +9,7 @@ import torch
 from ..adapters.given import Given
 from ..values.capture import Capturer
 from . import allocation, finite, gpu
-from .layout import GROWTH, HEADER, SEAL_SIZE, Layout, round_up
+from .layout import HEADER, SEAL_SIZE, Layout
 
 _FENCE = threading.Lock()
 
@@ -41,7 +41,7 @@ class Writer:
         self._descriptors, self._origin = descriptors, origin
         self._layout = Layout([], origin)
         self._capturer = Capturer(given)
-        self._capacity = 0
+        self._allocator = allocation.Allocator(descriptors)
         self._slots: dict[int, _Slot] = {}
         self._copier: gpu.Copier | None = None
         self._spares_gpu_memory = spares_gpu_memory
@@ -64,13 +64,13 @@ class Writer:
         """
         layout, tensors, pickles, values = captured
         descriptor = self._descriptors[slot]
-        self._reserve(layout.end + len(layout.table) + len(pickles))
+        self._reserve(layout.end + len(layout.table) + len(pickles), slot)
         if self._copier is not None and (counts := self._copier.take_counts()) is not None:
             self._check.accept(counts)
         # Cached views made in this mode work under any mode that the script is in.
         with torch.inference_mode():
             if slot not in self._slots:
-                self._slots[slot] = _Slot(descriptor, self._capacity)
+                self._slots[slot] = _Slot(descriptor, self._allocator.capacity)
             host = self._slots[slot]
             host.seal(0)
             if layout.gpu is None:
@@ -100,13 +100,15 @@ class Writer:
         if self._copier is not None:
             self._copier.release()
 
-    def _reserve(self, size: int) -> None:
-        """All slots at once, so that too little memory shows at the first commit."""
-        if size > self._capacity:
-            capacity = round_up(size, GROWTH)
-            allocation.grow(self._descriptors, capacity)
-            self._capacity = capacity
+    def _reserve(self, size: int, slot: int) -> None:
+        if size > self._allocator.capacity:
             self._slots.clear()
+        self._allocator.reserve(size, slot, self._unmap)
+
+    def _unmap(self, slot: int) -> None:
+        self._slots.pop(slot, None)
+        if self._copier is not None:
+            self._copier.unpin(self._descriptors[slot])
 
 
 class _Slot:
