@@ -1,10 +1,11 @@
 //! The keeper: the process that the launcher sees. It starts the worker, outlives it, and does
 //! the I/O for a [`rankwatch_core::node::Node`].
 //!
-//! A module uses only those to its left: `sys`, `job` and `settings`, `processes`, `peers` and
-//! `reporting`, `lock`, `launch_line` and `agent`, `keeper`.
+//! A module uses only those to its left: `sys`, `job` and `settings`, `processes`, `secure`,
+//! `copies`, `peers` and `reporting`, `lock`, `launch_line` and `agent`, `keeper`.
 
 mod agent;
+mod copies;
 mod job;
 mod keeper;
 mod launch_line;
@@ -23,6 +24,7 @@ pub use reporting::reporter::{check_folder, say};
 pub use reporting::status_socket::{Greeting, StatusSocket};
 pub use settings::{Settings, WorkerSource};
 pub use sys::cgroup::{MemoryCgroup, memory_cgroups};
+pub use sys::room;
 use sys::signals;
 
 /// Runs the worker until the job has ended, and exits as the worker did.

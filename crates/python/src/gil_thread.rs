@@ -119,6 +119,7 @@ fn run_attached(py: Python<'_>, gil_task: GilTask) {
         GilTask::Look => module.call_method0("look"),
         GilTask::Callbacks => module.call_method0("run_callbacks"),
         GilTask::Timeouts => module.call_method0("apply_timeouts"),
+        GilTask::Endpoints => module.call_method0("read_endpoints"),
     };
     if gil_task == GilTask::Deliver {
         fault::finish_round();

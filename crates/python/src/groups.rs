@@ -26,6 +26,11 @@ fn pass_endpoints(endpoints: Vec<Vec<u8>>) {
 }
 
 #[pyfunction]
+fn take_wanted_endpoints() -> Vec<Rank> {
+    keeper::take_wanted_endpoints()
+}
+
+#[pyfunction]
 fn era() -> u32 {
     groups::generation()
 }
@@ -97,4 +102,7 @@ impl Group {
     }
 }
 
-export!(functions: [join, pass_endpoints, era, has_open_gpu_calls], classes: [Group]);
+export!(
+    functions: [join, pass_endpoints, take_wanted_endpoints, era, has_open_gpu_calls],
+    classes: [Group],
+);

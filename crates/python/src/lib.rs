@@ -12,7 +12,6 @@ macro_rules! export {
 }
 
 mod attach;
-mod cgroups;
 mod checks;
 mod command;
 mod commits;
@@ -21,6 +20,7 @@ mod faults;
 mod gil_thread;
 mod groups;
 mod log;
+mod memory;
 mod saves;
 mod secrets;
 mod sites;
@@ -34,13 +34,13 @@ use rankwatch_core::{protocol::worker_message, types::cause};
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     log::start(module.py())?;
     attach::export(module)?;
-    cgroups::export(module)?;
     checks::export(module)?;
     command::export(module)?;
     commits::export(module)?;
     copy_thread::export(module)?;
     faults::export(module)?;
     groups::export(module)?;
+    memory::export(module)?;
     saves::export(module)?;
     secrets::export(module)?;
     sites::export(module)?;

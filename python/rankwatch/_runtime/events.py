@@ -6,5 +6,7 @@ from collections.abc import Callable
 fault_made: list[Callable[[int], None]] = []
 #: The native side wants the backends' timeouts set anew.
 timeouts_changed: list[Callable[[], None]] = []
+#: The keeper wants neighbours' endpoints read in the store. A listener must not block.
+endpoints_wanted: list[Callable[[], None]] = []
 #: The script has ended, and Python can still run other threads.
 exiting: list[Callable[[], None]] = []

@@ -5,9 +5,22 @@ from .callbacks import run as run_callbacks
 from .delivery import deliver, new_fault, tell_in_flight
 from .stack_sample import look
 
-__all__ = ["apply_timeouts", "deliver", "look", "new_fault", "run_callbacks", "tell_in_flight"]
+__all__ = [
+    "apply_timeouts",
+    "deliver",
+    "look",
+    "new_fault",
+    "read_endpoints",
+    "run_callbacks",
+    "tell_in_flight",
+]
 
 
 def apply_timeouts() -> None:
     for listener in events.timeouts_changed:
+        listener()
+
+
+def read_endpoints() -> None:
+    for listener in events.endpoints_wanted:
         listener()

@@ -112,6 +112,8 @@ def _begin_world(c10d: Any, call: inspect.BoundArguments) -> None:
 
 
 def _form(group: _native.Group | None, is_default: bool, create: Callable[[], Any]) -> Any:
+    from . import peers
+
     if group is None:
         return create()
     # With a fault open, nobody else is left to time out an attempt to start again.
@@ -124,6 +126,8 @@ def _form(group: _native.Group | None, is_default: bool, create: Callable[[], An
         return result
     finally:
         group.end_forming(formed)
+        if is_default and not formed:
+            peers.forget_store()
 
 
 @contextlib.contextmanager
@@ -228,7 +232,7 @@ def _innermost(store: Any) -> Any:
 def _create(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not sidecar.start_if_due():
         return real(*args, **kwargs)
-    from . import world
+    from . import peers, world
 
     call = inspect.signature(real).bind(*args, **kwargs)
     given, is_default, forming = call.arguments, not c10d.is_initialized(), None
@@ -255,6 +259,8 @@ def _create(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
             with _or_unwatched():
                 if isinstance(result[0], c10d.ProcessGroup) and result[0] not in here.watched:
                     here.watch(result[0], name, ranks, timeout)
+            if is_default:
+                peers.read_again()
             if is_default and after_fault and not here.is_cancelled:
                 _native.reform()
     return result
@@ -286,12 +292,13 @@ def _split(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _destroy(c10d: Any, real: Any, /, group: Any = None) -> Any:
-    from . import world
+    from . import peers, world
 
     here = world.current
+    if everything := group is None or group == c10d.GroupMember.WORLD:
+        peers.forget_store()
     if here is None or not _native.is_watched():
         return real(group)
-    everything = group is None or group == c10d.GroupMember.WORLD
     doomed = here.all() if everything else here.watched.get(group, [])
     store = c10d._get_default_store() if c10d.is_initialized() else None
     # In a `finally` block, this runs before the error that ended the script can be seen.

@@ -1,6 +1,7 @@
 //! Carries the orders and confirmations for copies on other hosts.
 
 use crate::protocol::peer_message::{CopyOrder, Message};
+use crate::protocol::worker_message::ToWorker;
 use crate::recovery::{Pinned, candidates};
 use crate::types::commit::{self, CommitId, Reach, Slot};
 use crate::types::ranks::{Rank, RankSet};
@@ -15,6 +16,18 @@ impl Node {
     pub fn holder(&self) -> Option<Rank> {
         candidates(self.rank, self.world_size)
             .find(|rank| self.links.host(*rank).is_some_and(|host| host != self.identity.host))
+    }
+
+    /// Whether the worker is to give the slots for copies their memory.
+    pub fn wants_copies(&self) -> bool {
+        !self.copies.are_given_up() && self.holder().is_some()
+    }
+
+    pub(super) fn give_up_copies(&mut self) {
+        self.copies.give_up();
+        self.actions.push(Action::Release { keep: Vec::new() });
+        let in_use = self.commits.good_slot().into_iter().chain(self.saves.slot());
+        self.tell(ToWorker::SlotsInUse(in_use.collect()));
     }
 
     /// The newest commit that is known to be whole on two hosts.
@@ -72,12 +85,22 @@ impl Node {
             spans_hosts: has_holder,
             without_holder: (!has_holder).then_some(self.rank),
             has_room: self.copies.have_room(self.config.saves),
+            given_up: self.copies.are_given_up().then_some(self.rank),
         }
     }
 
     /// On rank 0, with the votes of all ranks.
     pub(super) fn note_reach(&mut self, reach: Reach) {
         self.copies.set_possible(reach.without_holder.is_none() && reach.has_room);
+        if let Some(rank) = reach.given_up
+            && self.warned.insert("no memory for copies".to_owned())
+        {
+            self.actions.push(Action::Warn(format!(
+                "rank {rank} has no memory for two more snapshots of its State, so commits are not \
+                 copied to other hosts, and a lost host costs all since the last save. Give the \
+                 job more memory, or put less in State."
+            )));
+        }
         if let Some(rank) = reach.without_holder
             && reach.spans_hosts
             && self.commits.counted() >= COMMITS_BEFORE_A_WARNING
@@ -105,7 +128,7 @@ impl Node {
             self.send(child, Message::Copy(order));
         }
         let next = self.good_commit().filter(|good| Some(good.commit_id) == order.next);
-        let next = next.zip(self.holder());
+        let next = next.zip(self.holder()).filter(|_| !self.copies.are_given_up());
         self.copies.follow(order, next.map(|(pinned, _)| pinned), self.rank, self.world_size);
         let keep = self.copies.pinned().map(|pinned| pinned.commit_id).collect();
         self.actions.push(Action::Release { keep });

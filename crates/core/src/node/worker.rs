@@ -73,6 +73,7 @@ impl Node {
             // The keeper deals with these, as they need I/O.
             FromWorker::Join { .. }
             | FromWorker::Endpoints(_)
+            | FromWorker::SlotsReady(_)
             | FromWorker::Misfit(_)
             | FromWorker::Secret(_)
             | FromWorker::Sampled(_) => {}
@@ -126,6 +127,7 @@ impl Node {
             FromWorker::Refused => self.note_refusal(),
             FromWorker::Unfixable => worker.unfixable = true,
             FromWorker::StateMade => self.commits.note_state(),
+            FromWorker::GivesUpCopies => self.give_up_copies(),
             FromWorker::Commit(commit) => self.hear_commit(commit),
             FromWorker::AwaitsCommit(waits) => self.hear_commit_wait(waits),
             FromWorker::HoldsGpuMemory(held) => worker.holds_gpu_memory = held,

@@ -35,7 +35,7 @@ pub enum FromWorker {
         world_size: u32,
         store_host: Option<String>,
     },
-    /// The endpoints of the neighbours that joined earlier.
+    /// Endpoints of neighbours, as the store has them now.
     Endpoints(Vec<Vec<u8>>),
     Group(Group),
     /// With the exception that was in flight, if any.
@@ -90,6 +90,10 @@ pub enum FromWorker {
     /// The script has asked for a non-zero exit status, which it may yet take back.
     Failing,
     StateMade,
+    /// How many slots have real memory.
+    SlotsReady(u8),
+    /// There is no memory for copies, for good. Asks for a [`ToWorker::SlotsInUse`].
+    GivesUpCopies,
     Commit(Commit),
     /// Whether a thread waits for its last commit to count.
     AwaitsCommit(bool),
@@ -169,6 +173,8 @@ pub enum ToWorker {
         endpoint: Option<Vec<u8>>,
         neighbours: Vec<Rank>,
     },
+    /// This neighbour has called with a key that the keeper does not know.
+    LookUp(Rank),
     Fault(Notice),
     /// Whether every finished collective of the job is proven to be good.
     Settled {
@@ -194,6 +200,10 @@ pub enum ToWorker {
     },
     /// Commits are skipped until the last one has been counted.
     CommitsPaused,
+    /// A neighbour is on another host, so the last two slots are to have memory too.
+    CopiesWanted,
+    /// Nothing that is in the other slots will be read again.
+    SlotsInUse(Vec<Slot>),
     /// The job is to stop at a commit.
     Preempt,
     /// The workers are to stop at a commit, and the job goes on with more of them.

@@ -29,8 +29,12 @@ struct Transfer {
 pub struct Copies {
     /// How many slots have real memory.
     slots: u8,
+    /// This rank needs that memory for its State.
+    given_up: bool,
     /// On rank 0: the last commit's votes say that all ranks can make copies.
     are_possible: bool,
+    /// The last order named a commit, which some rank may have pinned.
+    are_ordered: bool,
     /// The latest commit that was ordered, whatever came of it.
     ordered: Option<CommitId>,
     kept: Option<Pinned>,
@@ -59,7 +63,17 @@ impl Copies {
 
     /// Besides the good commit, the one being written and any being saved, two can be pinned.
     pub fn have_room(&self, saves: bool) -> bool {
-        self.slots >= 4 + u8::from(saves)
+        !self.given_up && self.slots >= 4 + u8::from(saves)
+    }
+
+    /// The other ranks release theirs once this rank's next vote has reached rank 0.
+    pub fn give_up(&mut self) {
+        (self.given_up, self.kept, self.transfer) = (true, None, None);
+        self.held.clear();
+    }
+
+    pub fn are_given_up(&self) -> bool {
+        self.given_up
     }
 
     pub fn set_possible(&mut self, are_possible: bool) {
@@ -85,7 +99,7 @@ impl Copies {
     /// On rank 0: what all ranks are to do now, if anything.
     pub fn next_order(&self, good: Option<CommitId>) -> Option<CopyOrder> {
         if !self.are_possible {
-            return self.are_in_use().then_some(CopyOrder { kept: None, next: None });
+            return self.are_ordered.then_some(CopyOrder { kept: None, next: None });
         }
         let next = good.filter(|_| good > self.ordered);
         match &self.transfer {
@@ -103,6 +117,7 @@ impl Copies {
         let awaited = commit::children(rank, world_size).chain([rank]).collect();
         (self.kept, self.transfer) = (kept, next.map(|pinned| Transfer { pinned, awaited }));
         self.ordered = self.ordered.max(order.next);
+        self.are_ordered = order.kept.or(order.next).is_some();
         self.held.retain(|commit_id, _| Some(*commit_id) == order.kept);
     }
 

@@ -56,6 +56,8 @@ pub struct Reach {
     pub without_holder: Option<Rank>,
     /// Each has the memory for it.
     pub has_room: bool,
+    /// The lowest that has found that it never will.
+    pub given_up: Option<Rank>,
 }
 
 impl Reach {
@@ -63,6 +65,7 @@ impl Reach {
         self.spans_hosts |= other.spans_hosts;
         self.without_holder = self.without_holder.into_iter().chain(other.without_holder).min();
         self.has_room &= other.has_room;
+        self.given_up = self.given_up.into_iter().chain(other.given_up).min();
     }
 }
 

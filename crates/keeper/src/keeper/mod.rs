@@ -1,5 +1,6 @@
 //! The keeper's loop: it turns what happens into events for the node, and its actions into I/O.
 
+mod copying;
 mod family;
 mod log;
 mod regroup;
@@ -32,6 +33,7 @@ use rankwatch_core::types::ranks::Rank;
 use rankwatch_core::types::stack::{Stack, StackSample};
 
 use crate::agent::Agent;
+use crate::copies::Copies;
 use crate::job;
 use crate::launch_line::Link;
 use crate::lock::Lock;
@@ -99,6 +101,9 @@ pub struct Keeper {
     restarts_are_cold: bool,
     savers: Savers,
     memory: Memory,
+    copies: Copies,
+    /// The generation of the last worker that was told to make room for copies.
+    told_of_copies: Option<u32>,
     state_dir: Option<PathBuf>,
     turn: Turn,
     /// To the `exec -- COMMAND` that waits for this sidecar.
@@ -156,12 +161,16 @@ impl Keeper {
             WorkerSource::Adopt { pid, socket, python } => (None, Some(python), socket, Some(pid)),
         };
         let pager = Arc::new(Mutex::new(Pager::new(on_incident)));
+        let waker = Arc::new(Waker::new(registry, LOCAL)?);
+        let for_copies = waker.clone();
         let mut keeper = Self {
+            copies: Copies::new(move || for_copies.wake().or_log("wake the keeper's loop")),
+            told_of_copies: None,
             memory: Memory::new(config.saves)?,
             node: Node::new(me, world_size, config),
             clock: Clock::start(),
             now: Time::ZERO,
-            waker: Arc::new(Waker::new(registry, LOCAL)?),
+            waker,
             worker: Worker::new(socket, (registry, LOCAL))?,
             poll,
             news: mpsc::channel(),
@@ -225,6 +234,8 @@ impl Keeper {
                 events.for_each(|event| self.node.handle_logged(event));
                 peers.tend(self.now);
             }
+            self.take_calls();
+            self.tend_copies();
             loop {
                 let actions = self.node.poll();
                 if actions.is_empty() {
@@ -343,6 +354,7 @@ impl Keeper {
                     endpoints.iter().for_each(|endpoint| peers.dial(self.now, endpoint));
                 }
             }
+            FromWorker::SlotsReady(count) => self.node.handle_logged(Event::SlotsReady(count)),
             FromWorker::Misfit(why) => self.start_over_cold(&why),
             FromWorker::Sampled(stack_sample) => {
                 self.looking_since = None;
@@ -372,8 +384,10 @@ impl Keeper {
         if self.node.has_joined() {
             // The links outlast a restart.
             let same = (rank, world_size) == (self.node.me().rank, self.node.world_size());
-            let endpoint = self.peers.as_ref().filter(|_| same).and_then(Peers::endpoint);
-            return self.worker.tell(&ToWorker::Endpoint { endpoint, neighbours: Vec::new() });
+            let peers = self.peers.as_ref().filter(|_| same);
+            let endpoint = peers.and_then(Peers::endpoint);
+            let neighbours = peers.map(Peers::unlinked).unwrap_or_default();
+            return self.worker.tell(&ToWorker::Endpoint { endpoint, neighbours });
         }
         self.node.handle_logged(Event::Joined { rank, world_size });
         let (me, token) = (self.node.me().clone(), self.token.clone());
@@ -456,7 +470,9 @@ impl Keeper {
             Action::Restart => self.restart(),
             Action::CheckHost { .. } => self.node.handle_logged(Event::HostChecked(None)),
             Action::Regroup(regroup) => self.ask_to_regroup(regroup),
-            Action::Pin { .. } | Action::Copy { .. } | Action::Release { .. } => {}
+            Action::Pin { commit_id, slot } => self.pin(commit_id, slot),
+            Action::Copy { commit_id, to, .. } => self.copy(commit_id, to),
+            Action::Release { keep } => self.copies.release(&keep),
             Action::Save(task) => self.start_savers(task),
             Action::StopSaving => self.savers = Savers::default(),
             Action::Status(status) => {
@@ -473,6 +489,7 @@ impl Keeper {
         if let Some((name, incident)) = outcome.incident {
             self.reporter.submit(Task::ErrorFile { name, incident, rank: self.node.me().rank });
         }
+        tracing::debug!(bytes = self.copies.bytes_sent(), "sent in copies");
         self.peers.take().into_iter().for_each(|peers| peers.leave(self.now));
         if let Some(link) = self.launch_line.as_mut().filter(|_| outcome.unsaved) {
             link.tell_unsaved();

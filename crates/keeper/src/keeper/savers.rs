@@ -51,16 +51,12 @@ impl Keeper {
         self.savers = Savers { task: Some(task), running: Vec::new() };
         self.start_saver(number, self.node.me().rank, own);
         for rank in also_for.iter() {
-            let (rebuild, post) = (self.rebuilder(commit_id, rank), self.news_sender());
+            let (rebuild, post) = (self.copies.rebuilder(commit_id, rank), self.news_sender());
             let work = move || post(News::Rebuilt { number, rank, slot: rebuild() });
             if let Err(error) = std::thread::Builder::new().spawn(work) {
                 self.lose_saver(rank, &error.to_string());
             }
         }
-    }
-
-    fn rebuilder(&self, _: CommitId, _: Rank) -> impl FnOnce() -> io::Result<File> + Send + use<> {
-        || Err(io::ErrorKind::NotFound.into())
     }
 
     fn own_slot(&self, slot: Slot) -> io::Result<File> {
@@ -72,7 +68,7 @@ impl Keeper {
         let own =
             self.node.slot_of(commit_id).map(|slot| (self.node.me().rank, self.own_slot(slot)));
         let held = self.node.held_of(commit_id);
-        let rebuilt = held.iter().map(|rank| (rank, self.rebuilder(commit_id, rank)()));
+        let rebuilt = held.iter().map(|rank| (rank, self.copies.rebuilder(commit_id, rank)()));
         let slots = own.into_iter().chain(rebuilt);
         let mut whole = Vec::new();
         for (rank, slot) in slots {

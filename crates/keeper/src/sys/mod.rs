@@ -9,4 +9,5 @@ pub mod or_log;
 pub mod outbox;
 pub mod pidfd;
 pub mod procfs;
+pub mod room;
 pub mod signals;

@@ -81,6 +81,9 @@ pub fn start(
         policy: RwLock::new(worker_config.policy),
         worker_config,
         endpoint: Default::default(),
+        wanted_endpoints: Default::default(),
+        are_copies_wanted: Default::default(),
+        slots_in_use: Default::default(),
     });
     extern "C" fn forked() {
         RUNTIME.keeper.forked.store(true, Relaxed);
@@ -142,6 +145,15 @@ fn obey(keeper: &Connection, order: ToWorker) {
         ToWorker::Endpoint { endpoint, neighbours } => {
             *keeper.endpoint.0.lock() = Some((endpoint, neighbours));
             keeper.endpoint.1.notify_all();
+        }
+        ToWorker::LookUp(rank) => {
+            keeper.wanted_endpoints.lock().insert(rank);
+            keeper.python.post(GilTask::Endpoints);
+        }
+        ToWorker::CopiesWanted => keeper.are_copies_wanted.store(true, Relaxed),
+        ToWorker::SlotsInUse(slots) => {
+            *keeper.slots_in_use.0.lock() = Some(slots);
+            keeper.slots_in_use.1.notify_all();
         }
         ToWorker::Fault(notice) => cancel::arm(keeper, notice),
         ToWorker::Settled { number, clean } => fault::settle(keeper, number, clean, gpu::is_dead),

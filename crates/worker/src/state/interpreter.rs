@@ -20,4 +20,6 @@ pub enum GilTask {
     Callbacks,
     /// Who owns the timeouts has changed.
     Timeouts,
+    /// The keeper wants endpoints read in the store.
+    Endpoints,
 }

@@ -1,5 +1,6 @@
 //! This worker's connection to its keeper.
 
+use std::collections::BTreeSet;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::OnceLock;
@@ -11,6 +12,7 @@ use nix::sys::socket::{MsgFlags, send};
 use parking_lot::{Condvar, Mutex, RwLock};
 use rankwatch_core::protocol::wire;
 use rankwatch_core::protocol::worker_message::{FromWorker, WorkerConfig};
+use rankwatch_core::types::commit::Slot;
 use rankwatch_core::types::config::Policy;
 use rankwatch_core::types::ranks::Rank;
 use rankwatch_ring::Ring;
@@ -19,7 +21,7 @@ use tracing::{debug, warn};
 use super::RUNTIME;
 use super::interpreter::Interpreter;
 
-const ENDPOINT_TIMEOUT: Duration = Duration::from_secs(30);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What to put in the store, if the keeper could listen, and whose endpoints to look for.
 pub type Endpoint = (Option<Vec<u8>>, Vec<Rank>);
@@ -31,6 +33,10 @@ pub struct Connection {
     pub(crate) socket: Mutex<UnixStream>,
     pub(crate) policy: RwLock<Policy>,
     pub(crate) endpoint: (Mutex<Option<Endpoint>>, Condvar),
+    /// The neighbours whose endpoints the keeper wants read.
+    pub(crate) wanted_endpoints: Mutex<BTreeSet<Rank>>,
+    pub(crate) are_copies_wanted: AtomicBool,
+    pub(crate) slots_in_use: (Mutex<Option<Vec<Slot>>>, Condvar),
 }
 
 pub(crate) struct Link {
@@ -96,6 +102,24 @@ pub fn join(rank: Rank, world_size: u32, store_host: Option<String>) -> Option<E
     debug!(rank, world_size, "joining the job");
     tell(&FromWorker::Join { rank, world_size, store_host });
     let mut endpoint = endpoint.lock();
-    arrived.wait_while_for(&mut endpoint, |endpoint| endpoint.is_none(), ENDPOINT_TIMEOUT);
+    arrived.wait_while_for(&mut endpoint, |endpoint| endpoint.is_none(), ANSWER_TIMEOUT);
     endpoint.take()
+}
+
+pub fn take_wanted_endpoints() -> Vec<Rank> {
+    let wanted = get().map(|keeper| std::mem::take(&mut *keeper.wanted_endpoints.lock()));
+    wanted.into_iter().flatten().collect()
+}
+
+pub fn are_copies_wanted() -> bool {
+    get().is_some_and(|keeper| keeper.are_copies_wanted.load(Relaxed))
+}
+
+/// Returns the slots whose contents the keeper still needs.
+pub fn give_up_copies() -> Option<Vec<Slot>> {
+    let (slots, arrived) = &get()?.slots_in_use;
+    tell(&FromWorker::GivesUpCopies);
+    let mut slots = slots.lock();
+    arrived.wait_while_for(&mut slots, |slots| slots.is_none(), ANSWER_TIMEOUT);
+    slots.take()
 }

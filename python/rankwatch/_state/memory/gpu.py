@@ -105,6 +105,10 @@ class Copier:
             with self._context():
                 self._staging.release()
 
+    def unpin(self, descriptor: int) -> None:
+        with self._context():
+            self._slots.pop(descriptor, None)
+
     def _pinned(self, descriptor: int, layout: Layout) -> _Pinned:
         if descriptor not in self._slots or len(self._slots[descriptor].memory) < layout.gpu_end:
             self._slots.pop(descriptor, None)
