@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import NotKept
 from ..serialize import shards, tensors
+from . import wrappers
 
 _TRAINING = operator.attrgetter("training")
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
@@ -128,7 +129,9 @@ class Watch:
             for name in sorted(module._non_persistent_buffers_set)
             if name in module._buffers
         ]
+        buffers = _held(self._parts, "_buffers")
         self._record = {
+            "layout": wrappers.layout(self.root, self._parts, self.parameters, buffers),
             "training": _changed(baseline.training, now.training),
             "requires_grad": _changed(baseline.requires_grad, now.requires_grad),
         }
@@ -142,7 +145,7 @@ class Watch:
                 "State(), and a script that starts again would not have the same model. Build "
                 "the whole model before State(), and freeze the parts that join later."
             )
-        held = _held(self._parts, "_parameters") | _held(self._parts, "_buffers")
+        held = self.parameters | buffers
         self._record["forms"] = {
             key: form
             for key, form in now.forms.items()
