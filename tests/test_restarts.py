@@ -154,7 +154,9 @@ def test_the_same_exception_three_times_ends_the_job(run):
         ranks=2,
     )
     assert job.statuses == [1, 1]
-    assert resumed(job) == {0: [0, 0], 1: [4, 4], 2: [4, 4], 3: [4, 4]}
+    assert resumed(job) == {0: [0, 0], 1: [4, 4], 2: [4, 4]}
+    course = [(found["commit"], found["outcome"], found["replay"]) for found in job.incidents]
+    assert course == [*[(4, "restarting", "recurred")] * 2, (4, "ended", "recurred")]
     assert job.said("the same exception came after the same number of collectives")
 
 

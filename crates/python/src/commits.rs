@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use pyo3::prelude::*;
+use rankwatch_core::protocol::replay::{NanSource, ReplayNote, Step};
 use rankwatch_core::protocol::worker_message::FromWorker;
 use rankwatch_core::types::cause::Cause;
 use rankwatch_core::types::commit::{Resolution, Slot};
@@ -55,10 +56,66 @@ fn report_non_finite(what: String, sharded: bool) {
     fault::report(Cause::NonFinite { what, sharded });
 }
 
+/// See [`rankwatch_core::protocol::replay::ReplayConfig`].
+#[pyclass(frozen, get_all, module = "rankwatch._native")]
+pub struct ReplayConfig {
+    commits: u64,
+    non_finite: bool,
+    max_skips: u32,
+    skips: Vec<String>,
+}
+
+#[pyfunction]
+fn replay_config() -> ReplayConfig {
+    let config =
+        keeper::get().map(|keeper| keeper.worker_config.replay.clone()).unwrap_or_default();
+    ReplayConfig {
+        commits: config.commits,
+        non_finite: config.non_finite,
+        max_skips: config.max_skips,
+        skips: config.skips,
+    }
+}
+
+fn tell_note(note: ReplayNote) {
+    keeper::tell(&FromWorker::Replay(note));
+}
+
+#[pyfunction]
+fn tell_resumed(commits: Option<u64>) {
+    tell_note(ReplayNote::Resumed { commits });
+    tell_training_begins();
+}
+
+/// A replay's calls are counted from here.
+#[pyfunction]
+fn tell_training_begins() {
+    let call_id = keeper::get().map_or(0, |keeper| keeper.ring.head());
+    tell_note(ReplayNote::Begins { call_id });
+}
+
+#[pyfunction]
+fn tell_step(
+    is_finite: bool,
+    number: u64,
+    batches: String,
+    skip: String,
+    obstacle: Option<String>,
+) {
+    let skip = obstacle.map_or(Ok(skip), Err);
+    tell_note(ReplayNote::Step(Step { is_finite, number, batches, skip }));
+}
+
+#[pyfunction]
+fn tell_nan_source(source: Option<(u64, String)>) {
+    tell_note(ReplayNote::NanSource(source.map(|(order, place)| NanSource { order, place })));
+}
+
 export!(
     functions: [
         tell_state_made, tell_commit_wait, await_count, free_slot, begin_commit, end_commit,
-        report_non_finite,
+        report_non_finite, replay_config, tell_resumed, tell_training_begins, tell_step,
+        tell_nan_source,
     ],
-    classes: [],
+    classes: [ReplayConfig],
 );

@@ -121,6 +121,7 @@ fn page(incident: &Incident) -> Page {
 fn facts(incident: &Incident) -> Vec<(&'static str, String)> {
     let mut facts = vec![(words::culprit_label(incident), words::culprits(incident, 12))];
     facts.extend(incident.origin.map(|origin| ("Origin", words::origin(origin).to_owned())));
+    facts.extend(words::course(incident));
     facts.extend([
         ("Time", words::time(incident.time)),
         ("Job", format!("{}, attempt {}", safe(&incident.job, 80), incident.attempt)),

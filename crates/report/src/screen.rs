@@ -77,6 +77,12 @@ fn verdict(incident: &Incident) -> Block {
         words::time(incident.time)
     );
     block.add(PLAIN, 0, &job, 2);
+    let course =
+        words::course(incident).into_iter().map(|(label, text)| format!("{label}: {text}."));
+    let course = course.collect::<Vec<_>>().join(" ");
+    if !course.is_empty() {
+        block.add(BOLD, 0, &course, 1);
+    }
     if let Some(divergence) = divergence::find(&track::tracks(incident)) {
         block.add(YELLOW, 0, &format!("Divergence: {}", divergence.sentence), 2);
     }
@@ -223,6 +229,13 @@ mod tests {
         let first = screen.lines().find(|line| line.starts_with("rank")).unwrap();
         assert!(first.starts_with("ranks 9000, 9001 (culprits)"), "{screen}");
         assert!(screen.contains("Left out: 9,978 ranks in 4,989 cohorts"), "{screen}");
+    }
+
+    #[test]
+    fn what_followed_is_shown_where_the_incident_has_it() {
+        let line = "When: after 1,200 commits. Outcome: ended. Replay: recurred.\n";
+        assert!(render(&filled_with("text"), &[], false).contains(line));
+        assert!(!render(&minimal(), &[], false).contains("Outcome"));
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Incidents for the tests.
 
-use rankwatch_core::types::incident::{Cohort, Incident, ShownCall};
+use rankwatch_core::types::incident::{Cohort, Incident, Outcome, Replay, ShownCall};
 use rankwatch_core::types::ranks::RankSet;
 use rankwatch_core::types::stack::Frame;
 
@@ -75,6 +75,9 @@ pub fn filled_with(text: &str) -> Incident {
         summary: text(),
         details: vec![text(); 40],
         error: Some(text().repeat(2)),
+        commit: Some(1200),
+        outcome: Some(Outcome::Ended),
+        replay: Some(Replay::Recurred),
         cohorts: cohorts.collect(),
         ..sample()
     }

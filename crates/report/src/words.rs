@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use rankwatch_core::types::cause::Origin;
-use rankwatch_core::types::incident::Incident;
+use rankwatch_core::types::incident::{Incident, Outcome, Replay};
 use rankwatch_core::types::ranks::RankSet;
 use rankwatch_core::types::text::{clip, printable};
 
@@ -66,6 +66,22 @@ pub fn origin(origin: Origin) -> &'static str {
         Origin::Collective => "collective",
         Origin::Unknown => "unknown",
     }
+}
+
+/// When in the run the fault came, and what followed. Each part has a label.
+pub fn course(incident: &Incident) -> Vec<(&'static str, String)> {
+    let commit = incident.commit.map(|commits| format!("after {}", count(commits, "commit")));
+    let outcome = incident.outcome.map(|outcome| match outcome {
+        Outcome::Continuing => "continuing, left to the script",
+        Outcome::Restarting | Outcome::Ended => outcome.name(),
+    });
+    let replay = incident.replay.map(Replay::name);
+    let parts = [
+        ("When", commit),
+        ("Outcome", outcome.map(str::to_owned)),
+        ("Replay", replay.map(str::to_owned)),
+    ];
+    parts.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
 }
 
 /// At most `most` lines of an error. A traceback ends with its message and a backend's error

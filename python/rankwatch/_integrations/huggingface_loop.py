@@ -9,6 +9,8 @@ from typing import Any
 import transformers
 from transformers.trainer_callback import ExportableState
 
+from .._state.adapters.loaders.gaps import Ledger, Pass
+from .._state.adapters.loaders.steps import TrainerSteps
 from . import run, settings
 from .overrides import Overrides
 from .position import Position
@@ -79,6 +81,12 @@ class Loop:
         step = trainer.state.global_step
         training = run.describe(settings.of_huggingface, trainer, step, is_seeded)
         self._run = run.Run(objects, _NAMES, training, limits, trainer.args.train_batch_size)
+        self._ledger = Ledger("the training data")
+        self._steps = TrainerSteps(self._ledger)
+        self._steps.size = trainer.args.gradient_accumulation_steps
+        if trainer.args.ignore_data_skip:
+            self._steps.obstacle = "ignore_data_skip makes a replay take other batches"
+        self._run.follow(self._steps, (self._run.saved["place"] or {}).get("ledger"))
         self._history = (0, pickle.dumps([]))
         #: When training would have begun, had it taken no break.
         self._began = time.time() - (self._run.saved["seconds"] or 0)
@@ -127,7 +135,11 @@ class Loop:
             ended,
             progress=_picked(state, _PROGRESS),
             best=_picked(state, _BEST),
-            place={"epoch": self._epoch, "taken": self._position.taken},
+            place={
+                "epoch": self._epoch,
+                "taken": self._position.taken,
+                "ledger": self._ledger.take(),
+            },
             moments=self._position.moments(),
             history=self._history[1],
             sums=_picked(trainer, _SUMS),
@@ -151,6 +163,7 @@ class Loop:
         trainer = self._trainer
         with self._overrides:
             self._overrides.wrap(trainer, "get_batch_samples", self._get_batches)
+            self._overrides.wrap(trainer, "_maybe_log_save_evaluate", self._after_step)
             if self._run.is_resumed:
                 given["start_time"] = self._began
                 self._count_earlier_time()
@@ -189,15 +202,23 @@ class Loop:
 
     def _train(self, run_epoch: Any, given: dict[str, Any]) -> None:
         trainer, first = self._trainer, given["epoch"]
-        for self._epoch in range(first, trainer.state.num_train_epochs):
+        # Steps that are left out do not count towards `max_steps`.
+        extra = len(self._ledger.skips) if trainer.args.max_steps > 0 else 0
+        for self._epoch in range(first, trainer.state.num_train_epochs + extra):
             if self._epoch > first or self._run.is_resumed:
                 begin = trainer.callback_handler.on_epoch_begin
                 trainer.control = begin(trainer.args, trainer.state, trainer.control)
             is_continued = self._epoch == given["epochs_trained"]
             taken = given["steps_trained_in_current_epoch"] if is_continued else 0
-            self._position = Position([given["train_dataloader"]], taken)
+            loader = given["train_dataloader"]
+            self._position = Position([loader], taken)
+            self._batches = Pass(self._ledger, loader, self._epoch, taken, opens=False)
+            self._batches.begin_at(taken)
             self._replayed: Iterator[Any] | None = None
-            run_epoch(**given | {"epoch": self._epoch})
+            length = self._ledger.shorten(given["steps_in_epoch"], self._epoch)
+            run_epoch(**given | {"epoch": self._epoch, "steps_in_epoch": length})
+            if self._batches.gaps and not self._position.taken:
+                trainer.control.should_training_stop = False  # It takes the data to be empty.
             self._catch_up()  # If the epoch had no batch left.
             if trainer.control.should_training_stop:
                 break
@@ -216,7 +237,7 @@ class Loop:
         for owner in (loader, sampler):
             if set_epoch := getattr(owner, "set_epoch", None):
                 set_epoch(self._epoch)
-        return iter(loader)
+        return self._batches.over(self._batches.open(lambda: iter(loader)))
 
     def _get_batches(self, real: Any, iterator: Iterator[Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_behind:
@@ -224,8 +245,13 @@ class Loop:
             self._run.put_rates_back()
             self._catch_up()
         self._commit(ended=False)
-        iterator = iterator if self._replayed is None else self._replayed
+        self._steps.begin(self._batches, self._position.taken)
+        iterator = self._batches.over(iterator) if self._replayed is None else self._replayed
         return real(self._counted(iterator), *args, **kwargs)
+
+    def _after_step(self, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._steps.end()
+        return real(*args, **kwargs)
 
     def _counted(self, iterator: Iterator[Any]) -> Iterator[Any]:
         before = self._position.rng_states()

@@ -15,12 +15,15 @@ from .._state.compare import weights
 from .._util.warn import warn_once
 from . import run, settings
 from .lightning_metrics import Metrics
+from .lightning_skips import Skips
 from .overrides import Overrides
 from .position import Position
 
 _NAMES = ("progress", "moments", "data", "datamodule", "callbacks", "metrics")
 #: The attribute of the trainer's loader that says where its latest iterator stands.
 _POSITION = "_rankwatch_position"
+#: The trainer's attribute from the set-up of a `fit()` to its end.
+_SKIPS = "_rankwatch_skips"
 
 
 def prepare(trainer: Any, overrides: Overrides) -> None:
@@ -35,6 +38,9 @@ def prepare(trainer: Any, overrides: Overrides) -> None:
         return real(loader)
 
     overrides.wrap(combined, "__iter__", open_epoch)
+    if not run.has_begun():
+        setattr(trainer, _SKIPS, Skips(trainer, combined, overrides))
+        overrides.callback(delattr, trainer, _SKIPS)
 
 
 def begin(trainer: Any, overrides: Overrides) -> bool:
@@ -101,6 +107,12 @@ class Loop:
         is_steady = not trainer.reload_dataloaders_every_n_epochs
         batch = getattr(first_loader, "batch_size", None) if is_steady else None
         self._run = run.Run(objects, _NAMES, training, limits, batch)
+        self._skips: Skips = getattr(trainer, _SKIPS)
+        if self._fit._data_fetcher.length is None and all(
+            map(_is_stateful, self._position.loaders)
+        ):
+            self._skips.steps.obstacle = "a commit holds the next batch of a stateful stream"
+        self._run.follow(self._skips.steps, (self._run.saved["progress"] or {}).get("ledger"))
         self._is_behind = self._run.is_resumed
         overrides.wrap(self._epoch, "advance", self._advance)
         overrides.wrap(self._fit, "on_run_end", self._end)
@@ -141,6 +153,7 @@ class Loop:
             "reloaded": self._fit._last_train_dl_reload_epoch,
             "should_stop": bool(trainer.should_stop),
             "taken": None if ended else position.taken,
+            "ledger": self._skips.ledger.take(),
         }
         data = None
         if all(map(_is_stateful, position.loaders)) and not ended:
@@ -190,7 +203,9 @@ class Loop:
         current = self._epoch.batch_progress.current
         if taken != before:
             vars(current).update(dict.fromkeys(vars(current), taken))
-        if saved["data"] and not self._run.is_resized:
+        loads_its_place = bool(saved["data"]) and not self._run.is_resized
+        self._skips.resume_after(taken, loads_its_place)
+        if loads_its_place:
             self._load_data(fetcher, *saved["data"])
             position.taken = taken
             position.put_back(saved["moments"]["now"])
@@ -213,10 +228,12 @@ class Loop:
         self._is_behind = False
         self._commit(ended=False)
         position, progress = self._position, self._epoch.batch_progress.total
+        self._skips.begin_batch(fetcher, position.taken)
         before, ready = position.rng_states(), progress.ready
         real(fetcher)
         if progress.ready > ready:
             position.count(before)
+        self._skips.steps.end()
 
     def _end(self, real: Any) -> None:
         saved = self._run.saved

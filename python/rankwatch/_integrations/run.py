@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from .. import _native
 from .._runtime import link, sidecar
+from .._state.adapters.loaders.steps import Steps
 from .._state.compare.review import Training
 from .._state.compare.settings import Settings
 from .._state.errors import StateError
@@ -31,6 +32,11 @@ def saves() -> bool:
 def is_wanted() -> bool:
     """Without restarts or saves, commits would only cost time and memory."""
     return saves() or (_native.is_watched() and _worker_config().followed)
+
+
+def has_begun() -> bool:
+    """Whether the script's first training run, the only one with commits, has begun."""
+    return _begun
 
 
 def can_begin(model: Any, obstacle: str | None = None) -> bool:
@@ -93,6 +99,7 @@ class Run:
         #: The last commit came after the last epoch, under the same limits.
         self.has_ended = False
         self._last: tuple[int, bool] | None = None
+        self._objects, self._has_begun = objects, False
         if then is not None:
             self._check(then)
             self._old_size, self._old_batch = then["size"], then.get("batch", batch)
@@ -101,6 +108,12 @@ class Run:
             self._rates = copy.deepcopy(self._take_rates())
             if not dist.is_initialized() or dist.get_rank() == 0:
                 say(f"training resumes after step {then['step']}")
+
+    def follow(self, steps: Steps, record: dict[str, Any] | None) -> None:
+        """`record` is what the commit has kept of the ledger."""
+        steps.ledgers[0].load(record)
+        if self._state._committer is not None:
+            self._state._committer.follow(self._objects, steps)
 
     def _check(self, then: dict[str, Any]) -> None:
         if then["format"] != _FORMAT:
@@ -145,6 +158,9 @@ class Run:
 
     def is_due(self, step: int, ended: bool = False) -> bool:
         """The first call only notes where training began."""
+        if not self._has_begun:
+            self._has_begun = True
+            _native.tell_training_begins()
         if self._last is None and not ended:
             self._last = (step, ended)
         return self._last != (step, ended)

@@ -13,9 +13,11 @@ from .._runtime import delivery, link, preemption, taint
 from .._util.warn import warn_once
 from .adapters import objects
 from .adapters.given import Given
+from .adapters.loaders.steps import Steps
 from .disk import lock, restore
 from .errors import StateError
 from .memory import finite, snapshot
+from .replay import Replay
 from .start import Start
 
 #: A shorter wait for the count is not worth telling the keeper of.
@@ -46,6 +48,12 @@ class Committer:
         self._origin_id = int.from_bytes(hashlib.sha256(start.name.encode()).digest()[:8], "little")
         self._probes = folder if start.rank == 0 and self._worker_config.epoch is None else None
         self._is_hooked = False
+        self._replay: Replay | None = None
+        _native.tell_resumed(start.commits)
+
+    def follow(self, values: dict[str, Any], steps: Steps) -> None:
+        """Once the loaders' ledgers have been resumed too."""
+        self._replay = Replay(values, steps)
 
     def commit(self, values: dict[str, Any]) -> None:
         _raise_any_fault()
@@ -67,6 +75,8 @@ class Committer:
             _raise_any_fault()
         if last:
             _await_count()
+        if self._replay is not None:
+            self._replay.note_commit()
         if self._writer.is_overlapped and not self._is_hooked:
             self._hook(values)
         if self._probes is not None and self._writer.size >= _WORTH_A_PROBE:

@@ -39,12 +39,14 @@ class State:
             from .commits import Committer
             from .values.variables import Variables
 
-            caller = sys._getframe(1)
+            caller, steps = sys._getframe(1), None
             # The callbacks keep their trainer's counters and its place in the data themselves.
             if not str(caller.f_globals.get("__name__")).startswith("rankwatch._integrations"):
                 self._variables, self._strays = Variables(caller, values), loaders.Strays()
-                loaders.follow(values)
+                steps = loaders.follow(values)
             self._committer = Committer(values)
+            if steps is not None:
+                self._committer.follow(values, steps)
             _made = True
         vars(self).update(values)
 

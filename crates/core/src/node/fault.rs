@@ -10,12 +10,13 @@ use crate::types::call::{Call, GroupId};
 use crate::types::cause::{Cause, Claim};
 use crate::types::config::Policy;
 use crate::types::duration::spent;
-use crate::types::incident::Incident;
+use crate::types::incident::{Incident, Outcome};
 use crate::types::ranks::{Rank, RankSet};
 use crate::types::stack::StackSample;
 use crate::types::timers;
 
 use super::moment::Moment;
+use super::replay::Reached;
 use super::{Action, Node};
 
 /// A handler may try the old group a few times, as in nested `finally` blocks. A loop does more.
@@ -51,7 +52,7 @@ pub(super) struct Fault {
     pub heard_at: Time,
     /// This rank as it was when it heard.
     moment: Moment,
-    calls_made: u64,
+    pub reached: Reached,
     /// The groups that the fault has made useless.
     groups: Vec<GroupId>,
     /// How this worker failed together with the culprit, or as the culprit.
@@ -123,7 +124,7 @@ impl Node {
             alarm,
             heard_at: self.now,
             moment: self.moment(),
-            calls_made: self.journal.calls_made(),
+            reached: self.reached(),
             groups: self.journal.group_ids(),
             own: None,
             aftermath: None,
@@ -198,6 +199,7 @@ impl Node {
                 page: self.leads(),
             });
         }
+        self.restarts.replays.forget_fault();
         self.attempt.fault_number += 1;
         self.journal.drop_groups(&fault.groups);
         (self.attempt.tallies, self.attempt.doubts) = Default::default();
@@ -220,7 +222,8 @@ impl Node {
             view: &view,
             fault: None,
         };
-        verdict::incident(&case, &fault.alarm)
+        let (commit, outcome) = (self.commit_count(), Some(Outcome::Continuing));
+        Incident { commit, outcome, ..verdict::incident(&case, &fault.alarm) }
     }
 
     pub(super) fn note_reaction(&mut self, message: &FromWorker) {
@@ -302,9 +305,7 @@ impl Node {
         if fault.own.is_some() || fault.alarm.claim.culprits.contains(self.rank) {
             view.hosts.add(self.identity.host.clone(), &me);
         }
-        if fault.own.is_some() {
-            view.calls_made.add(fault.calls_made, &me);
-        }
+        self.draw_replay(fault, view);
         view.claims.extend(fault.own.clone().map(|cause| Claim { culprits: me, cause }));
         let awaits_nvml = matches!(fault.own, Some(Cause::CudaError(_)))
             && self.attempt.worker.gpu_findings.is_none()

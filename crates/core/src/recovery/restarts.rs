@@ -5,47 +5,40 @@ use std::time::Duration;
 
 use crate::Time;
 use crate::protocol::peer_message::Message;
+use crate::protocol::replay::{RestartPlan, Skip};
 use crate::protocol::view::{JobView, Trait};
+use crate::recovery::replays::Replays;
 use crate::types::cause::{Cause, Claim};
 use crate::types::commit::Count;
 use crate::types::config::JobConfig;
 use crate::types::ranks::Rank;
 use crate::types::stack::Stack;
+use crate::types::timers;
 
-/// A job that fails in the same way this many times in a row is not started again.
-const MOST_REPEATS: u32 = 3;
+/// A job is not started again once the same fault has come this many times.
+pub const MOST_OCCURRENCES: u32 = 3;
 
-/// A failure that the script itself brings about.
-struct Failure {
-    cause: Cause,
-    /// How many calls the culprit had made.
-    calls: u64,
-    /// How many commits had counted.
-    commits: u64,
-    times_in_a_row: u32,
-}
-
-impl Failure {
-    fn is_like(&self, other: &Self) -> bool {
-        let same_text = match (&self.cause, &other.cause) {
-            (Cause::Exception(ours), Cause::Exception(theirs)) => ours.text == theirs.text,
-            _ => true,
-        };
-        same_text
-            && self.cause.same_reason(&other.cause)
-            && (self.calls, self.commits) == (other.calls, other.commits)
-    }
-}
-
+/// What counts against the limit is in [`JobConfig::restarts_used`], which this keeps up to date.
 #[derive(Default)]
 pub struct Restarts {
     round: u32,
     /// Neighbours whose messages are still about the round before.
     behind: BTreeSet<Rank>,
-    last_failure: Option<Failure>,
+    pub replays: Replays,
+    skips: Vec<Skip>,
+    /// The last restart was made to leave a step out, and so used none.
+    is_skipping: bool,
+    calm: Option<Calm>,
     incomplete_since: Option<Time>,
     spares_gpu_memory: bool,
     stalls: Vec<Stack>,
+}
+
+/// The time with no fault that has not earned a restart back yet.
+struct Calm {
+    since: Time,
+    /// How many had counted at the last look.
+    commits: u64,
 }
 
 impl Restarts {
@@ -54,13 +47,30 @@ impl Restarts {
         self.round
     }
 
-    /// How many of them count against the limit.
-    pub fn used(&self) -> u32 {
-        self.round.saturating_sub(self.spares_gpu_memory.into())
+    pub fn are_left(&self, config: &JobConfig) -> bool {
+        config.restarts_used < config.restarts && config.policy.intervenes()
     }
 
-    pub fn are_left(&self, config: &JobConfig) -> bool {
-        config.restarts_used + self.used() < config.restarts && config.policy.intervenes()
+    pub fn skips(&self) -> &[Skip] {
+        &self.skips
+    }
+
+    /// The hour that earns a restart back begins anew. `commits` have counted so far.
+    pub fn note_fault(&mut self, now: Time, commits: u64) {
+        self.calm = Some(Calm { since: now, commits });
+    }
+
+    /// Only a commit ends an hour, so one without any earns nothing.
+    pub fn give_back_if_due(&mut self, now: Time, commits: u64, config: &mut JobConfig) {
+        let calm = self.calm.get_or_insert(Calm { since: now, commits });
+        if std::mem::replace(&mut calm.commits, commits) == commits {
+            return;
+        }
+        let hours = now.saturating_sub(calm.since).div_duration_f64(timers::RESTART_EARNED) as u32;
+        if hours > 0 {
+            calm.since += timers::RESTART_EARNED * hours;
+            config.restarts_used = config.restarts_used.saturating_sub(1);
+        }
     }
 
     /// Whether one restart was made to give the script all of the GPU's memory.
@@ -86,63 +96,67 @@ impl Restarts {
         self.incomplete_since = None;
     }
 
-    /// Allows a restart for this failure, or says why there is none. `commits` have counted so far.
+    /// Allows a restart for the open fault, or says why there is none.
     pub fn allow(
         &mut self,
         claim: &Claim,
         view: &JobView,
-        commits: u64,
-        config: &JobConfig,
+        config: &mut JobConfig,
     ) -> Result<(), String> {
+        let finding = self.replays.finding();
+        if let Some(skip) = finding.and_then(|finding| finding.skip.clone()) {
+            self.skips.push(skip);
+            return Ok(());
+        }
         if !self.are_left(config) {
             return Err(format!("No restart is left of the {} allowed.", config.restarts));
         }
         if !view.with(Trait::Unfixable).is_empty() {
             return Err("The job is not restarted: this error would come back.".to_owned());
         }
-        match self.failure(claim, view, commits) {
-            Some(Failure {
-                cause: Cause::NonFinite { .. },
-                times_in_a_row: MOST_REPEATS..,
-                ..
-            }) => Err(format!(
-                "The job is not restarted again: the step after the same commit was not \
-                 finite {MOST_REPEATS} times in a row."
-            )),
-            Some(Failure { calls, times_in_a_row: MOST_REPEATS.., .. }) => Err(format!(
-                "The job is not restarted again: the same exception came after the same \
-                 number of collectives ({calls}) {MOST_REPEATS} times in a row."
-            )),
-            failure => {
-                self.last_failure = failure;
-                if let Cause::Stall { place, .. } = &claim.cause {
-                    self.stalls.push(place.clone());
-                }
-                Ok(())
-            }
+        if let Some(finding) = finding.filter(|finding| finding.times >= MOST_OCCURRENCES) {
+            let same = |what| {
+                let calls = finding.occurrence.progress.calls;
+                format!("the same {what} came after the same number of collectives ({calls})")
+            };
+            let what = match claim.cause {
+                Cause::NonFinite { .. } => "the step after the same commit was not finite".into(),
+                Cause::Exception(_) => same("exception"),
+                _ => same("fault"),
+            };
+            return Err(format!("The job is not restarted again: {what} {} times.", finding.times));
         }
+        if let Cause::Stall { place, .. } = &claim.cause {
+            self.stalls.push(place.clone());
+        }
+        config.restarts_used += 1;
+        Ok(())
     }
 
-    fn failure(&self, claim: &Claim, view: &JobView, commits: u64) -> Option<Failure> {
-        let calls = match (&claim.cause, claim.culprits.first()) {
-            (Cause::Exception(_), Some(culprit)) => view.collectives_of(culprit),
-            (Cause::NonFinite { .. }, _) => 0,
-            _ => return None,
-        };
-        let mut failure = Failure { cause: claim.cause.clone(), calls, commits, times_in_a_row: 1 };
-        let before = self.last_failure.as_ref().filter(|before| before.is_like(&failure));
-        failure.times_in_a_row += before.map_or(0, |before| before.times_in_a_row);
-        Some(failure)
+    /// Takes over what the leader has allowed.
+    pub fn adopt(&mut self, plan: RestartPlan, config: &mut JobConfig) {
+        (self.skips, config.restarts_used) = (plan.skips, plan.restarts_used);
     }
 
     pub fn begin_round(&mut self, neighbours: impl Iterator<Item = Rank>) {
         self.round += 1;
         self.behind = neighbours.collect();
+        self.is_skipping = self.replays.finding().is_some_and(|finding| finding.skip.is_some());
+        self.replays.begin();
     }
 
-    pub fn news(&self, good: Option<Count>) -> Option<Message> {
+    /// Reads "restart 1 of 3".
+    pub fn describe(&self, config: &JobConfig) -> String {
+        match self.is_skipping {
+            true => format!("skip {} of {}", self.skips.len(), config.max_skips),
+            false => format!("restart {} of {}", config.restarts_used, config.restarts),
+        }
+    }
+
+    pub fn news(&self, good: Option<Count>, config: &JobConfig) -> Option<Message> {
         let (round, spares_gpu_memory) = (self.round, self.spares_gpu_memory);
-        (round > 0).then_some(Message::Restart { round, good, spares_gpu_memory })
+        let plan = RestartPlan { restarts_used: config.restarts_used, skips: self.skips.clone() };
+        (round > 0).then_some(Message::Restart { round, good, spares_gpu_memory, plan })
     }
 
     /// Holds a new link's messages back until it has named its round.
@@ -166,27 +180,20 @@ impl Restarts {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::types::ranks::RankSet;
 
     #[test]
-    fn a_failure_that_repeats_ends_the_job_unless_a_commit_comes_between() {
-        let config = JobConfig { restarts: 9, ..JobConfig::default() };
-        let cause = Cause::NonFinite { what: "loss".to_owned(), sharded: false };
-        let (claim, view) = (Claim { culprits: RankSet::default(), cause }, JobView::default());
+    fn each_hour_with_a_commit_and_no_fault_gives_one_restart_back() {
+        let mut config = JobConfig { restarts: 9, restarts_used: 4, ..JobConfig::default() };
         let mut restarts = Restarts::default();
-        let allowed =
-            [1, 1, 2, 2, 2].map(|commits| restarts.allow(&claim, &view, commits, &config).is_ok());
-        assert_eq!(allowed, [true, true, true, true, false]);
-    }
-
-    #[test]
-    fn the_restart_that_spares_gpu_memory_is_free() {
-        let config = JobConfig { restarts: 1, ..JobConfig::default() };
-        let mut restarts = Restarts::default();
-        restarts.begin_round([].into_iter());
-        assert!(!restarts.are_left(&config));
-        restarts.set_spares_gpu_memory(true);
-        assert!(restarts.are_left(&config));
+        let at = |minutes: u64| Time::from_secs(minutes * 60);
+        restarts.note_fault(at(50), 0);
+        let looks =
+            [(100, 1), (115, 1), (130, 2), (169, 3), (170, 4), (900, 5), (990, 6), (2000, 7)];
+        let used = looks.map(|(minutes, commits)| {
+            restarts.give_back_if_due(at(minutes), commits, &mut config);
+            config.restarts_used
+        });
+        assert_eq!(used, [4, 4, 3, 3, 2, 1, 0, 0]);
     }
 
     #[test]

@@ -15,6 +15,9 @@ use crate::types::text::first_line;
 /// The status of a job that has saved and stopped, as a shell shows a death by SIGTERM.
 pub const PREEMPTED: i32 = 143;
 const SIGABRT: i32 = 6;
+const SIGKILL: i32 = 9;
+/// ILL, TRAP, ABRT, BUS, FPE and SEGV.
+const CRASH_SIGNALS: [i32; 6] = [4, 5, SIGABRT, 7, 8, 11];
 const STOP_SIGNALS: [i32; 4] = [1, 2, 3, 15];
 
 /// Whether launchers and users send this signal to stop a job.
@@ -36,6 +39,15 @@ impl Exit {
     pub const ABORT: Self = Self::Signal(SIGABRT);
     /// It ended with no word, and its parent reaped it before its sidecar could see how.
     pub const KILLED_UNSEEN: Self = Self::Signal(0);
+
+    /// Whether the process was killed, as opposed to crashing or exiting by itself.
+    pub fn is_from_outside(self) -> bool {
+        match self {
+            Self::Signal(signal) => !CRASH_SIGNALS.contains(&signal),
+            // As a shell that runs the script passes it on.
+            Self::Status(status) => status == 128 + SIGKILL || is_stop_signal(status - 128),
+        }
+    }
 
     pub fn describe(self, ranks: &RankSet) -> String {
         match self {

@@ -36,7 +36,52 @@ pub struct Incident {
     /// The whole text of the culprit's exception or of the backend's error.
     #[serde(default)]
     pub error: Option<String>,
+    /// How many commits counted before the fault, over the whole run.
+    #[serde(default)]
+    pub commit: Option<u64>,
+    /// Only incidents of earlier versions have none.
+    #[serde(default)]
+    pub outcome: Option<Outcome>,
+    #[serde(default)]
+    pub replay: Option<Replay>,
     pub cohorts: Vec<Cohort>,
+}
+
+/// What follows from a fault, as it stands at the verdict.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Restarting,
+    Ended,
+    /// The script decides.
+    Continuing,
+}
+
+impl Outcome {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Restarting => "restarting",
+            Self::Ended => "ended",
+            Self::Continuing => "continuing",
+        }
+    }
+}
+
+/// What has come of running the failed step again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Replay {
+    Passed,
+    Recurred,
+}
+
+impl Replay {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Passed => "passed",
+            Self::Recurred => "recurred",
+        }
+    }
 }
 
 /// The ranks that are doing the same thing.
@@ -95,6 +140,8 @@ impl Incident {
 
     /// Adds what one more rank found by itself, before the keepers had met.
     pub fn absorb(&mut self, other: &Self) {
+        self.commit = self.commit.max(other.commit);
+        self.replay = other.replay.or(self.replay);
         let Some(own) = other.cohorts.first() else { return };
         let first = self.cohorts.first().filter(|cohort| cohort.ranks.overlaps(&self.culprits));
         let place = |cohort: &Cohort| stack::at(&cohort.stack);

@@ -11,6 +11,7 @@ from ...errors import StateError
 from .. import generators
 from . import hooks, sites, stateful
 from .parts import OwnGenerators, base_of, get_states, reachable, set_states
+from .steps import ScriptSteps
 from .tracker import Tracker
 
 
@@ -22,14 +23,17 @@ def is_loader(value: object) -> bool:
     return is_plain or stateful.is_stateful_loader(value)
 
 
-def follow(values: dict[str, Any]) -> None:
+def follow(values: dict[str, Any]) -> ScriptSteps:
     """Before a resume, and before the script makes the iterators that are to resume."""
     hooks.watch_iterators()
     own = {name: value for name, value in values.items() if generators.is_generator(value)}
+    trackers: dict[Tracker, None] = {}
     for name, value in values.items():
         for path, found, _ in reachable({name: value}, _hides_loaders):
             if is_loader(found):
-                _tracker(found, path, own)
+                trackers[_tracker(found, path, own)] = None
+    ledgers = [tracker.ledger for tracker in trackers]
+    return ScriptSteps(ledgers, lambda: any(tracker.ahead for tracker in trackers))
 
 
 def follow_late(name: str, value: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from . import stateful, stateful_workers, workers
 from .draws import Draws
+from .gaps import Ledger, Pass
 from .parts import Attributes, Changes, OwnGenerators, base_of
 from .position import Position
 
@@ -19,7 +20,8 @@ Opener = Callable[[Any], Iterator[Any]]
 class Source:
     """What a loader carries from epoch to epoch."""
 
-    def __init__(self, loader: Any, generators: dict[str, Any]) -> None:
+    def __init__(self, loader: Any, generators: dict[str, Any], name: str) -> None:
+        self.ledger = Ledger(name)
         self.own = OwnGenerators({"0": loader, "state": generators})
         self.changes = Changes(loader)
         self.keeps_its_position = stateful.keeps_its_position(loader)
@@ -112,13 +114,16 @@ class Epoch:
         source.changes.look_again()
         #: The numbers of the batches that raised an error, which the script has caught.
         self._failed: list[int] = list(record["failed"]) if record else []
+        number = record["number"] if record and "number" in record else source.ledger.begin_epoch()
+        self.number = source.ledger.running = number
+        self._pass = Pass(source.ledger, loader, number, record["taken"] if record else 0)
         if source.keeps_its_position or source.loaded:
             self._open_stateful(opener, record)
         elif record is None:
             self._workers = source.prepare_workers(loader)
             self._note_start(Draws(source.own), 0)
             with self.draws.watching():
-                self.iterator = opener(loader)
+                self.iterator = self._pass.open(lambda: opener(loader))
         else:
             self._replay(opener, record)
 
@@ -135,7 +140,7 @@ class Epoch:
         source.loaded, self._workers = None, None
         self._note_start(Draws(source.own, is_needed=False), record["taken"] if record else 0)
         with self.draws.watching(), stateful_workers.reporting(base_of(loader), []):
-            self.iterator = opener(loader)
+            self.iterator = self._pass.open(lambda: opener(loader), self.taken)
 
     def _replay(self, opener: Opener, record: Record) -> None:
         loader, source = self._loader, self._source
@@ -145,11 +150,12 @@ class Epoch:
         self._note_start(Draws(source.own, record["draws"], record["calls"]), record["taken"])
         if record["is_spent"]:
             self.iterator = iter(())
+            self._pass.begin_at(self.taken)
             source.put_changes_back(record["now"]["changes"])
             return
 
         def open_epoch() -> Iterator[Any]:
-            self.iterator = opener(loader)
+            self.iterator = self._pass.open(lambda: opener(loader))
             return map(self._skip, range(record["taken"]))
 
         with self.draws.watching():
@@ -159,7 +165,7 @@ class Epoch:
 
     def _skip(self, number: int) -> None:
         with contextlib.suppress(Exception if number in self._failed else StopIteration):
-            next(self.iterator)
+            self._pass.next(self.iterator)
 
     @property
     def taken(self) -> int:
@@ -177,7 +183,7 @@ class Epoch:
         before = self._position.rng_states() if self.is_replayed else self._position.opened
         try:
             with self.draws.watching():
-                batch = next(self.iterator)
+                batch = self._pass.next(self.iterator)
         except StopIteration:
             raise
         except Exception:
@@ -189,6 +195,7 @@ class Epoch:
 
     def record(self) -> Record:
         record: Record = {"taken": self.taken, "failed": self._failed, "changes": self._changes}
+        record["number"] = self.number
         if not self.is_replayed:
             return record
         return record | {

@@ -10,6 +10,7 @@ from torch.utils.data._utils.fetch import _IterableDatasetFetcher
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ...._util.patching import wrap
+from . import gaps
 from .draws import current
 from .tracker import Tracker
 
@@ -63,3 +64,18 @@ def watch_iterators() -> None:
         batch = real(iterator)
         strays.add(iterator)
         return batch
+
+    # Around the above, to which a draw that is left out is one like any other.
+    @wrap(_BaseDataLoaderIter, "_next_index")
+    def draw_past_gaps(real: Any, iterator: Any) -> Any:
+        batches = gaps.current.batches
+        return (
+            batches.draw(real, iterator) if batches and batches.owns(iterator) else real(iterator)
+        )
+
+    @wrap(_BaseDataLoaderIter, "__next__")
+    def load(real: Any, iterator: Any) -> Any:
+        batches = gaps.current.batches
+        return (
+            batches.load(real, iterator) if batches and batches.owns(iterator) else real(iterator)
+        )

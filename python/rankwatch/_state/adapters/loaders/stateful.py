@@ -75,8 +75,12 @@ def load(loader: Any, state: Any, workers: list[bytes | None]) -> None:
 def _resumed_iterator(loader: Any, workers: list[bytes | None]) -> Any:
     del loader._get_iterator
     shared, own = generators.take(), [one.get_state() for one in _generators(loader)]
+    given = (loader.next_iter_state or {}).get("_num_yielded")
     with stateful_workers.reporting(loader, workers):
         iterator = loader._get_iterator()
+    if given is not None:
+        # torchdata counts a stream's batches again as it skips them, and then skips twice that.
+        iterator._num_yielded = given
     generators.put_back(shared)
     set_generators(loader, own)
     if iterator._finished:

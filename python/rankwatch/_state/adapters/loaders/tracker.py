@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 
 from ...._util.warn import warn_once
 from ...errors import StateError
-from . import counters, sites, stateful
+from . import counters, gaps, sites, stateful
 from .ahead import Ahead
 from .epoch import Epoch, Look, Opener, Record, Source
 from .sites import Call, Site
@@ -117,7 +117,8 @@ class Tracker:
 
     def __init__(self, loader: Any, name: str, generators: dict[str, Any], outer: set[CodeType]):
         self.name, self.clock, self._outer = name, itertools.count(), outer
-        self.source, self.process = Source(loader, generators), os.getpid()
+        self.source, self.process = Source(loader, generators, name), os.getpid()
+        self.ledger = self.source.ledger
         self._iterators: list[weakref.ref[Batches]] = []
         #: The interrupted epochs that no iterator has gone on with yet, the latest first.
         self._pending: list[Record] = []
@@ -147,6 +148,10 @@ class Tracker:
         self._undo_looks()
         made = sites.here(self._outer)
         batches = Batches(self, loader, opener, made)
+        if self.ledger.gaps:
+            gaps.shorten_length(loader, self.ledger)
+            if self._pending:
+                self.ledger.running = self._pending[0].get("number")
         is_repeat = self._is_resuming and any(
             look["made"] == made.site and not made.is_repeated for look in self._looks.values()
         )
@@ -270,6 +275,11 @@ class Tracker:
         # An iterator that was made elsewhere may be the one that trains, between two commits.
         elif site == batches.made.site:
             self._note_look(batches)
+        self._leave_epoch(batches)
+
+    def _leave_epoch(self, batches: Batches) -> None:
+        if batches.epoch.number == self.ledger.running if batches.epoch else self._pending:
+            self.ledger.running = None
 
     def abandon(self, batches: Batches) -> None:
         asked, last = batches.asked, batches.committed
@@ -284,6 +294,7 @@ class Tracker:
                 self._left = asked.site
         else:
             self._note_look(batches)
+        self._leave_epoch(batches)
 
     def _note_look(self, batches: Batches) -> None:
         asked = batches.asked
@@ -311,6 +322,7 @@ class Tracker:
             "looks": self._looks,
             "trained": list(self._trained),
             "shape": _shape(loader),
+            "ledger": self.ledger.take(),
             "workers": None if epochs else self.source.take_workers(loader),
         }
         latest = running[0].epoch if running else None
@@ -383,6 +395,7 @@ class Tracker:
     def load(self, loader: Any, state: Any, extra: Record) -> None:
         self._pending = [dict(record) for record in extra["epochs"]]
         self._looks, self._trained = dict(extra["looks"]), set(extra["trained"])
+        self.ledger.load(extra.get("ledger"))
         self._is_resuming, Tracker.has_gone_on = True, False
         self.source.put_back(loader, extra["now"])
         self.source.load_workers(loader, extra["workers"])

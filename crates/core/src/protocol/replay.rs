@@ -1,0 +1,146 @@
+//! What workers and keepers tell each other about a failed step and its replay.
+
+use serde::{Deserialize, Serialize};
+
+use crate::types::ranks::{Rank, RankSet};
+
+/// How far a rank had come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Progress {
+    /// The commits that it had made in this job, of which the last may never have counted.
+    pub commits: u64,
+    /// Its calls since the last of them.
+    pub calls: u64,
+    /// This worker had made no commit, so the calls include those with which a script sets up.
+    pub since_start: bool,
+}
+
+/// What tells one fault from another.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Occurrence {
+    /// Its kind and its line. `None` for a fault that the step has not brought about.
+    pub what: Option<String>,
+    pub progress: Progress,
+}
+
+/// What the leader makes of an open fault.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Finding {
+    pub occurrence: Occurrence,
+    /// How often it has come, with this time.
+    pub times: u32,
+    /// The batches that the next workers are to leave out.
+    pub skip: Option<Skip>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ReplayDecision {
+    Failed(Finding),
+    /// Every worker has come to the script's end.
+    Finished,
+}
+
+/// Names the batches of one step, in terms that hold on all ranks. Only workers read it.
+pub type Skip = String;
+
+/// What all keepers must agree on at a restart.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RestartPlan {
+    pub restarts_used: u32,
+    pub skips: Vec<Skip>,
+}
+
+/// What a new worker is told.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReplayConfig {
+    /// With this many commits it has passed every step that has failed. Zero if it replays none.
+    pub commits: u64,
+    /// One of those steps was not finite.
+    pub non_finite: bool,
+    pub max_skips: u32,
+    /// All that this job has ordered.
+    pub skips: Vec<Skip>,
+}
+
+/// The step that a replaying worker is in.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Step {
+    /// False once this step has spoiled the weights. The worker then tells of no later one.
+    pub is_finite: bool,
+    /// Rises as the worker takes batches.
+    pub number: u64,
+    /// Its batches and their samples on this rank, in words. Empty if there are none.
+    pub batches: String,
+    /// How to leave it out, or why that cannot be done.
+    pub skip: Result<Skip, String>,
+}
+
+/// Where a replaying worker first saw numbers that were not finite, before any reduction.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct NanSource {
+    /// How many tensors it had looked at before.
+    pub order: u64,
+    /// Reads "in the output of model.fc2 (Linear)".
+    pub place: String,
+}
+
+/// The part of a job view that is about the open fault's step.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Evidence {
+    /// The commits of the jobs before this one.
+    pub earlier_commits: Option<u64>,
+    /// Those of this job.
+    pub commits: u64,
+    /// Of the failed ranks, the furthest. The others were cut short by its alarm.
+    pub progress: Option<Progress>,
+    /// Of the failed ranks, the earliest, and the lowest rank that was in it.
+    pub step: Option<(Step, Rank)>,
+    pub nan: Option<NanEvidence>,
+}
+
+/// The ranks that saw a NaN soonest.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NanEvidence {
+    pub ranks: RankSet,
+    /// These two are the lowest rank's.
+    pub source: NanSource,
+    pub batches: String,
+}
+
+impl Evidence {
+    pub fn merge(&mut self, other: Self) {
+        self.earlier_commits = self.earlier_commits.max(other.earlier_commits);
+        self.commits = self.commits.max(other.commits);
+        self.progress = self.progress.max(other.progress);
+        self.step = self.step.take().into_iter().chain(other.step).min();
+        self.nan = self.nan.take().into_iter().chain(other.nan).reduce(NanEvidence::merge);
+    }
+}
+
+impl NanEvidence {
+    fn merge(self, other: Self) -> Self {
+        let key = |evidence: &Self| (evidence.source.order, evidence.ranks.first());
+        let (mut first, second) =
+            if key(&self) <= key(&other) { (self, other) } else { (other, self) };
+        if first.source.order == second.source.order {
+            first.ranks |= &second.ranks;
+        }
+        first
+    }
+}
+
+/// What a worker tells its keeper.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ReplayNote {
+    /// `State()` has loaded values that have had so many commits, if that is known.
+    Resumed {
+        commits: Option<u64>,
+    },
+    /// The calls up to this one only set the training up.
+    Begins {
+        call_id: u64,
+    },
+    Step(Step),
+    /// `None` takes it back: the weights have stayed finite.
+    NanSource(Option<NanSource>),
+}

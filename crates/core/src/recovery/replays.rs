@@ -1,0 +1,123 @@
+//! The faults whose steps are being replayed, and what has come of that.
+
+use crate::protocol::replay::{Finding, Occurrence};
+use crate::types::incident::{Incident, Replay};
+
+/// An incident, with its file's name.
+pub type Report = (String, Box<Incident>);
+
+struct Failure {
+    finding: Finding,
+    report: Report,
+    /// Its own replay has failed in the same way.
+    has_recurred: bool,
+}
+
+#[derive(Default)]
+pub struct Replays {
+    /// The commits of the jobs before this one, once a `State` has said so.
+    earlier_commits: Option<u64>,
+    /// The faults of earlier attempts that the job has not got past, oldest first.
+    unpassed: Vec<Failure>,
+    /// This attempt's open fault.
+    open: Option<Failure>,
+}
+
+impl Replays {
+    pub fn earlier_commits(&self) -> Option<u64> {
+        self.earlier_commits
+    }
+
+    pub fn set_earlier_commits(&mut self, commits: Option<u64>) {
+        self.earlier_commits = commits;
+    }
+
+    pub fn are_under_way(&self) -> bool {
+        !self.unpassed.is_empty()
+    }
+
+    /// How many commits must have counted for all of them to have passed.
+    pub fn commits_to_pass(&self) -> u64 {
+        let failed =
+            self.unpassed.iter().map(|failure| failure.finding.occurrence.progress.commits);
+        failed.max().map_or(0, |commits| commits + 1)
+    }
+
+    pub fn include(&self, kind: &str) -> bool {
+        self.unpassed.iter().any(|failure| failure.report.1.kind == kind)
+    }
+
+    /// How often this fault has come, with this time.
+    pub fn times(&self, occurrence: &Occurrence) -> u32 {
+        self.alike(occurrence).len() as u32 + 1
+    }
+
+    /// The indices of its earlier occurrences.
+    fn alike(&self, new: &Occurrence) -> Vec<usize> {
+        let earlier = self.unpassed.iter().map(|failure| &failure.finding.occurrence).enumerate();
+        let near = earlier.filter(|(_, old)| {
+            new.what.is_some()
+                && old.what == new.what
+                && old.progress.commits == new.progress.commits
+        });
+        // A worker that has just resumed makes calls that one in full flow does not, such as
+        // DDP's for its buckets. So where two replays agree, the first fault's count is let be.
+        let replays_agree = near.clone().any(|(_, old)| old.progress == new.progress);
+        let alike = near.filter(|(_, old)| {
+            old.progress.calls == new.progress.calls
+                || (replays_agree && new.progress.since_start && !old.progress.since_start)
+        });
+        alike.map(|(index, _)| index).collect()
+    }
+
+    pub fn finding(&self) -> Option<&Finding> {
+        self.open.as_ref().map(|failure| &failure.finding)
+    }
+
+    pub fn note_fault(&mut self, finding: Finding, report: Report) {
+        self.open = Some(Failure { finding, report, has_recurred: false });
+    }
+
+    /// The script has dealt with it, so there is no replay.
+    pub fn forget_fault(&mut self) {
+        self.open = None;
+    }
+
+    /// Once the open fault's verdict is out. Returns the incidents that have changed.
+    pub fn note_recurrences(&mut self) -> Vec<Report> {
+        let alike = self.finding().map(|open| self.alike(&open.occurrence)).unwrap_or_default();
+        let changed = alike.into_iter().filter_map(|index| {
+            let failure = &mut self.unpassed[index];
+            failure.has_recurred = true;
+            failure.give(Replay::Recurred)
+        });
+        changed.collect()
+    }
+
+    /// The job restarts. A step that is left out is not replayed, so its verdicts stand.
+    pub fn begin(&mut self) {
+        let Some(failure) = self.open.take() else { return };
+        if failure.finding.skip.is_none() {
+            return self.unpassed.push(failure);
+        }
+        for index in self.alike(&failure.finding.occurrence).into_iter().rev() {
+            self.unpassed.remove(index);
+        }
+    }
+
+    /// So many commits have counted. Returns the incidents that have changed.
+    pub fn note_commits(&mut self, commits: u64) -> Vec<Report> {
+        let is_passed =
+            |failure: &mut Failure| failure.finding.occurrence.progress.commits < commits;
+        let passed =
+            self.unpassed.extract_if(.., is_passed).filter(|failure| !failure.has_recurred);
+        passed.filter_map(|mut failure| failure.give(Replay::Passed)).collect()
+    }
+}
+
+impl Failure {
+    /// Returns the report if that is news.
+    fn give(&mut self, verdict: Replay) -> Option<Report> {
+        (self.report.1.replay.replace(verdict) != Some(verdict)).then(|| self.report.clone())
+    }
+}
