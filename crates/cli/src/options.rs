@@ -73,6 +73,9 @@ pub struct Options {
     /// How often a failed job is started again, warm [default: 0]
     #[arg(long, env = "RANKWATCH_RESTARTS", value_name = "N", value_parser = count, allow_negative_numbers = true)]
     restarts: Option<u16>,
+    /// How many steps' batches may be left out because they fail again on replay [default: 0]
+    #[arg(long, env = "RANKWATCH_MAX_SKIPS", value_name = "N", value_parser = count, allow_negative_numbers = true)]
+    max_skips: Option<u16>,
     /// Where rankwatch.State is saved and resumed from, shared by all hosts
     #[arg(long, env = "RANKWATCH_STATE_DIR", value_name = "DIR", value_parser = path())]
     state_dir: Option<PathBuf>,
@@ -114,6 +117,7 @@ impl Options {
             unreachable: given(&self.unreachable).unwrap_or(default.unreachable),
             grace: given(&self.grace).unwrap_or(default.grace),
             restarts: self.restarts.unwrap_or(0).into(),
+            max_skips: self.max_skips.unwrap_or(0).into(),
             save_every: given(&self.save_every).unwrap_or(default.save_every),
             keep_saves: self.keep_saves.map_or(default.keep_saves, Into::into),
             resume_anyway: self.resume_anyway,
@@ -163,6 +167,9 @@ impl Options {
                 "--restarts has no effect here: for restarts, the launcher must start each rank with `rankwatch exec SCRIPT`",
             );
         }
+        if self.max_skips > Some(0) && self.restarts.unwrap_or(0) == 0 {
+            warn("without --restarts no step is replayed, so --max-skips has no effect");
+        }
         let for_saves = [
             ("--save-every", self.save_every.is_some()),
             ("--keep-saves", self.keep_saves.is_some()),
@@ -198,7 +205,7 @@ impl Options {
     pub fn variables(&self) -> Vec<(String, OsString)> {
         let text =
             |option: &Option<Typed<Limit>>| option.as_ref().map(|typed| typed.text.clone().into());
-        let values: [(&str, Option<OsString>); 15] = [
+        let values: [(&str, Option<OsString>); 16] = [
             ("POLICY", Some(self.policy().name().into())),
             ("TIMEOUT", text(&self.timeout)),
             ("WARN_AFTER", text(&self.warn_after)),
@@ -208,6 +215,7 @@ impl Options {
             ("REPORT_DIR", Some(self.report_dir().into())),
             ("ON_INCIDENT", self.on_incident.as_ref().map(|typed| typed.text.clone().into())),
             ("RESTARTS", self.restarts.map(|count| count.to_string().into())),
+            ("MAX_SKIPS", self.max_skips.map(|count| count.to_string().into())),
             ("STATE_DIR", self.state_dir.as_deref().map(|folder| absolute(folder).into())),
             ("SAVE_EVERY", text(&self.save_every)),
             ("KEEP_SAVES", self.keep_saves.map(|count| count.to_string().into())),

@@ -1,12 +1,15 @@
 //! What the launcher's variables say about this rank, before it has joined.
 
 use std::env;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use blake2::{Blake2s256, Digest};
 use rankwatch_core::types::config::JobConfig;
 use rankwatch_core::types::incident;
+
+use crate::sys::or_log::OrLog;
 
 /// An incident file that is older than this cannot be from a rank that started with this one.
 const EARLIER_RUN: Duration = Duration::from_secs(5);
@@ -43,7 +46,9 @@ pub fn short_hash(text: &str) -> String {
 /// Fills in what the launcher's variables say.
 pub fn complete(config: &mut JobConfig, launch: Option<String>, report_dir: &Path) {
     // Each of torchrun's attempts has room for its warm restarts, so that the count only rises.
-    config.attempt = number(RESTART_COUNT).unwrap_or(0).saturating_mul(config.restarts + 1);
+    let noted = attempt_note().and_then(|note| fs::read_to_string(note).ok()?.parse::<u32>().ok());
+    config.attempt = first_in_room(config).max(noted.map_or(0, |last| last.saturating_add(1)));
+    note_attempt(config);
     config.job = name(launch.or_else(torchruns_launch), report_dir, config.attempt);
     if under_torchrun() {
         let given = number("TORCH_ELASTIC_SHUTDOWN_TIMEOUT");
@@ -53,11 +58,31 @@ pub fn complete(config: &mut JobConfig, launch: Option<String>, report_dir: &Pat
     }
 }
 
-/// What tells a worker about warm restarts.
+fn first_in_room(config: &JobConfig) -> u32 {
+    number(RESTART_COUNT).unwrap_or(0).saturating_mul(config.restarts + 1)
+}
+
+/// Restarts that are given back outgrow the room, and torchrun's next attempt must count on.
+pub fn note_attempt(config: &JobConfig) {
+    let attempt = config.attempt;
+    let has_outgrown = attempt > first_in_room(config).saturating_add(config.restarts);
+    if let Some(note) = attempt_note().filter(|_| has_outgrown) {
+        // Its file system may hang.
+        let write = move || fs::write(note, attempt.to_string()).or_log("note the attempt");
+        std::thread::Builder::new().spawn(write).or_log("start a thread");
+    }
+}
+
+fn attempt_note() -> Option<PathBuf> {
+    Some(launch_folder()?.join(format!("rankwatch-attempt-{}", number("LOCAL_RANK")?)))
+}
+
+/// What tells a worker about warm restarts. The two are equal when none is left.
 pub fn variables(config: &JobConfig) -> impl Iterator<Item = (&'static str, String)> {
-    let launches = u64::from(number(MAX_RESTARTS).unwrap_or(0)) + 1;
-    // An attempt with more hosts uses no restart.
-    let most = (launches * (u64::from(config.restarts) + 1) - 1).max(config.attempt.into());
+    let [used, allowed] = [RESTART_COUNT, MAX_RESTARTS].map(|name| number(name).unwrap_or(0));
+    let later = u64::from(allowed.saturating_sub(used)) * (u64::from(config.restarts) + 1);
+    let left = config.restarts.saturating_sub(config.restarts_used);
+    let most = u64::from(config.attempt) + u64::from(left) + later;
     let variables = [(RESTART_COUNT, config.attempt.to_string()), (MAX_RESTARTS, most.to_string())];
     (config.restarts > 0 || config.elastic).then_some(variables).into_iter().flatten()
 }
@@ -68,11 +93,15 @@ pub fn error_file() -> Option<PathBuf> {
 }
 
 fn torchruns_launch() -> Option<String> {
+    Some(format!("{} {}", host(), launch_folder()?.display()))
+}
+
+fn launch_folder() -> Option<PathBuf> {
     // The error file is <folder of this launch>/attempt_<n>/<local rank>/error.json.
     let file = error_file()?;
     let attempt = file.ancestors().nth(2)?;
-    let folder = attempt.parent()?.display();
-    attempt.file_name()?.to_str()?.starts_with("attempt_").then(|| format!("{} {folder}", host()))
+    let folder = attempt.parent()?;
+    attempt.file_name()?.to_str()?.starts_with("attempt_").then(|| folder.to_owned())
 }
 
 /// Names the job. The ranks of one launch get the same name, so they share an incident even if

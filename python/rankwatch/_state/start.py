@@ -35,6 +35,11 @@ class Start:
         if worker_config.resume is not None or self.name:
             torch.cuda.empty_cache()
 
+    @property
+    def commits(self) -> int | None:
+        """How many the run has made, in all its jobs. None if an early save has lost count."""
+        return None if self._notes.get("uncounted") else int(self._notes["commits"])
+
     def notes(self) -> dict[str, Any]:
         """What the next commit keeps besides the values."""
         if self._doubt is not None and self._doubt[0].sees_training():

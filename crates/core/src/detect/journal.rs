@@ -216,12 +216,6 @@ impl Journal {
         places.collect()
     }
 
-    pub fn calls_made(&self) -> u64 {
-        let made =
-            |channel: &Channel| *channel != COMMITS && self.groups.contains_key(&channel.group);
-        self.channels.iter().filter(|(channel, _)| made(channel)).map(|(_, log)| log.issued).sum()
-    }
-
     pub fn uses_a_gpu(&self) -> bool {
         self.groups.values().any(|group| group.on_gpu)
     }

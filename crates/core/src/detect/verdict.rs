@@ -55,6 +55,9 @@ pub fn incident(case: &Case, alarm: &Alarm) -> Incident {
             Cause::CommError { text, .. } => Some(text.clone()),
             _ => None,
         },
+        commit: None,
+        outcome: None,
+        replay: None,
         cohorts: cohorts(view, claim, case.world_size),
     }
 }

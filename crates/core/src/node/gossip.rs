@@ -31,7 +31,11 @@ impl Node {
         }
         self.note_newcomer(rank);
         self.restarts.note_new_link(rank);
-        for news in self.restarts.news(self.commits.good()).into_iter().chain(self.news_of_saves())
+        for news in self
+            .restarts
+            .news(self.commits.good(), &self.config)
+            .into_iter()
+            .chain(self.news_of_saves())
         {
             self.send(rank, news);
         }
@@ -79,8 +83,8 @@ impl Node {
             Message::Copy(order) => self.follow_copy_order(order),
             Message::Copied(commit_id) => self.confirm_copy(from, commit_id),
             Message::CopyMissed(commit_id) => self.miss_copy(commit_id),
-            Message::Restart { round, good, spares_gpu_memory } => {
-                self.hear_restart(from, round, good, spares_gpu_memory)
+            Message::Restart { round, good, spares_gpu_memory, plan } => {
+                self.hear_restart(from, round, good, spares_gpu_memory, plan)
             }
             Message::Save(order) => self.begin_save(Some(from), order),
             Message::Saved { number, error } => self.end_save(Some(from), number, error),
@@ -209,6 +213,7 @@ impl Node {
         if let Some(fault) = decision.fault {
             self.follow_fault_decision(fault, from.is_none());
         }
+        decision.replay.into_iter().for_each(|replay| self.follow_replay_decision(replay));
         if let Some(remark) = decision.remark
             && self.warned.insert(remark.clone())
             && self.speaks()

@@ -87,9 +87,7 @@ impl Node {
             reason,
             leaving: missing | &view.with(Trait::Unhealthy),
             commit_id: view.commits.newest_whole(self.world_size),
-            restarts_used: self.config.restarts_used
-                + self.restarts.used()
-                + u32::from(reason != RegroupReason::Growing),
+            restarts_used: self.config.restarts_used + u32::from(reason != RegroupReason::Growing),
         });
     }
 

@@ -16,6 +16,7 @@ mod hosts;
 mod latecomers;
 mod moment;
 mod queries;
+mod replay;
 mod restart;
 mod saves;
 mod stalls;
@@ -67,6 +68,7 @@ struct Attempt {
     fault_number: FaultNumber,
     /// When the grace began.
     ending_since: Option<Time>,
+    steps: replay::Steps,
     last_save: LastSave,
     health: health::Health,
     grouping: hosts::Grouping,
@@ -234,6 +236,7 @@ impl Node {
             self.raise_if_unhealthy();
             self.ask_if_worried();
             self.run_queries();
+            self.follow_commits();
             self.copy_if_due();
             self.save_if_due();
             self.release_exit_if_due();

@@ -320,6 +320,7 @@ impl Node {
         let mut decision = conclusion.decision;
         decision.commits = self.commit_decision(view, conclusion.agreed);
         self.save_early_for_the_lost(view);
+        self.decide_on_replay(view, &mut decision);
         let restarts = decision.over && self.decide_on_restart(view, &mut decision);
         if decision != Decision::default() {
             self.follow(None, Box::new(Decision { query_id, ..decision }));

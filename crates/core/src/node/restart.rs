@@ -1,6 +1,7 @@
 //! What follows once every worker has ended: a warm restart, the last save, or the job's end.
 
 use crate::protocol::peer_message::{Decision, RegroupReason};
+use crate::protocol::replay::RestartPlan;
 use crate::protocol::view::{JobView, Trait};
 use crate::protocol::worker_message::{ToWorker, WorkerConfig};
 use crate::types::commit::Count;
@@ -39,6 +40,7 @@ impl Node {
             resume: self.commits.good_slot(),
             resume_anyway: config.resume_anyway,
             spares_gpu_memory: self.restarts.spares_gpu_memory(),
+            replay: self.replay_config(),
             next,
         };
         ToWorker::Welcome(worker_config)
@@ -77,9 +79,7 @@ impl Node {
         let failure =
             failure.and_then(|fault| Some((&fault.alarm.claim, fault.incident.as_mut()?)));
         if let Some((claim, incident)) = failure {
-            let Err(remark) =
-                self.restarts.allow(claim, view, self.commits.counted(), &self.config)
-            else {
+            let Err(remark) = self.restarts.allow(claim, view, &mut self.config) else {
                 decision.over = false;
                 return true;
             };
@@ -101,7 +101,7 @@ impl Node {
         }
     }
 
-    fn was_short_of_gpu_memory(&self, view: &JobView, decision: &Decision) -> bool {
+    pub(super) fn was_short_of_gpu_memory(&self, view: &JobView, decision: &Decision) -> bool {
         let claims = decision.fault.iter().map(|fault| &fault.alarm.claim);
         let may_restart = self.config.policy.intervenes() && !self.config.sidecar;
         may_restart
@@ -116,12 +116,14 @@ impl Node {
         round: u32,
         good: Option<Count>,
         spares_gpu_memory: bool,
+        plan: RestartPlan,
     ) {
         let is_ready =
             self.attempt.worker.reaped_at.is_some() && self.attempt.grouping < Grouping::Asked;
         if round > self.restarts.round() && is_ready {
             good.into_iter().for_each(|count| self.accept(count));
             self.restarts.set_spares_gpu_memory(spares_gpu_memory);
+            self.restarts.adopt(plan, &mut self.config);
             self.restart();
         }
         self.restarts.note_round_of(from, round);
@@ -131,7 +133,7 @@ impl Node {
         self.drop_pending_commit();
         self.config.attempt += 1;
         self.restarts.begin_round(self.links.connected());
-        if let Some(news) = self.restarts.news(self.commits.good()) {
+        if let Some(news) = self.restarts.news(self.commits.good(), &self.config) {
             self.flood(None, &news);
         }
         self.announce_restart();
@@ -144,10 +146,9 @@ impl Node {
         if is_free || !self.speaks() {
             return;
         }
-        let (round, allowed) =
-            (self.config.restarts_used + self.restarts.used(), self.config.restarts);
+        let restart = self.restarts.describe(&self.config);
         let from = if self.commits.good().is_some() { ", from the last commit" } else { "" };
-        self.actions.push(Action::Say(format!("restart {round} of {allowed}{from}")));
+        self.actions.push(Action::Say(format!("{restart}{from}")));
         if !self.commits.are_in_use() && self.warned.insert("no State".to_owned()) {
             let text = "no rankwatch.State is in use, so the script runs again from the top. \
                         Unless it loads its own checkpoints, it can overwrite them.";

@@ -128,7 +128,11 @@ impl Node {
             FromWorker::Unfixable => worker.unfixable = true,
             FromWorker::StateMade => self.commits.note_state(),
             FromWorker::GivesUpCopies => self.give_up_copies(),
-            FromWorker::Commit(commit) => self.hear_commit(commit),
+            FromWorker::Commit(commit) => {
+                self.mark_commit(&commit);
+                self.hear_commit(commit);
+            }
+            FromWorker::Replay(note) => self.hear_replay_note(note),
             FromWorker::AwaitsCommit(waits) => self.hear_commit_wait(waits),
             FromWorker::HoldsGpuMemory(held) => worker.holds_gpu_memory = held,
             FromWorker::Preempted => self.preempt(None),

@@ -1,6 +1,7 @@
 //! What workers and keepers send to each other.
 
 pub mod peer_message;
+pub mod replay;
 pub mod status;
 pub(crate) mod tally;
 pub mod view;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::protocol::replay::{ReplayDecision, RestartPlan};
 use crate::protocol::tally::Tally;
 use crate::protocol::view::JobView;
 use crate::protocol::worker_message::FaultNumber;
@@ -61,6 +62,7 @@ pub enum Message {
         good: Option<Count>,
         /// A restart has been made to give the script all of the GPU's memory.
         spares_gpu_memory: bool,
+        plan: RestartPlan,
     },
     /// Flooded from rank 0, or from the lowest survivor of a loss.
     Save(SaveOrder),
@@ -194,6 +196,7 @@ pub struct Decision {
     pub given_up: Option<(GroupId, Claim)>,
     pub warning: Option<Warning>,
     pub fault: Option<FaultDecision>,
+    pub replay: Option<ReplayDecision>,
     pub commits: Option<CommitDecision>,
     /// The hosts that are to check themselves.
     pub check_hosts: Vec<String>,

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::protocol::replay::Evidence;
 use crate::types::call::{COMMITS, CallPosition, Channel, Group, GroupId, Op, Signature, Splits};
 use crate::types::cause::{Claim, Origin, Raised};
 use crate::types::commit::Poll;
@@ -58,8 +59,8 @@ pub struct JobView {
     pub commits: Poll,
     /// Only for a status: the percentage of time that ranks spend waiting.
     pub wait_ratios: Cohorts<u8>,
-    /// Only for ranks that have failed: how many calls they have made.
-    pub calls_made: Cohorts<u64>,
+    /// Only in a fault.
+    pub replay: Evidence,
 }
 
 /// Something that is true of a rank.
@@ -271,7 +272,7 @@ impl JobView {
         self.hosts.merge(other.hosts);
         self.commits.merge(other.commits);
         self.wait_ratios.merge(other.wait_ratios);
-        self.calls_made.merge(other.calls_made);
+        self.replay.merge(other.replay);
     }
 
     /// Gives those latecomers an activity that have not joined since they were seen.
@@ -288,13 +289,6 @@ impl JobView {
 
     pub fn awaits_a_commit(&self) -> bool {
         self.waits.keys().any(|wait| wait.position.channel == COMMITS && wait.stalled)
-    }
-
-    pub fn collectives_of(&self, rank: Rank) -> u64 {
-        self.calls_made
-            .iter()
-            .find(|(_, ranks)| ranks.contains(rank))
-            .map_or(0, |(calls, _)| *calls)
     }
 
     /// The ranks that have this trait.

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::protocol::replay::{ReplayConfig, ReplayNote};
 use crate::types::call::{Call, Group, GroupId, SiteId};
 use crate::types::cause::{Cause, Raised};
 use crate::types::commit::{CommitId, Resolution, Slot};
@@ -95,6 +96,7 @@ pub enum FromWorker {
     /// There is no memory for copies, for good. Asks for a [`ToWorker::SlotsInUse`].
     GivesUpCopies,
     Commit(Commit),
+    Replay(ReplayNote),
     /// Whether a thread waits for its last commit to count.
     AwaitsCommit(bool),
     /// Whether rankwatch holds memory on the GPU that the script could use.
@@ -141,6 +143,7 @@ pub struct WorkerConfig {
     pub resume_anyway: bool,
     /// The GPU has run out of memory, so commits are to take none of it.
     pub spares_gpu_memory: bool,
+    pub replay: ReplayConfig,
     /// The slot for the first commit.
     pub next: Slot,
 }

@@ -6,6 +6,7 @@ mod commits;
 mod copies;
 mod last_save;
 mod preemption;
+mod replays;
 mod restarts;
 mod saves;
 
@@ -13,5 +14,6 @@ pub use commits::{Commits, Snapshot};
 pub use copies::{Copies, Pinned, candidates};
 pub use last_save::{LastSave, LastSaveStep};
 pub use preemption::Preemption;
-pub use restarts::Restarts;
+pub use replays::Report;
+pub use restarts::{MOST_OCCURRENCES, Restarts};
 pub use saves::Saves;

@@ -77,8 +77,9 @@ pub struct JobConfig {
     pub unreachable: Limit,
     pub grace: Limit,
     pub restarts: u32,
-    /// How many of them earlier groupings of hosts have used.
+    /// How many of them are used, also by earlier groupings of hosts. The node keeps it up to date.
     pub restarts_used: u32,
+    pub max_skips: u32,
     /// The launcher can go on with other hosts.
     pub elastic: bool,
     /// There is a state folder.
@@ -119,6 +120,7 @@ impl Default for JobConfig {
             grace: Some(Duration::from_secs(30)),
             restarts: 0,
             restarts_used: 0,
+            max_skips: 0,
             elastic: false,
             saves: false,
             save_every: Some(Duration::from_secs(600)),

@@ -122,5 +122,7 @@ pub const NO_STATE_WARNING_DELAY: Duration = Duration::from_secs(1800);
 pub const SIGTERM_WINDOW: Duration = Duration::from_secs(60);
 /// A launcher that waits this long after SIGTERM leaves time to reach a commit.
 pub const LONG_NOTICE: Duration = Duration::from_secs(20);
+/// This long with commits and no fault gives one restart back.
+pub const RESTART_EARNED: Duration = Duration::from_secs(3600);
 /// How long a keeper that does not answer is waited for, if it never counts as unreachable.
 pub const RESTART_KEEPER_TIMEOUT: Duration = Duration::from_secs(60);

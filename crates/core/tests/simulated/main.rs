@@ -14,6 +14,7 @@ mod plant;
 mod program;
 mod property;
 mod restart_limits;
+mod restart_replays;
 mod restarts;
 mod snapshots;
 mod storage;

@@ -59,6 +59,7 @@ impl Keeper {
 
     /// The node has already forgotten the old worker.
     pub(super) fn restart(&mut self) {
+        job::note_attempt(self.node.config());
         self.kill_strays();
         if self.restarts_are_cold {
             return self.restart_cold();

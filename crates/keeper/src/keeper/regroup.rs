@@ -117,7 +117,7 @@ impl Keeper {
             progress: Progress {
                 job: config.job.clone(),
                 attempt: config.attempt,
-                restarts_used: config.restarts_used + config.attempt - self.node.first_attempt(),
+                restarts_used: config.restarts_used,
             },
             has_state: self.regrouping.has_state,
             is_safe: self.node.has_safe_commit(),
