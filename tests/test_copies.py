@@ -106,8 +106,9 @@ def test_replicas_are_not_sent_and_stalled_copies_hold_up_no_step(launch):
         (thread / "comm").read_text().strip(): os.getpriority(os.PRIO_PROCESS, int(thread.name))
         for thread in threads
     }
-    assert nice["rankwatch-send"] == nice["rankwatch-hold"] == 19
-    assert os.getpriority(os.PRIO_PROCESS, keeper) == os.getpriority(os.PRIO_PROCESS, 0)
+    own = os.getpriority(os.PRIO_PROCESS, 0)
+    assert nice["rankwatch-send"] == nice["rankwatch-hold"] == min(own + 5, 19)
+    assert os.getpriority(os.PRIO_PROCESS, keeper) == own
 
     # Only copies fill whole packets.
     job.network.drop(f"tcp dport {PEER_PORTS} meta length > 1200")

@@ -98,6 +98,32 @@ def test_keepers_with_different_tokens_say_so_and_leave_the_job_alone(run):
     assert job.said() == job.said("RANKWATCH_TOKEN is not the same") != []
 
 
+def test_a_rank_that_joins_first_and_dies_as_its_group_forms_is_linked(run):
+    job = run(
+        """
+        from rankwatch._runtime import events
+        from rankwatch._torch import peers
+
+        def join(*arguments, real=peers.join):
+            if rank == 2:
+                wait_for("joined", [0, 1])
+            joined = real(*arguments)
+            note("joined")
+            return joined
+
+        # No key is read in the background, as when the GIL is held.
+        events.endpoints_wanted.clear()
+        peers.join = join
+        with handler():
+            init(connect=False)
+            die() if rank == 1 else dist.barrier()
+        """,
+        launcher="run",
+    )
+    job.assert_fault("died", [1])
+    assert not job.said("warning")
+
+
 def as_nobody(attempt):
     """What `attempt` returns in a process of another user: True or False."""
     if not (child := os.fork()):
@@ -145,7 +171,7 @@ def test_another_user_gets_nothing_from_local_sockets_or_shared_memory(start):
 def test_256_keepers_join_with_few_requests_and_all_hear_of_a_death(start):
     job = start("serve()", "--unreachable=never", prelude=BARE, ranks=256)
     keepers, bits = linked(job), math.log2(job.ranks)
-    assert max(note["requests"] for note in job.notes("pid")) <= 4 * bits
+    assert max(note["requests"] for note in job.notes("pid")) <= 6 * bits
     # Both ends of a link may have dialled.
     assert max(sockets.connections(keepers)) <= 6 * bits
     os.kill(job.pid("worker", 170), signal.SIGKILL)

@@ -1,6 +1,6 @@
 //! Copies of commits on other hosts.
 //!
-//! All reading, hashing and sending is done by threads of the lowest priority, over connections of
+//! All reading, hashing and sending is done by threads of low priority, over connections of
 //! their own. The keeper's loop only passes messages to them, so it never waits for one.
 
 mod frames;
@@ -40,7 +40,8 @@ use crate::sys::room;
 const AWAIT_PIN: Duration = Duration::from_secs(1);
 /// How long a copy must fail before the user hears of it.
 const PATIENCE: Duration = Duration::from_secs(30);
-const LOWEST_PRIORITY: i32 = 19;
+/// Added to the keeper's own. With more, even small copies would starve where no core is free.
+const NICENESS: i32 = 5;
 
 /// What the keeper's loop is to know.
 #[derive(Debug, PartialEq)]
@@ -141,9 +142,8 @@ pub struct Copies {
 
 fn in_background(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
     let humbly = move || {
-        // SAFETY: takes only numbers. On Linux it changes the calling thread alone.
-        let status = unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, LOWEST_PRIORITY) };
-        nix::errno::Errno::result(status).or_log("lower a thread's priority");
+        // SAFETY: takes only a number. On Linux it changes the calling thread alone.
+        unsafe { libc::nice(NICENESS) };
         work();
     };
     std::thread::Builder::new().name(name.to_owned()).spawn(humbly).map(drop)

@@ -34,6 +34,7 @@ class Allocator:
 
         `slot` is the one to be written. `unmap` is called with any that is about to be emptied.
         """
+        before = self.capacity
         taken = self._grow_usual(round_up(size, GROWTH)) if size > self.capacity else 0
         if self._wants_copies and not self._is_ready and _native.are_copies_wanted():
             self._grow_extra(taken)
@@ -45,7 +46,11 @@ class Allocator:
                 self._wants_copies = False
         if not self._wants_copies:
             self._give_back(slot, unmap)
-            _grow_patiently(written, self.capacity)
+            try:
+                _grow_patiently(written, self.capacity)
+            except MemoryError:
+                self.capacity = before
+                raise
 
     def _grow_usual(self, capacity: int) -> int:
         """Returns how many bytes it took."""
