@@ -1,11 +1,13 @@
 """Too little memory is an error at the first commit. The limits here are imitated in files."""
 
+import itertools
 import os
 
 import pytest
 import torch
+from rankwatch import _native
 from rankwatch._state.memory import allocation
-from support.slots import Slots
+from support.slots import LIBC, Slots
 
 MIB = 1 << 20
 VERSIONS = {
@@ -63,6 +65,35 @@ def test_the_hosts_memory_counts_and_the_last_commit_stays(limit):
         slots.commit({"big": torch.ones(10 * MIB)})
     slots.count = 1
     assert slots.restore({"big": None}) == {"big": 1}
+
+
+@pytest.mark.parametrize(("good", "written"), list(itertools.permutations(range(4), 2)))
+def test_copies_give_way_to_a_state_that_grows(limit, monkeypatch, good, written):
+    """The limit allows two snapshots of the new size, whichever slots the keeper is using."""
+    descriptors = [LIBC.memfd_create(b"slot", 1) for _ in range(4)]
+
+    def sizes():
+        return [os.fstat(descriptor).st_size // MIB for descriptor in descriptors]
+
+    def grow_slots(*arguments, real=_native.grow_slots):
+        limit(2, room=(80 + 2 * 24 - sum(sizes())) * MIB)
+        real(*arguments)
+
+    monkeypatch.setattr(_native, "grow_slots", grow_slots)
+    monkeypatch.setattr(_native, "are_copies_wanted", lambda: True)
+    monkeypatch.setattr(_native, "give_up_copies", lambda: [good])
+    limit(2, room=0)
+    allocator = allocation.Allocator(descriptors)
+    allocator.reserve(8 * MIB, good, print)
+    assert sizes() == [8] * 4
+    for _ in range(4):
+        os.pwrite(descriptors[good], b"kept", 0)
+        allocator.reserve(24 * MIB, written, print)
+        assert sizes()[written] == 24 and os.pread(descriptors[good], 4, 0) == b"kept"
+        good, written = written, int(written == 0)
+    assert sizes() == [24, 24, 0, 0]
+    for descriptor in descriptors:
+        os.close(descriptor)
 
 
 def test_this_machines_own_limits_are_read():

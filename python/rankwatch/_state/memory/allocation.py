@@ -78,12 +78,16 @@ class Allocator:
             _native.tell_slots_ready(len(self._descriptors))
 
     def _give_back(self, slot: int, unmap: Callable[[int], None]) -> None:
-        """An extra slot with the last good commit, or one being saved, is emptied later."""
+        """An extra slot with the last good commit, or one being saved, is emptied later.
+
+        Until then it stands in for a usual one, so those that are too small are emptied too.
+        """
         if self._is_settled:
             return
         if (in_use := _native.give_up_copies()) is not None:
-            for number, descriptor in enumerate(self._extra, len(self._usual)):
-                if number != slot and number not in in_use:
+            for number, descriptor in enumerate(self._descriptors):
+                is_useless = descriptor in self._extra or _size(descriptor) < self.capacity
+                if is_useless and number != slot and number not in in_use:
                     unmap(number)
                     os.ftruncate(descriptor, 0)
         # A late answer could be taken for that of the next question.
