@@ -16,6 +16,8 @@ place: tuple[int, int] | None = None
 _joined = False
 #: How many seconds the script's exit waits for a store that is being read.
 _LAST_READ = 2.0
+#: How many seconds a new default group waits for links. Those that can form take milliseconds.
+_LINKING = 1.0
 
 
 def _key(rank: int) -> str:
@@ -46,9 +48,10 @@ class _Reader:
     def read_all(self) -> None:
         """Any that was read before may have been an earlier attempt's."""
         keys = [_key(rank) for rank in self.neighbours]
-        if self.store is not None and keys and self.store.check(keys):
+        if self.store is not None and not _native.await_links(0) and self.store.check(keys):
             _native.pass_endpoints(self.store.multi_get(keys))
             self.missing, self._clone = set(), None
+            _native.await_links(_LINKING)
 
     def forget_store(self) -> None:
         self.store = self._clone = None

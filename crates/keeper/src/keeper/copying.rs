@@ -47,5 +47,12 @@ impl Keeper {
             self.told_of_copies = Some(self.generation);
             self.worker.tell(&ToWorker::CopiesWanted);
         }
+        // This comes second, so that a worker which has waited for it copies its first commit.
+        if self.told_of_links != Some(self.generation)
+            && self.peers.as_ref().is_some_and(|peers| peers.unlinked().is_empty())
+        {
+            self.told_of_links = Some(self.generation);
+            self.worker.tell(&ToWorker::Linked);
+        }
     }
 }
