@@ -31,6 +31,11 @@ fn take_wanted_endpoints() -> Vec<Rank> {
 }
 
 #[pyfunction]
+fn await_links(py: Python<'_>, seconds: f64) -> bool {
+    py.detach(|| keeper::await_links(Duration::from_secs_f64(seconds)))
+}
+
+#[pyfunction]
 fn era() -> u32 {
     groups::generation()
 }
@@ -103,6 +108,6 @@ impl Group {
 }
 
 export!(
-    functions: [join, pass_endpoints, take_wanted_endpoints, era, has_open_gpu_calls],
+    functions: [join, pass_endpoints, take_wanted_endpoints, await_links, era, has_open_gpu_calls],
     classes: [Group],
 );

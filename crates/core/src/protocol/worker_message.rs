@@ -178,6 +178,8 @@ pub enum ToWorker {
     },
     /// This neighbour has called with a key that the keeper does not know.
     LookUp(Rank),
+    /// The keeper has a link to each neighbour.
+    Linked,
     Fault(Notice),
     /// Whether every finished collective of the job is proven to be good.
     Settled {

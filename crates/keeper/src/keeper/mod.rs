@@ -104,6 +104,8 @@ pub struct Keeper {
     copies: Copies,
     /// The generation of the last worker that was told to make room for copies.
     told_of_copies: Option<u32>,
+    /// The same, for the news that all links are up.
+    told_of_links: Option<u32>,
     state_dir: Option<PathBuf>,
     turn: Turn,
     /// To the `exec -- COMMAND` that waits for this sidecar.
@@ -166,6 +168,7 @@ impl Keeper {
         let mut keeper = Self {
             copies: Copies::new(move || for_copies.wake().or_log("wake the keeper's loop")),
             told_of_copies: None,
+            told_of_links: None,
             memory: Memory::new(config.saves)?,
             node: Node::new(me, world_size, config),
             clock: Clock::start(),

@@ -82,6 +82,7 @@ pub fn start(
         worker_config,
         endpoint: Default::default(),
         wanted_endpoints: Default::default(),
+        is_linked: Default::default(),
         are_copies_wanted: Default::default(),
         slots_in_use: Default::default(),
     });
@@ -149,6 +150,10 @@ fn obey(keeper: &Connection, order: ToWorker) {
         ToWorker::LookUp(rank) => {
             keeper.wanted_endpoints.lock().insert(rank);
             keeper.python.post(GilTask::Endpoints);
+        }
+        ToWorker::Linked => {
+            *keeper.is_linked.0.lock() = true;
+            keeper.is_linked.1.notify_all();
         }
         ToWorker::CopiesWanted => keeper.are_copies_wanted.store(true, Relaxed),
         ToWorker::SlotsInUse(slots) => {

@@ -35,6 +35,7 @@ pub struct Connection {
     pub(crate) endpoint: (Mutex<Option<Endpoint>>, Condvar),
     /// The neighbours whose endpoints the keeper wants read.
     pub(crate) wanted_endpoints: Mutex<BTreeSet<Rank>>,
+    pub(crate) is_linked: (Mutex<bool>, Condvar),
     pub(crate) are_copies_wanted: AtomicBool,
     pub(crate) slots_in_use: (Mutex<Option<Vec<Slot>>>, Condvar),
 }
@@ -109,6 +110,14 @@ pub fn join(rank: Rank, world_size: u32, store_host: Option<String>) -> Option<E
 pub fn take_wanted_endpoints() -> Vec<Rank> {
     let wanted = get().map(|keeper| std::mem::take(&mut *keeper.wanted_endpoints.lock()));
     wanted.into_iter().flatten().collect()
+}
+
+/// Says whether the keeper has a link to each neighbour by then.
+pub fn await_links(timeout: Duration) -> bool {
+    let Some((is_linked, changed)) = get().map(|keeper| &keeper.is_linked) else { return false };
+    let mut is_linked = is_linked.lock();
+    changed.wait_while_for(&mut is_linked, |is_linked| !*is_linked, timeout);
+    *is_linked
 }
 
 pub fn are_copies_wanted() -> bool {
