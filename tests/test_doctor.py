@@ -20,17 +20,21 @@ def doctor(tmp_path):
     """Gives the status, and the text by grade and topic. The doctor must leave no file."""
     (here := tmp_path / "here").mkdir()
 
-    def doctor(*prefix, **env):
+    def doctor(*prefix, options=(), **env):
         env = os.environ | {"TMPDIR": str(here), "GLOO_SOCKET_IFNAME": "lo"} | env
-        options = {"cwd": here, "capture_output": True, "text": True, "timeout": 400}
-        result = subprocess.run([*prefix, *RANKWATCH, "doctor"], env=env, **options)
+        how = {"cwd": here, "capture_output": True, "text": True, "timeout": 400}
+        result = subprocess.run([*prefix, *RANKWATCH, "doctor", *options], env=env, **how)
         print(result.stdout)
         assert (result.stderr, [*here.iterdir()]) == ("", [])
         *lines, _, verdict = result.stdout.replace("\n" + " " * 18, " ").splitlines()
-        assert verdict == f"A job here would {'not ' * result.returncode}be watched."
         found = {}
         for grade, topic, text in (line.split(None, 2) for line in lines):
             found[grade, topic] = f"{found.get((grade, topic), '')}{text}\n"
+        failed = {topic for grade, topic in found if grade == "failed"}
+        assert verdict.startswith(
+            f"A job here would {'not ' * bool(failed - {'health'})}be watched."
+        )
+        assert verdict.endswith("This host is unhealthy.") == ("health" in failed)
         return result.returncode, found
 
     return doctor
@@ -45,6 +49,7 @@ def test_a_sound_installation_passes_and_its_conflicts_are_named(doctor, tmp_pat
         RANKWATCH_TOKEN="hush",
         RANKWATCH_REPORT_DIR="/dev/null/reports",
         RANKWATCH_ON_INCIDENT=f"touch {tmp_path}/paged",
+        RANKWATCH_HOST_CHECK="true",
         TORCH_NCCL_ASYNC_ERROR_HANDLING="3",
         TORCH_NCCL_ENABLE_MONITORING="0",
         TORCH_FR_DUMP_TEMP_FILE=f"{tmp_path}/dump",
@@ -55,6 +60,7 @@ def test_a_sound_installation_passes_and_its_conflicts_are_named(doctor, tmp_pat
     assert "GiB for all ranks" in found["ok", "snapshots"]
     for words in ["nearest is RANKWATCH_TIMEOUT", "/dev/null/reports", "policy kill", "frozen"]:
         assert words in found["warning", "settings"]
+    assert "--host-check command passed" in found["ok", "health"]
     assert "OOMKillStep" in found["warning", "memory"]
     assert "hush" not in str(found)
     assert [path.name for path in tmp_path.iterdir()] == ["here"]
@@ -90,6 +96,14 @@ def test_a_torch_that_cannot_be_imported_fails(doctor, tmp_path, source, words):
 
 
 @pytest.mark.slow
+def test_a_host_that_fails_the_sites_check_is_unhealthy(doctor):
+    status, found = doctor(options=["--host-check", "sh -c 'echo no link; exit 2'"])
+    assert (status, [topic for grade, topic in found if grade == "failed"]) == (1, ["health"])
+    assert "exited with status 2: no link" in found["failed", "health"]
+    assert socket.gethostname() in found["failed", "health"]
+
+
+@pytest.mark.slow
 def test_ports_that_are_taken_fail(doctor):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         status, found = doctor(RANKWATCH_PORTS=str(taken.getsockname()[1]))
@@ -107,3 +121,4 @@ def test_forbidden_stacks_are_a_warning(doctor):
 def test_nccl_is_tried_on_the_gpu(doctor):
     status, found = doctor()
     assert (status, "followed a collective" in found["ok", "NCCL"]) == (0, True)
+    assert "gave the known answer" in found["ok", "health"]

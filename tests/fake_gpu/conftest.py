@@ -19,6 +19,27 @@ COMPILE = [
 ]
 
 
+class Health:
+    """`src/health.cpp` says what each file of the folder does."""
+
+    UUID = "GPU-00010203-0405-0607-0809-0a0b0c0d0e0f"
+
+    def __init__(self, library, folder):
+        self.folder = folder
+        folder.mkdir()
+        (folder / "libnvidia-ml.so.1").symlink_to(library)
+        self.env = {
+            "LD_PRELOAD": str(library),
+            "LD_LIBRARY_PATH": f"{folder}:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":"),
+            "KIT_FAKE_GPU": "1",
+            "FAKE_GPU_HEALTH": str(folder),
+        }
+
+    def set(self, **values):
+        for name, value in values.items():
+            (self.folder / name).write_text(f"{value}\n")
+
+
 @pytest.fixture(scope="session")
 def library(pytestconfig, tmp_path_factory):
     sources = sorted((HERE / "src").iterdir())
@@ -33,6 +54,12 @@ def library(pytestconfig, tmp_path_factory):
         subprocess.run([*COMPILE, *units, "-o", draft], check=True)
         draft.replace(library)
     return library
+
+
+@pytest.fixture
+def health(library, tmp_path):
+    """The fake GPU's health, with NVML to tell of it."""
+    return Health(library, tmp_path / "health")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-// What a commit needs: device memory that can run out, and rankwatch's one kernel.
+// What a commit needs: device memory that can run out, and rankwatch's own kernels.
 
 #include <atomic>
 #include <cstring>
@@ -7,12 +7,14 @@
 #include <utility>
 
 #include "device.h"
+#include "health.h"
 
 using namespace device;
 
 namespace {
 
 constexpr int kOutOfMemory = 2;
+constexpr size_t kKnownAnswer = 1;
 constexpr size_t kTotal = 1ul << 34;
 
 std::mutex mutex;
@@ -79,12 +81,19 @@ API int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t size, Stream* st
   return enqueue(stream, [=] { std::memcpy(to, from, size); });
 }
 
-API int cuModuleLoadData() { return 0; }
-API int cuModuleGetFunction() { return 0; }
+API int cuModuleLoadData() { return health::loading_error(); }
 
-API int cuLaunchKernel(void*, unsigned blocks, unsigned, unsigned, unsigned, unsigned, unsigned,
-                       unsigned, Stream* stream, Piece*** arguments) {
-  return enqueue(stream, [pieces = **arguments, blocks] {
+API int cuModuleGetFunction(size_t* kernel, void*, const char* name) {
+  return answer<size_t>(kernel, std::strcmp(name, "known_answer") ? 0 : kKnownAnswer);
+}
+
+API int cuLaunchKernel(size_t kernel, unsigned blocks, unsigned, unsigned, unsigned, unsigned,
+                       unsigned, unsigned, Stream* stream, void*** arguments) {
+  return enqueue(stream, [=, address = **arguments] {
+    if (kernel == kKnownAnswer) {
+      return health::compute_known_answer(static_cast<uint32_t*>(address), blocks);
+    }
+    auto pieces = static_cast<Piece*>(address);
     for (unsigned block = 0; block < blocks; block++) count_non_finite(pieces[block]);
   });
 }

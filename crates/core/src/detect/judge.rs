@@ -67,7 +67,7 @@ enum Finding {
     Inquire(Duration, Question),
 }
 
-const LOOK: Question = Question { look: true, history: None, status: false };
+pub(super) const LOOK: Question = Question { look: true, history: None, status: false };
 
 impl Judge {
     pub fn decide(&mut self, case: &Case) -> Conclusion {
@@ -357,10 +357,13 @@ fn rule_on_fault(
     let gone = gone.iter().collect::<RankSet>() | &view.gone(Lost::Closed);
     let reformed = view.with(Trait::Reformed).len() == u64::from(case.world_size);
     let grace_is_over = !view.with(Trait::Spinning).is_empty();
+    // A new group would be on the same hardware.
+    let is_unhealthy = matches!(alarm.claim.cause, Cause::Unhealthy { .. });
     let hopeless = hopeless
         || grace_is_over
+        || is_unhealthy
         || matches!(alarm.claim.cause, Cause::Unreachable(_) | Cause::Stall { .. });
-    let fate = if reformed && complete && case.config.policy != Policy::Teardown {
+    let fate = if reformed && complete && !is_unhealthy && case.config.policy != Policy::Teardown {
         Fate::Closed
     } else if hopeless || !(reformed || gone.is_empty()) {
         Fate::Ending

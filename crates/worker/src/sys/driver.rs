@@ -13,9 +13,13 @@ const CAPTURE_MODE_RELAXED: c_int = 2;
 const PORTABLE_AND_MAPPED: c_uint = 3;
 const ATTRIBUTE_MEMORY_TYPE: c_int = 2;
 const ATTRIBUTE_BUFFER_ID: c_int = 7;
+const ATTRIBUTE_COMPUTE_MODE: c_int = 20;
+const COMPUTE_MODE_DEFAULT: c_int = 0;
 const INVALID_VALUE: c_int = 1;
 
 late_bound! { c"libcuda.so.1";
+    cuInit(flags: c_uint) -> c_int;
+    cuDeviceGetAttribute(value: *mut c_int, attribute: c_int, device: c_int) -> c_int;
     cuDeviceGetCount(count: *mut c_int) -> c_int;
     cuDeviceGetUuid_v2(uuid: *mut [u8; 16], device: c_int) -> c_int;
     cuDevicePrimaryCtxGetState(device: c_int, flags: *mut c_uint, active: *mut c_int) -> c_int;
@@ -72,15 +76,33 @@ fn ok(code: c_int) -> Result<(), c_int> {
     if code == 0 { Ok(()) } else { Err(code) }
 }
 
-/// The devices on which the script has a context. Asking makes none.
-pub fn active_devices() -> Vec<c_int> {
+/// Loads and starts the driver, in a process that has no torch to do that.
+pub fn start() -> Result<(), c_int> {
+    // SAFETY: the name is a C string. If there is no such library, `cuInit` is not found.
+    unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY) };
+    ok(cu!(cuInit(0)))
+}
+
+pub fn devices() -> std::ops::Range<c_int> {
     let mut count = 0;
     cu!(cuDeviceGetCount(&mut count));
+    0..count
+}
+
+/// Whether several processes are known to be allowed a context on it at once.
+pub fn is_shared(device: c_int) -> bool {
+    let mut mode = 0;
+    cu!(cuDeviceGetAttribute(&mut mode, ATTRIBUTE_COMPUTE_MODE, device)) == 0
+        && mode == COMPUTE_MODE_DEFAULT
+}
+
+/// The devices on which the script has a context. Asking makes none.
+pub fn active_devices() -> Vec<c_int> {
     let is_active = |&device: &c_int| {
         let (mut flags, mut active) = (0, 0);
         cu!(cuDevicePrimaryCtxGetState(device, &mut flags, &mut active)) == 0 && active != 0
     };
-    (0..count).filter(is_active).collect()
+    devices().filter(is_active).collect()
 }
 
 pub fn current_context() -> usize {
@@ -299,4 +321,12 @@ pub fn describe(code: c_int) -> CudaError {
         false => unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned(),
     };
     CudaError { code, name: text(name), meaning: text(meaning) }
+}
+
+/// An error as a clause.
+pub fn why(code: c_int) -> String {
+    match code {
+        NOT_FOUND => "the CUDA driver is missing or too old".to_owned(),
+        _ => describe(code).meaning,
+    }
 }

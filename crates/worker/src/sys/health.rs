@@ -1,5 +1,6 @@
 //! What NVML knows of a GPU, to tell a bug from bad hardware.
 
+use std::collections::BTreeSet;
 use std::ffi::c_int;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
@@ -7,6 +8,7 @@ use std::time::Duration;
 use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
 use nvml_wrapper::enums::event::XidError;
+use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, EventSet, Nvml};
 use tracing::debug;
 
@@ -51,32 +53,34 @@ impl Health {
     }
 }
 
-fn uncorrected(device: &Device) -> Option<u64> {
-    device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile).ok()
+pub(super) fn load_nvml() -> Result<Nvml, NvmlError> {
+    Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init()
 }
 
-fn read_xids(events: &EventSet) -> Vec<u64> {
-    let events = std::iter::from_fn(|| events.wait(XID_DELAY_MS).ok()).take(MOST_XIDS);
+pub(super) fn uncorrected(device: &Device) -> Result<u64, NvmlError> {
+    device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile)
+}
+
+pub(super) fn listen_for_xids<'a>(nvml: &'a Nvml, device: &Device<'a>) -> Option<EventSet<'a>> {
+    device.register_events(EventTypes::CRITICAL_XID_ERROR, nvml.create_event_set().ok()?).ok()
+}
+
+/// Each Xid once, in the order of their coming.
+pub(super) fn read_xids(events: &EventSet, wait_ms: u32, most: usize) -> Vec<u64> {
+    let events = std::iter::from_fn(|| events.wait(wait_ms).ok()).take(most);
     let values = events.filter_map(|event| match event.event_data {
         Some(XidError::Value(xid)) => Some(xid),
         _ => None,
     });
-    let mut xids: Vec<_> = values.collect();
-    xids.dedup();
-    xids
+    let mut seen = BTreeSet::new();
+    values.filter(|xid| seen.insert(*xid)).collect()
 }
 
 fn examine(uuid: &str, asked: &Receiver<()>) -> Option<String> {
-    let nvml = Nvml::builder()
-        .lib_path("libnvidia-ml.so.1".as_ref())
-        .init()
-        .inspect_err(|error| debug!(%error, "cannot load NVML"))
-        .ok()?;
+    let nvml = load_nvml().inspect_err(|error| debug!(%error, "cannot load NVML")).ok()?;
     let device = nvml.device_by_uuid(uuid).ok()?;
-    let events = nvml.create_event_set().ok();
-    let events =
-        events.and_then(|set| device.register_events(EventTypes::CRITICAL_XID_ERROR, set).ok());
-    let before = uncorrected(&device);
+    let events = listen_for_xids(&nvml, &device);
+    let before = uncorrected(&device).ok();
     // If the error came first, it is in that count already, and its Xid was missed.
     let in_time = asked.try_recv().is_err();
     // Shutting NVML down while the process exits is not safe.
@@ -85,7 +89,10 @@ fn examine(uuid: &str, asked: &Receiver<()>) -> Option<String> {
             std::thread::park();
         }
     }
-    let xids = events.as_ref().filter(|_| in_time).map(read_xids);
-    let ecc = Ecc { before: before.filter(|_| in_time), now: uncorrected(&device) };
+    let xids = events
+        .as_ref()
+        .filter(|_| in_time)
+        .map(|events| read_xids(events, XID_DELAY_MS, MOST_XIDS));
+    let ecc = Ecc { before: before.filter(|_| in_time), now: uncorrected(&device).ok() };
     Some(xids::judge(xids.as_deref(), ecc))
 }

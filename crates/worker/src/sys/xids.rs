@@ -1,11 +1,19 @@
 //! What a GPU's Xid errors and ECC counts say of its health, by NVIDIA's catalogue of Xids.
 
+use rankwatch_core::types::health::Grade;
+
 /// Uncorrected ECC errors. NVML counts them from the driver's load, so only a rise is news.
 #[derive(Clone, Copy)]
 pub struct Ecc {
     /// When the job began to use the GPU.
     pub before: Option<u64>,
     pub now: Option<u64>,
+}
+
+impl Ecc {
+    fn new_errors(self) -> Option<u64> {
+        self.now.zip(self.before).map(|(now, before)| now.saturating_sub(before))
+    }
 }
 
 /// From the mildest to the gravest.
@@ -23,6 +31,8 @@ enum Advice {
 
 /// An ECC error that the GPU has confined to the program that met it.
 const CONTAINED: u64 = 94;
+/// A context switch that timed out, which a program's own kernel can bring about.
+const SWITCH_TIMEOUT: u64 = 109;
 
 fn advice(xid: u64) -> Advice {
     match xid {
@@ -32,7 +42,7 @@ fn advice(xid: u64) -> Advice {
         154 => Advice::AskDriver,
         74 => Advice::CheckNvlink,
         48 => Advice::CheckMemory,
-        62 | 64 | 95 | 109 | 110 | 119 | 120 | 140 | 143 => Advice::ResetGpu,
+        62 | 64 | 95 | SWITCH_TIMEOUT | 110 | 119 | 120 | 140 | 143 => Advice::ResetGpu,
         79 => Advice::RebootHost,
         _ => Advice::Unlisted,
     }
@@ -40,18 +50,39 @@ fn advice(xid: u64) -> Advice {
 
 /// `xids` are those since the job began to use the GPU, if they could be read.
 pub fn judge(xids: Option<&[u64]>, ecc: Ecc) -> String {
-    let new = ecc.now.zip(ecc.before).map(|(now, before)| now.saturating_sub(before));
+    format!("{}; {}", facts(xids, ecc), verdict(xids, ecc.new_errors()))
+}
+
+/// As [`judge`], with what that means for the host. It fails only on what no program can cause
+/// and no restart mends. The rest is left to the driver's recovery action.
+pub fn grade(xids: Option<&[u64]>, ecc: Ecc) -> (Grade, String) {
+    let seen = xids.unwrap_or_default();
+    let memory_error = if seen.contains(&CONTAINED) { Grade::Warning } else { Grade::Failed };
+    let of_xid = |xid: &u64| match advice(*xid) {
+        _ if [CONTAINED, SWITCH_TIMEOUT].contains(xid) => Grade::Warning,
+        Advice::Ignore | Advice::RestartProgram => Grade::Passed,
+        // An error on a link may be that of the GPU at its other end.
+        Advice::Unlisted | Advice::AskDriver | Advice::CheckNvlink => Grade::Warning,
+        Advice::CheckMemory => memory_error,
+        Advice::ResetGpu | Advice::RebootHost => Grade::Failed,
+    };
+    let of_ecc = (ecc.new_errors() > Some(0)).then_some(memory_error);
+    let unseen = if xids.is_some() { Grade::Passed } else { Grade::Skipped };
+    (seen.iter().map(of_xid).chain(of_ecc).fold(unseen, Grade::max), judge(xids, ecc))
+}
+
+pub fn facts(xids: Option<&[u64]>, ecc: Ecc) -> String {
     let errors = match xids {
         None => "Xid errors cannot be read".to_owned(),
         Some([]) => "no Xid error".to_owned(),
         Some(xids) => xids.iter().map(|xid| format!("Xid {xid}")).collect::<Vec<_>>().join(", "),
     };
-    let counts = match (new, ecc.now) {
+    let counts = match (ecc.new_errors(), ecc.now) {
         (Some(new), _) => format!("{new} new uncorrected ECC errors"),
         (None, Some(all)) => format!("{all} uncorrected ECC errors since the driver was loaded"),
         (None, None) => "no ECC counters".to_owned(),
     };
-    format!("{errors}, {counts}; {}", verdict(xids, new))
+    format!("{errors}, {counts}")
 }
 
 fn verdict(xids: Option<&[u64]>, new_ecc: Option<u64>) -> String {
@@ -107,6 +138,16 @@ mod tests {
                 assert!(judge(Some(&[*xid]), CLEAN).ends_with(ending), "Xid {xid}");
             }
         }
+    }
+
+    #[test]
+    fn a_host_fails_only_on_what_no_program_causes() {
+        let fails = |xids: &[u64], ecc| grade(Some(xids), ecc).0 == Grade::Failed;
+        let grave: Vec<_> = (0..1000).filter(|xid| fails(&[13, *xid], CLEAN)).collect();
+        assert_eq!(grave, [48, 62, 64, 79, 95, 110, 119, 120, 140, 143]);
+        let risen = Ecc { before: Some(3), now: Some(4) };
+        assert!(fails(&[], risen) && fails(&[94, 95], risen));
+        assert!(!fails(&[48, 94, 63], risen) && !fails(&[], Ecc { before: None, ..risen }));
     }
 
     #[test]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..._state.memory import allocation
 from ..._util.warn import mask
-from . import oom, settings, trial
+from . import health, oom, settings, trial
 from .finding import Finding
 
 _TIGHT_GIB = 1
@@ -19,13 +19,15 @@ def main() -> int:
     # Leaving by an exception ends the trial's processes, and removes its folder.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    watched = True
+    failed = set()
     with tempfile.TemporaryDirectory(prefix="rankwatch-doctor-") as folder:
         for finding in _examine(Path(folder)):
             print(mask(str(finding)), flush=True)
-            watched &= finding.grade != "failed"
-    print(f"\nA job here would {'' if watched else 'not '}be watched.")
-    return int(not watched)
+            if finding.grade == "failed":
+                failed.add(finding.topic)
+    verdict = f"A job here would {'not ' if failed - {'health'} else ''}be watched."
+    print(f"\n{verdict}{' This host is unhealthy.' if 'health' in failed else ''}")
+    return int(bool(failed))
 
 
 def _examine(folder: Path) -> Iterator[Finding]:
@@ -35,6 +37,7 @@ def _examine(folder: Path) -> Iterator[Finding]:
     found = list(settings.examine())
     yield from found or [Finding("ok", "settings", "no variable conflicts")]
     if all(finding.grade != "failed" for finding in found):
+        yield from health.examine()
         yield from trial.run(folder)
     yield _judge_room()
     yield from oom.examine(folder for folder, _ in allocation.cgroups())

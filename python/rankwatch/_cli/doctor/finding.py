@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 
 class Finding(NamedTuple):
-    #: With a `failed` one, the job would not be watched.
+    #: With a `failed` one, the job would not be watched, or the host is unhealthy.
     grade: Literal["ok", "warning", "failed"]
     topic: str
     text: str
