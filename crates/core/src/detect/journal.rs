@@ -66,6 +66,7 @@ pub struct Journal {
     spoiled: Option<u64>,
     /// The groups that a timeout of the script's has closed. Their failures spoil nothing.
     given_up: Vec<GroupId>,
+    has_committed: bool,
     pub gpu_wait: Option<GpuWait>,
     /// When the judge last excused this rank's waits.
     pub excused_at: Time,
@@ -169,6 +170,7 @@ impl Journal {
         let group = || Group { id, name: String::new(), members: members(), on_gpu: false };
         self.groups.entry(id).or_insert_with(group);
         self.channels.entry(COMMITS).or_default().issued = count;
+        self.has_committed = true;
     }
 
     pub fn begin_commit_wait(&mut self, now: Time, count: u64) {
@@ -214,6 +216,19 @@ impl Journal {
             Some((call.position, call.digest))
         });
         places.collect()
+    }
+
+    /// Whether the worker has committed, or has made one call again and again as a loop does.
+    pub fn is_under_way(&self) -> bool {
+        let mut counts = BTreeMap::new();
+        let is_repeated = |call: &Call| {
+            let Signature { op, count, .. } = call.signature;
+            let times = counts.entry((call.position.channel, call.site, op, count)).or_insert(0);
+            *times += 1;
+            // A script's set-up makes several of these from one line.
+            *times >= if matches!(op, Op::Barrier | Op::Broadcast | Op::AllGather) { 10 } else { 3 }
+        };
+        self.has_committed || self.recent().any(is_repeated)
     }
 
     pub fn uses_a_gpu(&self) -> bool {

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use crate::protocol::view::Trait;
+use crate::detect::slow_work;
+use crate::protocol::view::{Stance, Trait};
 use crate::types::call::Progress;
+use crate::types::cause::{Cause, Claim};
 use crate::types::duration::{Limit, spent};
-use crate::types::idle::{Idleness, Milestones, StallLimits};
+use crate::types::idle::{Idleness, Milestones, StallLimits, Standstill};
 use crate::types::stack::StackSample;
 use crate::types::timers;
 
@@ -31,13 +33,29 @@ impl Node {
         }
     }
 
-    pub(super) fn note_usage(&mut self, busy: bool) {
+    pub(super) fn note_usage(&mut self, busy: bool, storing: bool) {
+        if storing {
+            self.attempt.worker.idle.note_slow_work(self.now);
+        }
         let busy = busy || self.journal.gpu_wait.is_some() || self.attempt.worker.stopped;
         self.attempt.worker.idle.note(self.now, busy);
         let Some(Idleness { shortest, overrun }) = self.idleness() else { return };
         let is_late = spent(self.config.warn_after, shortest) || spent(self.idle_limit(), shortest);
-        if (is_late || overrun > 0) && !self.is_exempt() {
+        let stands_still =
+            self.config.auto_timeout && self.at_rest_for() >= timers::STANDSTILL_LOOK_INTERVAL;
+        if (is_late || overrun > 0 || stands_still) && !self.is_exempt() {
             self.ask();
+        }
+    }
+
+    /// A look shows work that the usage does not.
+    pub(super) fn note_work_in(&mut self, stack_sample: &StackSample) {
+        let idle = &mut self.attempt.worker.idle;
+        if stack_sample.gpu_is_busy {
+            idle.note_work();
+        }
+        if slow_work::is_on(&stack_sample.stack) {
+            idle.note_slow_work(self.now);
         }
     }
 
@@ -76,6 +94,49 @@ impl Node {
         };
         let can_resume = self.commits.good().is_some() && self.has_restarts_left();
         self.config.timeout.unwrap_or_else(|| can_resume.then(groups_own).flatten())
+    }
+
+    /// For how long the worker has been idle, with nothing to show that this is meant.
+    fn at_rest_for(&self) -> Duration {
+        let worker = &self.attempt.worker;
+        let is_meant = worker.exiting
+            || self.is_exempt()
+            || self.phase_has_time() == Some(true)
+            || worker.phases.iter().any(|phase| slow_work::is_named_so(&phase.name));
+        if is_meant { Duration::ZERO } else { worker.idle.at_rest_for() }
+    }
+
+    /// Whether `--timeout auto` has found this rank stuck, where it will make no call.
+    pub(super) fn is_stuck_at_rest(&self, claim: &Claim) -> bool {
+        self.config.auto_timeout
+            && matches!(claim.cause, Cause::Timeout { .. })
+            && claim.culprits.contains(self.rank)
+            && self.at_rest_for() >= timers::MIN_AUTO_TIMEOUT
+    }
+
+    pub(super) fn draw_standstill(&self) -> Option<Standstill> {
+        let worker = &self.attempt.worker;
+        if !self.config.auto_timeout || worker.exit.is_some() {
+            return None;
+        }
+        let waits = self.journal.waits(self.now);
+        let stalled = || waits.iter().map(|own| own.wait).filter(|wait| wait.stalled);
+        let runs_on_gpu = stalled().any(|wait| {
+            let group = self.journal.group(wait.position.channel);
+            wait.stance == Stance::Running && group.is_some_and(|group| group.on_gpu)
+        });
+        let is_queued = stalled().any(|wait| matches!(wait.stance, Stance::Queued { .. }));
+        // A thread that waits for a GPU spins, and not every such wait is seen.
+        let spins = runs_on_gpu && worker.idle.idle_for().is_none();
+        let lasted = if spins || stalled().any(|wait| wait.blocked) {
+            self.since(worker.idle.progressed_at())
+        } else if is_queued && !runs_on_gpu {
+            // One of the script's kernels is at work.
+            Duration::ZERO
+        } else {
+            self.at_rest_for()
+        };
+        Some(Standstill { lasted, is_under_way: self.journal.is_under_way() })
     }
 
     pub(super) fn stall_limits(&self) -> StallLimits {

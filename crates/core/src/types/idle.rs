@@ -31,6 +31,8 @@ pub struct IdleWatch {
     measured_at: Option<Time>,
     /// The first and the last moment of the idle windows that lead up to now.
     idle: Option<(Time, Time)>,
+    /// When the worker was last seen at work that takes time and uses nothing.
+    slow_work_at: Time,
 }
 
 impl IdleWatch {
@@ -55,8 +57,39 @@ impl IdleWatch {
         self.idle = None;
     }
 
+    pub fn note_slow_work(&mut self, now: Time) {
+        self.slow_work_at = now;
+    }
+
     pub fn idle_for(&self) -> Option<Duration> {
         self.idle.map(|(first, last)| last - first)
+    }
+
+    /// The idle time since any slow work.
+    pub fn at_rest_for(&self) -> Duration {
+        let Some((first, last)) = self.idle else { return Duration::ZERO };
+        last.saturating_sub(first.max(self.slow_work_at))
+    }
+
+    pub fn progressed_at(&self) -> Time {
+        self.progressed_at
+    }
+}
+
+/// For how long one rank or many have only waited in a call, or done nothing at all.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Standstill {
+    pub lasted: Duration,
+    /// Some rank has begun to train, so the script's start is over.
+    pub is_under_way: bool,
+}
+
+impl Standstill {
+    pub fn merge(self, other: Self) -> Self {
+        Self {
+            lasted: self.lasted.min(other.lasted),
+            is_under_way: self.is_under_way || other.is_under_way,
+        }
     }
 }
 
