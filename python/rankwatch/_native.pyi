@@ -13,6 +13,9 @@ INTERRUPT_SIGNAL: int
 def main(
     arguments: list[str], python: str, package: str
 ) -> tuple[str, list[tuple[str, str]], list[str]]: ...
+def check_host(
+    python: str, package: str, command: list[str], unresponsive: str
+) -> list[tuple[str, str]]: ...
 
 # The worker and its keeper.
 class WorkerConfig:

@@ -9,6 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
+use rankwatch_keeper::health::HostCheckSettings;
 use rankwatch_keeper::{Settings, WorkerSource};
 
 use crate::options::Options;
@@ -17,7 +18,7 @@ use crate::run::ANNOUNCED;
 use crate::{Installation, Next};
 
 /// Makes `exec` the sidecar of the process with this id, whose socket is on stdin.
-const ADOPT: &str = "_RANKWATCH_ADOPT";
+pub const ADOPT: &str = "_RANKWATCH_ADOPT";
 
 pub fn exec(
     options: &Options,
@@ -79,6 +80,10 @@ pub fn exec(
         token: env::var_os("RANKWATCH_TOKEN"),
         state_dir,
         on_incident: options.on_incident(),
+        host_check: HostCheckSettings {
+            program: installation.program(),
+            command: options.host_check(),
+        },
         worker_source,
     };
     let Err(error) = rankwatch_keeper::keep(settings);

@@ -25,6 +25,15 @@ pub struct Installation {
     pub package: PathBuf,
 }
 
+impl Installation {
+    /// The `rankwatch` command, with no site-packages, as keepers run it.
+    pub fn program(&self) -> std::process::Command {
+        let mut command = std::process::Command::new(&self.python);
+        command.arg("-S").arg(self.package.join("__main__.py")).env_remove(exec::ADOPT);
+        command
+    }
+}
+
 /// What is left for the Python side, because it needs torch.
 pub enum Next {
     Exit(i32),
@@ -39,7 +48,8 @@ pub enum Next {
         file: PathBuf,
     },
     Drill(Option<String>),
-    Doctor,
+    /// Set the variables, and run the doctor.
+    Doctor(Vec<(String, OsString)>),
 }
 
 /// A watchdog for PyTorch distributed jobs.
@@ -88,8 +98,12 @@ enum Command {
         #[arg(value_parser = options::path())]
         file: PathBuf,
     },
-    /// Check this installation, and say what is and is not watched
-    Doctor,
+    /// Check this installation and host, and say what is and is not watched
+    Doctor {
+        /// The site's own check of this host [env: RANKWATCH_HOST_CHECK]
+        #[arg(long, value_name = "COMMAND")]
+        host_check: Option<OsString>,
+    },
     /// Run a small training job with a fault, to try a set-up
     Drill {
         /// The kind of fault, or `recovery`; `list` shows them all
@@ -141,7 +155,10 @@ fn carry_out(arguments: Vec<OsString>, installation: &Installation) -> Result<Ne
             Err(error) => Err(error.to_string()),
         },
         Command::Export { folder, keyword, file } => Ok(Next::Export { folder, keyword, file }),
-        Command::Doctor => Ok(Next::Doctor),
+        Command::Doctor { host_check } => {
+            let variable = host_check.map(|command| ("RANKWATCH_HOST_CHECK".to_owned(), command));
+            Ok(Next::Doctor(variable.into_iter().collect()))
+        }
         Command::Drill { name } => Ok(Next::Drill(name)),
     }
 }

@@ -19,7 +19,7 @@ use rankwatch_core::types::duration::Limit;
 pub use command_line::{check_variables, split};
 use torch::{monitoring_is_off, policy_from_torch};
 pub use values::path;
-use values::{Typed, count, limit, ports, positive_count, positive_limit, words};
+use values::{Typed, count, limit, ports, positive_count, positive_limit, timeout, words};
 
 fn absolute(path: &Path) -> PathBuf {
     std::path::absolute(path).unwrap_or_else(|_| path.to_owned())
@@ -43,9 +43,9 @@ pub struct Options {
     /// What a fault does to the workers: raise, teardown, kill or observe [default: raise]
     #[arg(long, env = "RANKWATCH_POLICY")]
     policy: Option<Policy>,
-    /// How long a collective may wait for a live rank [default: the group's own timeout]
-    #[arg(long, env = "RANKWATCH_TIMEOUT", value_name = "DURATION", value_parser = positive_limit)]
-    timeout: Option<Typed<Limit>>,
+    /// How long a collective may wait for a live rank, or auto to act within a minute on one that is stuck [default: the group's own timeout]
+    #[arg(long, env = "RANKWATCH_TIMEOUT", value_name = "DURATION", value_parser = timeout)]
+    timeout: Option<Typed<Option<Limit>>>,
     /// After this wait, say who is late and where [default: 30s]
     #[arg(long, env = "RANKWATCH_WARN_AFTER", value_name = "DURATION", value_parser = limit)]
     warn_after: Option<Typed<Limit>>,
@@ -70,6 +70,9 @@ pub struct Options {
     /// A command to run once for each incident, with the file's path as its last argument
     #[arg(long, env = "RANKWATCH_ON_INCIDENT", value_name = "COMMAND", value_parser = words, hide_env_values = true)]
     on_incident: Option<Typed<Vec<OsString>>>,
+    /// The site's own check of a host after a fault. A status other than 0 means unhealthy
+    #[arg(long, env = "RANKWATCH_HOST_CHECK", value_name = "COMMAND", value_parser = words, hide_env_values = true)]
+    host_check: Option<Typed<Vec<OsString>>>,
     /// How often a failed job is started again, warm [default: 0]
     #[arg(long, env = "RANKWATCH_RESTARTS", value_name = "N", value_parser = count, allow_negative_numbers = true)]
     restarts: Option<u16>,
@@ -111,7 +114,8 @@ impl Options {
         let given = |option: &Option<Typed<Limit>>| option.as_ref().map(|typed| typed.value);
         JobConfig {
             policy: self.policy(),
-            timeout: given(&self.timeout),
+            timeout: self.timeout.as_ref().and_then(|typed| typed.value),
+            auto_timeout: self.timeout.as_ref().is_some_and(|typed| typed.value.is_none()),
             warn_after: given(&self.warn_after).unwrap_or(default.warn_after),
             unresponsive: given(&self.unresponsive).unwrap_or(default.unresponsive),
             unreachable: given(&self.unreachable).unwrap_or(default.unreachable),
@@ -148,6 +152,10 @@ impl Options {
 
     pub fn on_incident(&self) -> Vec<OsString> {
         self.on_incident.clone().map(|typed| typed.value).unwrap_or_default()
+    }
+
+    pub fn host_check(&self) -> Vec<OsString> {
+        self.host_check.clone().map(|typed| typed.value).unwrap_or_default()
     }
 
     pub fn ports(&self) -> Option<RangeInclusive<u16>> {
@@ -188,6 +196,14 @@ impl Options {
                 program.display()
             ));
         }
+        if let Some(program) =
+            self.host_check().first().map(Path::new).filter(|program| !can_run(program))
+        {
+            warn(&format!(
+                "the --host-check command {} is not a program that can be run",
+                program.display()
+            ));
+        }
         if let (None, Some((_, sentence))) = (self.policy, policy_from_torch()) {
             rankwatch_keeper::say(&[sentence]);
         }
@@ -205,15 +221,16 @@ impl Options {
     pub fn variables(&self) -> Vec<(String, OsString)> {
         let text =
             |option: &Option<Typed<Limit>>| option.as_ref().map(|typed| typed.text.clone().into());
-        let values: [(&str, Option<OsString>); 16] = [
+        let values: [(&str, Option<OsString>); 17] = [
             ("POLICY", Some(self.policy().name().into())),
-            ("TIMEOUT", text(&self.timeout)),
+            ("TIMEOUT", self.timeout.as_ref().map(|typed| typed.text.clone().into())),
             ("WARN_AFTER", text(&self.warn_after)),
             ("UNRESPONSIVE", text(&self.unresponsive)),
             ("UNREACHABLE", text(&self.unreachable)),
             ("GRACE", text(&self.grace)),
             ("REPORT_DIR", Some(self.report_dir().into())),
             ("ON_INCIDENT", self.on_incident.as_ref().map(|typed| typed.text.clone().into())),
+            ("HOST_CHECK", self.host_check.as_ref().map(|typed| typed.text.clone().into())),
             ("RESTARTS", self.restarts.map(|count| count.to_string().into())),
             ("MAX_SKIPS", self.max_skips.map(|count| count.to_string().into())),
             ("STATE_DIR", self.state_dir.as_deref().map(|folder| absolute(folder).into())),

@@ -1,11 +1,12 @@
 //! The keeper: the process that the launcher sees. It starts the worker, outlives it, and does
 //! the I/O for a [`rankwatch_core::node::Node`].
 //!
-//! A module uses only those to its left: `sys`, `job` and `settings`, `processes`, `secure`,
-//! `copies`, `peers` and `reporting`, `lock`, `launch_line` and `agent`, `keeper`.
+//! A module uses only those to its left: `sys`, `health`, `job` and `settings`, `processes`,
+//! `secure`, `copies`, `peers` and `reporting`, `lock`, `launch_line` and `agent`, `keeper`.
 
 mod agent;
 mod copies;
+pub mod health;
 mod job;
 mod keeper;
 mod launch_line;

@@ -8,6 +8,8 @@ use std::process::Command;
 
 use rankwatch_core::types::config::JobConfig;
 
+use crate::health::HostCheckSettings;
+
 pub enum WorkerSource {
     /// The worker's command line, and what to add to its environment.
     Start(Command),
@@ -29,5 +31,6 @@ pub struct Settings {
     pub state_dir: Option<PathBuf>,
     /// The program and arguments of `--on-incident`.
     pub on_incident: Vec<OsString>,
+    pub host_check: HostCheckSettings,
     pub worker_source: WorkerSource,
 }

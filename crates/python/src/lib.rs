@@ -19,6 +19,7 @@ mod copy_thread;
 mod faults;
 mod gil_thread;
 mod groups;
+mod health;
 mod log;
 mod memory;
 mod saves;
@@ -40,6 +41,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     copy_thread::export(module)?;
     faults::export(module)?;
     groups::export(module)?;
+    health::export(module)?;
     memory::export(module)?;
     saves::export(module)?;
     secrets::export(module)?;

@@ -24,6 +24,7 @@ pub use state::{
     threads, unwatched,
 };
 pub use sys::abi::pybind_object;
+pub use sys::gpu_check;
 pub use sys::patch::{Hook, rebind_in_cpp_modules};
 pub use sys::thread::spawn;
 

@@ -30,6 +30,15 @@ pub fn positive_limit(text: &str) -> Result<Typed<Limit>, String> {
     }
 }
 
+/// `None` is `auto`.
+pub fn timeout(text: &str) -> Result<Typed<Option<Limit>>, String> {
+    let value = match text.trim().eq_ignore_ascii_case("auto") {
+        true => None,
+        false => Some(positive_limit(text).map_err(|why| format!("{why}; or write auto"))?.value),
+    };
+    Ok(Typed { text: text.to_owned(), value })
+}
+
 pub fn ports(text: &str) -> Result<Typed<Option<RangeInclusive<u16>>>, &'static str> {
     let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
     let value = match (first.trim().parse(), last.trim().parse()) {

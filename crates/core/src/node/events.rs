@@ -35,6 +35,8 @@ pub enum Event {
     /// The answer to [`Action::MeasureUsage`]: whether anything has worked since the last.
     Usage {
         busy: bool,
+        /// It has not, but writes a file. Only `--timeout auto` asks.
+        storing: bool,
     },
     /// The answer to [`Action::FindLatecomers`].
     Latecomers(Vec<(Rank, Stack)>),

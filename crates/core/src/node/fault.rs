@@ -172,7 +172,7 @@ impl Node {
             headline: claim.headline() + &claim.cause.in_torchs_words(),
             report: fault.alarm.file_name(),
             expected: self.is_stopping() && claim.cause.follows_from_a_stop(),
-            urgent: matches!(claim.cause, Cause::Stall { .. }),
+            urgent: matches!(claim.cause, Cause::Stall { .. }) || self.is_stuck_at_rest(claim),
             hurry: self.has_restarts_left(),
         };
         self.tell(ToWorker::Fault(notice));
@@ -270,9 +270,7 @@ impl Node {
     }
 
     pub(super) fn sampled(&mut self, stack_sample: StackSample) {
-        if stack_sample.gpu_is_busy {
-            self.attempt.worker.idle.note_work();
-        }
+        self.note_work_in(&stack_sample);
         self.attempt.worker.stack_sample = Some(stack_sample.clone());
         self.attempt.worker.sampled_at = Some(self.now);
         if let Some(fault) =

@@ -27,6 +27,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::Time;
+use crate::detect::auto_timeout::AutoTimeout;
 use crate::detect::doubts::Doubts;
 use crate::detect::journal::Journal;
 use crate::detect::judge::Judge;
@@ -104,6 +105,7 @@ pub struct Node {
     query_ids: BTreeMap<Rank, u64>,
     decisions: BTreeMap<Rank, u64>,
     warned: BTreeSet<String>,
+    auto_timeout: AutoTimeout,
 
     commits: Commits,
     copies: Copies,
@@ -135,6 +137,7 @@ impl Node {
             query_ids: BTreeMap::new(),
             decisions: BTreeMap::new(),
             warned: BTreeSet::new(),
+            auto_timeout: AutoTimeout::default(),
             commits: Commits::default(),
             copies: Copies::default(),
             saves: Saves::default(),
@@ -190,7 +193,7 @@ impl Node {
                 self.hear_worker(message);
             }
             Event::Pulse { silent, traced } => self.note_pulse(silent, traced),
-            Event::Usage { busy } => self.note_usage(busy),
+            Event::Usage { busy, storing } => self.note_usage(busy, storing),
             Event::Latecomers(found) => self.attempt.worker.latecomers.note_found(found),
             Event::Sampled(stack_sample) => self.sampled(stack_sample),
             Event::Dying { exit, out_of_memory } => {

@@ -254,6 +254,7 @@ impl Node {
             backend_error: self.attempt.worker.backend_error.clone(),
             commits: self.commits.poll(),
             timed_out: self.attempt.worker.own_timeouts.draw(self.rank),
+            standstill: self.draw_standstill(),
             ..JobView::default()
         };
         view.commits.held.extend(self.holdings());
@@ -314,7 +315,8 @@ impl Node {
                 fate: fault.fate,
             }),
         };
-        let conclusion = self.attempt.judge.decide(&case);
+        let mut conclusion = self.attempt.judge.decide(&case);
+        self.auto_timeout.review(&case, self.commits.counted(), &mut conclusion);
         self.attempt.planned =
             conclusion.again.map(|(pause, question)| (self.now + pause, question));
         let mut decision = conclusion.decision;

@@ -76,6 +76,7 @@ impl Node {
             | FromWorker::SlotsReady(_)
             | FromWorker::Misfit(_)
             | FromWorker::Secret(_)
+            | FromWorker::UsesGpu(_)
             | FromWorker::Sampled(_) => {}
             FromWorker::Group(group) => {
                 // A script can catch its own `SystemExit` and go on.

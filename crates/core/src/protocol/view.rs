@@ -11,7 +11,7 @@ use crate::types::call::{COMMITS, CallPosition, Channel, Group, GroupId, Op, Sig
 use crate::types::cause::{Claim, Origin, Raised};
 use crate::types::commit::Poll;
 use crate::types::formations::FormationView;
-use crate::types::idle::Idleness;
+use crate::types::idle::{Idleness, Standstill};
 use crate::types::incident::ShownCall;
 use crate::types::ranks::{Cohorts, Rank, RankSet};
 use crate::types::stack::Stack;
@@ -46,6 +46,8 @@ pub struct JobView {
     pub timed_out: Option<(Wait, Duration, Rank)>,
     /// Of the ranks that have [`Trait::Idle`].
     pub idleness: Option<Idleness>,
+    /// Only under `--timeout auto`.
+    pub standstill: Option<Standstill>,
     /// The error text of one failed call.
     pub backend_error: Option<String>,
     /// Failures that came together with the open fault, one for each reason.
@@ -248,6 +250,8 @@ impl JobView {
         });
         self.timed_out = least(self.timed_out, other.timed_out);
         self.idleness = self.idleness.into_iter().chain(other.idleness).reduce(Idleness::merge);
+        self.standstill =
+            self.standstill.into_iter().chain(other.standstill).reduce(Standstill::merge);
         self.doubts.extend(other.doubts);
         self.doubters.merge(other.doubters);
         self.formations.merge(other.formations);

@@ -58,6 +58,8 @@ pub enum FromWorker {
     Debugging(bool),
     /// This worker failed, as part of the given fault.
     Failed(FaultNumber, Cause),
+    /// The script has a context on the GPU with this UUID.
+    UsesGpu(String),
     /// Which GPU lost its context, and what NVML says of it. A sentence each.
     GpuFindings(Vec<String>),
     /// The text of a kernel's failed assertion.

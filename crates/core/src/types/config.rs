@@ -72,6 +72,8 @@ pub struct JobConfig {
     pub policy: Policy,
     /// Replaces each group's own timeout, if given.
     pub timeout: Option<Limit>,
+    /// A rank that is stuck gets a learned limit, and one that works keeps the group's own.
+    pub auto_timeout: bool,
     pub warn_after: Limit,
     pub unresponsive: Limit,
     pub unreachable: Limit,
@@ -114,6 +116,7 @@ impl Default for JobConfig {
             attempt: 0,
             policy: Policy::default(),
             timeout: None,
+            auto_timeout: false,
             warn_after: Some(Duration::from_secs(30)),
             unresponsive: Some(Duration::from_secs(30)),
             unreachable: Some(Duration::from_secs(10)),

@@ -6,6 +6,7 @@ pub mod commit;
 pub mod config;
 pub mod duration;
 pub mod formations;
+pub mod health;
 pub(crate) mod idle;
 pub mod incident;
 pub mod ranks;

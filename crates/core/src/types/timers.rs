@@ -84,6 +84,10 @@ pub const MAX_USAGE_WINDOW: Duration = Duration::from_secs(10);
 pub const DEFAULT_GROUP_TIMEOUT: Duration = Duration::from_secs(1800);
 /// A phase that has worked past its timeout is not stuck the moment that it sleeps.
 pub const PHASE_IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// The least that `--timeout auto` allows. With the time to measure it, this is under a minute.
+pub const MIN_AUTO_TIMEOUT: Duration = Duration::from_secs(40);
+/// How often it looks at the stacks of a job that stands still.
+pub const STANDSTILL_LOOK_INTERVAL: Duration = Duration::from_secs(5);
 /// How often a keeper notes whether its worker waits in a call, for `rankwatch status`.
 pub const WAIT_SAMPLE_INTERVAL: Duration = Duration::from_millis(45);
 

@@ -354,8 +354,8 @@ impl<'a> Cluster<'a> {
                 self.post(self.now + pause, rank, Some(Event::Sampled(stack_sample)));
             }
             Action::MeasureUsage => {
-                let busy = !worker.sleeps_for_ever();
-                self.post(self.now, rank, Some(Event::Usage { busy }));
+                let usage = worker.usage();
+                self.post(self.now, rank, Some(usage));
             }
             Action::Terminate => {
                 keeper.terminated_at = Some(self.now);

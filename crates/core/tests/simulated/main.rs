@@ -3,6 +3,7 @@
 //! A [`program`] says what each rank does. The [`world`] runs it on [`worker`]s and a model of
 //! the [`backend`]s, and the [`cluster`] adds the keepers and their links.
 
+mod auto_timeout;
 mod backend;
 mod cluster;
 mod directed;

@@ -48,11 +48,22 @@ impl fmt::Debug for Request {
     }
 }
 
+/// A way to take time and use no CPU.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pause {
+    Sleep,
+    /// Waits for a slow file system.
+    Write,
+    /// Sleeps in the function of this name.
+    In(&'static str),
+}
+
 #[derive(Clone, Debug)]
 pub enum Step {
     Form(GroupId),
     Destroy(GroupId),
     Python(Duration),
+    Pause(Pause, Duration),
     /// Launches a kernel on the stream that this group's calls use.
     Kernel(GroupId, Duration),
     /// Starts one call, or a batch, and does not wait for it.

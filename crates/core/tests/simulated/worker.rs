@@ -13,7 +13,7 @@ use rankwatch_core::types::cause::Exit;
 use rankwatch_core::types::stack::{Frame, StackSample};
 
 use crate::backend::Record;
-use crate::program::{FOREVER, Program, Request, Script, Step, ms};
+use crate::program::{FOREVER, Pause, Program, Request, Script, Step, ms};
 use crate::snapshots::Snapshots;
 
 /// Added to a group's id, this names the act of forming it.
@@ -24,6 +24,8 @@ const NUMBERED_TAGS: std::ops::Range<i32> = 0..256;
 struct Thread {
     steps: VecDeque<Step>,
     busy_until: Time,
+    /// Its last step, if that was a pause.
+    pause: Option<Pause>,
     /// The records that it has started and not yet seen end.
     started: VecDeque<usize>,
     gpu_wait: Option<GpuWait>,
@@ -69,8 +71,10 @@ impl Worker {
         self.threads.iter_mut().for_each(|thread| thread.busy_until = FOREVER);
     }
 
-    pub fn sleeps_for_ever(&self) -> bool {
-        self.threads[0].busy_until >= FOREVER
+    pub fn usage(&self) -> Event {
+        let Thread { busy_until, pause, .. } = self.threads[0];
+        let busy = busy_until < FOREVER && pause.is_none();
+        Event::Usage { busy, storing: pause == Some(Pause::Write) }
     }
 
     pub fn gpu_wait(&self) -> Option<GpuWait> {
@@ -79,8 +83,10 @@ impl Worker {
 
     pub fn stack_sample(&self) -> StackSample {
         let line = self.threads[0].steps.len() as u32;
+        let function =
+            if let Some(Pause::In(name)) = self.threads[0].pause { name } else { "main" };
         StackSample {
-            stack: vec![Frame::new("train.py", line, "main")],
+            stack: vec![Frame::new("train.py", line, function)],
             alone: !self.script.idle_thread && self.threads[1].steps.is_empty(),
             ..StackSample::default()
         }
@@ -116,6 +122,7 @@ impl Worker {
         if calling || now < self.threads[thread].busy_until {
             return false;
         }
+        self.threads[thread].pause = None;
         let stream = |group: GroupId| if program.one_stream && thread == 0 { 0 } else { group };
         let Some(step) = self.threads[thread].steps.pop_front() else {
             return thread == 0 && self.threads[1].steps.is_empty() && self.end_script(program);
@@ -136,6 +143,10 @@ impl Worker {
                 self.say(FromWorker::Destroyed(id, None));
             }
             Step::Python(time) => self.threads[thread].busy_until = now + time,
+            Step::Pause(pause, time) => {
+                (self.threads[thread].busy_until, self.threads[thread].pause) =
+                    (now + time, Some(pause));
+            }
             Step::Kernel(group, time) => {
                 let done = self.kernels.entry(stream(group)).or_default();
                 *done = now.max(*done) + time;

@@ -180,8 +180,8 @@ impl Keeper {
         ];
         let savers = self.savers.iter().map(|saver| saver.pid);
         let pager = self.pager.lock();
-        let spared: Vec<_> =
-            spared.into_iter().chain(savers).flatten().chain(pager.pids()).collect();
+        let helpers = pager.pids().chain(self.host_check.pids());
+        let spared: Vec<_> = spared.into_iter().chain(savers).flatten().chain(helpers).collect();
         // A saver that the fork server has yet to announce would be taken for a stray.
         let unborn = self.savers.iter().any(|saver| saver.pid.is_none());
         let is_unborn = |pid| unborn && procfs::blocks_sigterm(pid);

@@ -34,6 +34,7 @@ use rankwatch_core::types::stack::{Stack, StackSample};
 
 use crate::agent::Agent;
 use crate::copies::Copies;
+use crate::health::{HealthNews, HostCheck};
 use crate::job;
 use crate::launch_line::Link;
 use crate::lock::Lock;
@@ -123,6 +124,7 @@ pub struct Keeper {
     looking_since: Option<Time>,
     spying: bool,
     usage: Usage,
+    host_check: HostCheck,
 }
 
 impl Keeper {
@@ -135,6 +137,7 @@ impl Keeper {
             token,
             state_dir,
             on_incident,
+            host_check,
             worker_source,
         } = settings;
         let is_parent = matches!(worker_source, WorkerSource::Start(_));
@@ -175,6 +178,7 @@ impl Keeper {
             now: Time::ZERO,
             waker,
             worker: Worker::new(socket, (registry, LOCAL))?,
+            host_check: HostCheck::new(host_check, (registry, LOCAL))?,
             poll,
             news: mpsc::channel(),
             signals,
@@ -229,6 +233,7 @@ impl Keeper {
             self.node.advance(self.now, clock::unix_time());
             self.watch_worker();
             self.replace_frozen_helpers();
+            self.hear_host_check();
             if let Some(exit) = self.hear_agent() {
                 return exit;
             }
@@ -298,6 +303,15 @@ impl Keeper {
         self.look_from_outside_if_due();
     }
 
+    fn hear_host_check(&mut self) {
+        for news in self.host_check.poll() {
+            match news {
+                HealthNews::Warning(text) => self.reporter.submit(Task::Warn(text)),
+                HealthNews::Checked(why) => self.node.handle_logged(Event::HostChecked(why)),
+            }
+        }
+    }
+
     fn news_sender(&self) -> impl Fn(News) + Send + 'static {
         let (sender, waker) = (self.news.0.clone(), self.waker.clone());
         move |news| {
@@ -358,6 +372,7 @@ impl Keeper {
                 }
             }
             FromWorker::SlotsReady(count) => self.node.handle_logged(Event::SlotsReady(count)),
+            FromWorker::UsesGpu(uuid) => self.host_check.watch(uuid),
             FromWorker::Misfit(why) => self.start_over_cold(&why),
             FromWorker::Sampled(stack_sample) => {
                 self.looking_since = None;
@@ -452,7 +467,8 @@ impl Keeper {
             }
             Action::MeasureUsage => {
                 let busy = self.worker.unreaped().is_none_or(|pid| self.usage.measure(pid));
-                self.node.handle_logged(Event::Usage { busy });
+                let storing = !busy && self.node.config().auto_timeout && self.usage.is_storing();
+                self.node.handle_logged(Event::Usage { busy, storing });
             }
             Action::FindLatecomers => {
                 let job = self.node.config().job.clone();
@@ -470,8 +486,14 @@ impl Keeper {
                 let alone = !self.node.has_joined();
                 self.reporter.submit(Task::Report { name, incident, announce, page, alone });
             }
-            Action::Restart => self.restart(),
-            Action::CheckHost { .. } => self.node.handle_logged(Event::HostChecked(None)),
+            Action::Restart => {
+                self.restart();
+                self.host_check.compute();
+            }
+            Action::CheckHost { runs_command } => {
+                self.host_check.begin(runs_command, self.node.config().unresponsive);
+                self.hear_host_check();
+            }
             Action::Regroup(regroup) => self.ask_to_regroup(regroup),
             Action::Pin { commit_id, slot } => self.pin(commit_id, slot),
             Action::Copy { commit_id, to, .. } => self.copy(commit_id, to),
@@ -500,6 +522,7 @@ impl Keeper {
         // The next job may have the folder once nothing of this one writes there.
         self.savers = Savers::default();
         self.turn = Turn::NotAsked;
+        self.host_check.stop();
         self.end_children(outcome.sweep);
         outcome.exit
     }

@@ -6,6 +6,7 @@ pub mod patch;
 pub mod abi;
 pub mod driver;
 pub mod elf;
+pub mod gpu_check;
 pub mod health;
 pub mod signals;
 pub mod thread;

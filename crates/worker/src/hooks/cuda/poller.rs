@@ -126,14 +126,25 @@ pub fn stop() {
     );
 }
 
+/// The keeper has the GPU checked after a fault, when this process has gone.
+fn announce(device: c_int) {
+    if let Some(uuid) = driver::uuid(device) {
+        keeper::tell(&FromWorker::UsesGpu(uuid));
+    }
+}
+
 fn discover(probes: &mut Vec<Probe>) -> Option<c_int> {
     for device in driver::active_devices() {
         if probes.iter().all(|probe| probe.device != device) {
             match driver::open_probe(device) {
                 Ok((context, stream)) => {
+                    announce(device);
                     probes.push(Probe { device, context, stream, health: Health::watch(device) });
                 }
-                Err(code) if is_fatal(code) => return Some(device),
+                Err(code) if is_fatal(code) => {
+                    announce(device);
+                    return Some(device);
+                }
                 Err(code) => tracing::trace!(device, code, "cannot open a probe on a GPU"),
             }
         }
