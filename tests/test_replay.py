@@ -1,12 +1,14 @@
 """What comes of replaying a failed step: verdicts, skips, and where a NaN began."""
 
+import copy
 import json
 
 import pytest
 import torch
 from rankwatch._state.adapters import loaders
-from support.slots import Slots
-from torch.utils import data
+from rankwatch._state.adapters.nans import NanSearch
+from support.slots import Slots, assert_same, forked
+from torch.utils import checkpoint, data
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 POISONED = "from poisoned import *\n"
@@ -131,6 +133,52 @@ def test_the_callbacks_leave_steps_out(run, framework):
     assert left_out(job, 0)[2] == "batch 6 of epoch 1 of the training data (samples 1012, 1013)"
 
 
+class Root(torch.nn.Module):
+    """Its gradient at zero is infinite."""
+
+    def forward(self, numbers, mask):
+        return numbers.relu().sqrt() * mask.exp()
+
+
+class Layers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.root = torch.nn.Linear(1, 1, bias=False), Root()
+        torch.nn.init.constant_(self.scale.weight, 1e10)
+
+    def forward(self, numbers):
+        def both(numbers):
+            return self.root(self.scale(numbers), torch.tensor([0, -torch.inf]))
+
+        return checkpoint.checkpoint(both, numbers, use_reentrant=False)
+
+
+@pytest.mark.parametrize(
+    ("number", "factor", "place"),
+    [
+        (1.0, 1.0, None),
+        (torch.nan, 1.0, "in the input of model (Layers)"),
+        (1e30, torch.nan, "in the output of model.scale (Linear)"),
+        (1.0, torch.nan, "in the gradient of the output of model.root (Root)"),
+        (1e-30, 1e30, "in the gradient of the output of model.scale (Linear)"),
+    ],
+)
+@forked
+def test_the_first_bad_tensor_is_named_and_a_copy_of_the_model_is_not_watched(
+    number, factor, place
+):
+    model, found = Layers(), []
+    search = NanSearch({"model": model}, lambda _, place: found.append(place))
+    twin = copy.deepcopy(model)
+    (twin(torch.tensor([number])).sum() * factor).backward()
+    assert found == []
+    (model(torch.tensor([number])).sum() * factor).backward()
+    search.close()
+    assert found == ([place] if place else [])
+    assert_same(model.scale.weight.grad, twin.scale.weight.grad)
+    assert not model._forward_hooks
+
+
 class Noisy(data.Dataset):
     def __init__(self, rows):
         self.rows = rows
@@ -160,20 +208,19 @@ def test_a_loader_with_gaps_resumes_like_one_whose_data_never_had_them(maker, ki
         (ledger,) = loaders.follow(values).ledgers
         return (slots.restore(values) if slots else values), ledger
 
-    def take(values, count, slots):
+    def take(values, count):
         batches = iter(values["loader"])
         taken = [(next(batches), torch.rand(()).item()) for _ in range(count)]
-        slots.commit(values)
-        return taken
+        return taken, Slots(values).commit(values)
 
-    expected = take(begin([0, 1, 4, 5, 7])[0], 5, Slots())
-    slots = Slots()
-    found = take(begin(range(9))[0], 2, slots)
+    expected, _ = take(begin([0, 1, 4, 5, 7])[0], 5)
+    found, slots = take(begin(range(9))[0], 2)
     for count in (1, 2):
         values, ledger = begin(range(9), slots)
         if count == 1:
             ledger.leave_out(json.dumps([("loader", 0, position) for position in (2, 3, 6, 8)]))
-        found += take(values, count, slots)
+        taken, slots = take(values, count)
+        found += taken
     assert found == expected
     values, _ = begin(range(9), slots)
     assert [len(list(values["loader"])) for _ in range(2)] == [0, 9]

@@ -4,7 +4,7 @@ The hooks only read, so the results are those of a run without them. They see a 
 gradient before DDP or FSDP reduces it, after which a NaN is on all ranks.
 """
 
-import functools
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +13,21 @@ import torch
 from torch.utils import _pytree as pytree
 
 from .loaders.parts import reachable
+
+
+class _Hook:
+    """A copy of it, as in a copy of the model that the script makes meanwhile, does nothing."""
+
+    __torch_unserializable__ = True
+
+    def __init__(self, method: Callable[..., None], *first: Any) -> None:
+        self._method, self._first = method, first
+
+    def __call__(self, *arguments: Any) -> None:
+        self._method(*self._first, *arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (contextlib.nullcontext(), "__exit__")
 
 
 class NanSearch:
@@ -40,7 +55,7 @@ class NanSearch:
             self._hook_parameters(name, module)
             if not is_compiled and id(module) not in self._hooked:
                 self._hooked[id(module)] = module
-                before, after = (functools.partial(h, name) for h in (self._before, self._after))
+                before, after = _Hook(self._before, name), _Hook(self._after, name)
                 self._handles.append(module.register_forward_pre_hook(before, with_kwargs=True))
                 self._handles.append(module.register_forward_hook(after))
 
@@ -49,7 +64,7 @@ class NanSearch:
             is_hookable = parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter)
             if is_hookable and id(parameter) not in self._hooked:
                 self._hooked[id(parameter)] = parameter
-                look = functools.partial(self._look_at_gradient, f"in the gradient of {own}", True)
+                look = _Hook(self._look_at_gradient, f"in the gradient of {own}", True)
                 self._handles.append(parameter.register_hook(look))
 
     def _before(self, name: str, module: Any, arguments: Any, keywords: Any) -> None:
@@ -65,12 +80,13 @@ class NanSearch:
         place = f"in the gradient of the output of {_label(name, module)}"
         for tensor in _tensors(output):
             if tensor.grad_fn is not None:
-                tensor.register_hook(functools.partial(self._look_at_gradient, place, False))
+                tensor.register_hook(_Hook(self._look_at_gradient, place, False))
 
     def _look(self, place: str, value: Any) -> None:
         self._passed += 1
         # Masks are made of -inf, and the maximum passes over that.
-        if self._first is None and not all(one.max() < math.inf for one in _tensors(value)):
+        are_fine = (tensor.detach().max() < math.inf for tensor in _tensors(value))
+        if self._first is None and not all(are_fine):
             self._first = self._passed, place
 
     def _look_at_gradient(self, place: str, is_of_a_parameter: bool, gradient: Any) -> None:
