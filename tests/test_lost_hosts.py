@@ -112,7 +112,7 @@ def test_on_a_slow_network_the_copies_lag_and_the_steps_do_not(network, launch):
 def test_in_a_partition_only_a_side_that_holds_every_rank_saves(network, launch):
     job = launch("fsdp", "exec", hosts=3)
     eventually(lambda: last_step(job) >= 4, "some steps")
-    network.drop("iifname { node1, node2 }", "oifname { node1, node2 }")
+    network.cut_off("node0")
     eventually(lambda: job.statuses[0] is not None, "rank 0's end")
     assert job.said("no host has the state of rank 1")
     job.finish()
