@@ -14,6 +14,8 @@ const REFRESH: Duration = Duration::from_secs(1);
 const CLEAR: &str = "\x1b[H\x1b[2J";
 const MOST_COHORTS: usize = 12;
 const MOST_CALLERS: usize = 3;
+const MOST_HOSTS: usize = 4;
+const MOST_PIDS: usize = 8;
 
 pub fn show(job: Option<&str>, json: bool) -> Result<(), String> {
     let keepers = find(job)?;
@@ -72,6 +74,7 @@ fn find(wanted: Option<&str>) -> Result<Vec<StatusSocket>, String> {
 fn render(status: &Status) -> String {
     let Status { job, attempt, world_size, .. } = status;
     let mut lines = vec![format!("Job {job}, attempt {attempt}, world size {world_size}")];
+    lines.extend(progress(status));
     lines.extend(status.fault.iter().map(|fault| format!("Fault: {fault}")));
     if !status.late.is_empty() {
         lines.push(format!("Late step after step: {}", status.late));
@@ -86,8 +89,54 @@ fn render(status: &Status) -> String {
     lines.iter().map(|line| printable(line) + "\n").collect()
 }
 
+fn progress(status: &Status) -> Vec<String> {
+    let show = |seconds| duration::show(Duration::try_from_secs_f64(seconds).unwrap_or_default());
+    let mut lines = Vec::new();
+    if let Some(commit) = status.commit {
+        let rate = status.commit_rate.map(|rate| match rate >= 1.0 {
+            true => format!(", {rate:.1} a second"),
+            false => format!(", one every {}", show(1.0 / rate)),
+        });
+        let age = status.commit_age.map(|age| format!(", the last {} ago", show(age)));
+        let (rate, age) = (rate.unwrap_or_default(), age.unwrap_or_default());
+        lines.push(format!("Commits: {commit}{rate}{age}"));
+        let age = status.save_age.map(|age| format!("{} ago", show(age)));
+        lines.push(format!("Last save: {}", age.as_deref().unwrap_or("none")));
+    }
+    if let Some(lag) = status.copy_lag {
+        let commits = if lag == 1 { "commit" } else { "commits" };
+        lines.push(format!("Copies on other hosts: {lag} {commits} behind"));
+    }
+    if status.restarts_allowed > 0 {
+        let Status { restarts_used, restarts_allowed, .. } = status;
+        lines.push(format!("Restarts used: {restarts_used} of {restarts_allowed}"));
+    }
+    lines
+}
+
+/// Reads "node4, pids 311 312", for each of the first hosts.
+fn places(cohort: &Cohort) -> Vec<String> {
+    let place = |host: &String| {
+        let here = cohort.workers.iter().filter(|worker| worker.host == *host);
+        let pids: Vec<_> = here.filter_map(|worker| Some(worker.pid?.to_string())).collect();
+        match pids.len() {
+            0 => host.clone(),
+            1 => format!("{host}, pid {}", pids[0]),
+            2..=MOST_PIDS => format!("{host}, pids {}", pids.join(" ")),
+            _ => format!("{host}, pids {} ...", pids[..MOST_PIDS].join(" ")),
+        }
+    };
+    let mut places: Vec<_> = cohort.hosts.iter().take(MOST_HOSTS).map(place).collect();
+    if let Some(more @ 1..) = cohort.hosts.len().checked_sub(MOST_HOSTS) {
+        places.push(format!("and {more} more, which --json shows"));
+    }
+    places
+}
+
 fn describe(cohort: &Cohort, lines: &mut Vec<String>) {
     lines.push(format!("{}: {}", cohort.ranks, cohort.doing));
+    let labels = ["on"].into_iter().chain([""; MOST_HOSTS]);
+    lines.extend(labels.zip(places(cohort)).map(|(label, place)| format!("  {label:11}{place}")));
     let wait = Duration::try_from_secs_f64(cohort.wait).ok().filter(|wait| wait.as_millis() > 0);
     let own = cohort.stack.iter().rev().filter(|frame| !stack::is_library(&frame.file));
     let inside = cohort.stack.last().filter(|frame| stack::is_library(&frame.file));

@@ -1,13 +1,12 @@
 //! What `rankwatch status` shows of a running job.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
 use crate::Time;
-use crate::protocol::view::{JobView, Stance};
-use crate::types::config::JobConfig;
-use crate::types::ranks::RankSet;
+use crate::protocol::view::{JobView, Stance, Trait};
+use crate::types::ranks::{Rank, RankSet};
 use crate::types::stack::Stack;
 use crate::types::timers;
 
@@ -23,6 +22,17 @@ pub struct Status {
     pub job: String,
     pub attempt: u32,
     pub world_size: u32,
+    /// How many commits have counted over the whole run.
+    pub commit: Option<u64>,
+    /// In commits a second.
+    pub commit_rate: Option<f64>,
+    /// In seconds, as is `save_age`.
+    pub commit_age: Option<f64>,
+    pub save_age: Option<f64>,
+    /// How many commits the copies on other hosts are behind.
+    pub copy_lag: Option<u64>,
+    pub restarts_used: u32,
+    pub restarts_allowed: u32,
     /// The headline of the open fault.
     pub fault: Option<String>,
     /// The ranks that the others wait for, step after step.
@@ -40,6 +50,16 @@ pub struct Cohort {
     /// The longest wait of these ranks, in seconds.
     pub wait: f64,
     pub stack: Stack,
+    pub hosts: Vec<String>,
+    pub workers: Vec<Worker>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Worker {
+    pub rank: Rank,
+    pub host: String,
+    /// `None` once it has ended.
+    pub pid: Option<i32>,
 }
 
 /// How much of its time a rank has lately spent waiting in calls. Ranks need no common clock to
@@ -77,7 +97,7 @@ impl WaitRatio {
     }
 }
 
-fn late(view: &JobView) -> RankSet {
+pub fn late(view: &JobView) -> RankSet {
     let (half, mut seen) = (view.wait_ratios.ranks().len() / 2, 0);
     let median = view.wait_ratios.iter().find(|(_, ranks)| {
         seen += ranks.len();
@@ -87,27 +107,51 @@ fn late(view: &JobView) -> RankSet {
     view.wait_ratios.matching(|percent| percent.saturating_add(LATE_BY) <= median)
 }
 
-pub fn of(view: &JobView, config: &JobConfig, world_size: u32, fault: Option<String>) -> Status {
-    let cohorts = view.activities.iter().map(|(activity, extras)| {
-        let waits = view.waits.iter().filter(|(wait, waiters)| {
-            wait.stance != Stance::Posted && waiters.ranks.overlaps(&extras.ranks)
-        });
-        Cohort {
-            ranks: extras.ranks.clone(),
-            doing: activity.doing.clone(),
-            collective: extras.calls.last().map(|shown| shown.call.clone()),
+pub fn cohorts(view: &JobView, world_size: u32) -> Vec<Cohort> {
+    let stopped = view.with(Trait::Stopped);
+    let mut cohorts = Vec::new();
+    for (activity, extras) in &view.activities {
+        let collective = extras.calls.last().map(|shown| shown.call.clone());
+        let cohort = |ranks: RankSet, doing: String, wait: f64| Cohort {
+            ranks,
+            doing,
+            collective: collective.clone(),
             phase: extras.phase.clone(),
-            wait: waits.map(|(_, waiters)| waiters.longest).max().unwrap_or_default().as_secs_f64(),
+            wait,
             stack: activity.stack.clone(),
-        }
-    });
-    let mut cohorts: Vec<_> = cohorts.collect();
-    let unseen = RankSet::all(world_size) - &view.covered;
-    if !unseen.is_empty() {
-        let doing = "not heard from".to_owned();
-        cohorts.push(Cohort { ranks: unseen, doing, ..Cohort::default() });
+            ..Cohort::default()
+        };
+        // A rank that is stopped inside a call looks like those that wait for it there.
+        let running = &extras.ranks - &stopped;
+        let wait = longest_wait(view, &running);
+        cohorts.push(cohort(running, activity.doing.clone(), wait));
+        cohorts.push(cohort(&extras.ranks & &stopped, "stopped or frozen".to_owned(), 0.0));
     }
+    let unseen = RankSet::all(world_size) - &view.covered;
+    cohorts.push(Cohort { ranks: unseen, doing: "not heard from".to_owned(), ..Cohort::default() });
+    cohorts.retain(|cohort| !cohort.ranks.is_empty());
     cohorts.sort_by_key(|cohort| cohort.ranks.first());
-    let (job, attempt) = (config.job.clone(), config.attempt);
-    Status { job, attempt, world_size, fault, late: late(view), cohorts }
+    cohorts.iter_mut().for_each(|cohort| locate(view, cohort));
+    cohorts
+}
+
+fn longest_wait(view: &JobView, ranks: &RankSet) -> f64 {
+    let waits = view
+        .waits
+        .iter()
+        .filter(|(wait, waiters)| wait.stance != Stance::Posted && waiters.ranks.overlaps(ranks));
+    waits.map(|(_, waiters)| waiters.longest).max().unwrap_or_default().as_secs_f64()
+}
+
+fn locate(view: &JobView, cohort: &mut Cohort) {
+    for rank in cohort.ranks.iter() {
+        if let Some((host, vitals)) = view.census.ranks.get(&rank) {
+            cohort.workers.push(Worker { rank, host: host.clone(), pid: vitals.pid });
+        }
+    }
+    let unheard = &cohort.ranks - &view.covered;
+    let lost = view.lost.iter().filter(|(_, ranks)| ranks.overlaps(&unheard));
+    let hosts = cohort.workers.iter().map(|worker| &worker.host);
+    let hosts: BTreeSet<_> = hosts.chain(lost.map(|(loss, _)| &loss.host)).collect();
+    cohort.hosts = hosts.into_iter().cloned().collect();
 }

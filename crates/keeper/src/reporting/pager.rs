@@ -1,84 +1,86 @@
-//! Runs the command of `--on-incident`, apart from the job.
+//! Decides when the commands of `--on-incident` and `--on-event` run.
 
+use std::collections::VecDeque;
 use std::ffi::OsString;
-use std::fs::File;
 use std::io;
-use std::os::fd::BorrowedFd;
-use std::os::unix::fs::FileExt;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::time::Duration;
 
-use nix::sys::signal::SigSet;
-use nix::unistd::{ForkResult, Pid, fork};
+use nix::unistd::Pid;
 use rankwatch_core::types::cause::Exit;
-use rankwatch_core::types::text::first_line;
 
-use crate::sys::memory;
+use crate::reporting::history::{self, Line};
+use crate::reporting::hook::Hook;
+use crate::sys::or_log::OrLog;
 
-#[derive(Default)]
+/// How long an event waits for the command of the one before, so that they come in order.
+const TURN: Duration = Duration::from_secs(5);
+/// A command that never ends must not fill the host in the course of a week.
+const MOST_AT_ONCE: usize = 16;
+
 pub struct Pager {
-    /// The program and its arguments. Empty if there is none.
-    words: Vec<OsString>,
-    /// With the file that takes its stderr. A pipe of the job's would keep the launcher waiting.
-    running: Vec<(Pid, File)>,
+    on_incident: Hook,
+    on_event: Hook,
+    events: VecDeque<Line>,
+    /// The last command for an event has failed, and that has been said.
+    is_failing: bool,
 }
 
 impl Pager {
-    pub fn new(words: Vec<OsString>) -> Self {
-        Self { words, running: Vec::new() }
+    pub fn new(on_incident: Vec<OsString>, on_event: Vec<OsString>) -> Self {
+        Self {
+            on_incident: Hook::new("--on-incident", on_incident),
+            on_event: Hook::new("--on-event", on_event),
+            events: VecDeque::new(),
+            is_failing: false,
+        }
     }
 
     pub fn has_a_command(&self) -> bool {
-        !self.words.is_empty()
+        self.on_incident.is_set()
     }
 
-    /// Returns once there is a process. The keeper's loop shares the pager, so this must not wait
-    /// as `Command::spawn` does for the program to be loaded, from a file system that may hang.
     pub fn page(&mut self, incident: &Path) -> io::Result<()> {
-        let Some((program, arguments)) = self.words.split_first() else { return Ok(()) };
-        let stderr = memory::file("rankwatch-pager")?;
-        let mut command = Command::new(program);
-        command.args(arguments).arg(incident).process_group(0).env_remove("RANKWATCH_TOKEN");
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr.try_clone()?);
-        // SAFETY: the child takes no lock but the allocator's, which the C library resets, and that
-        // of the environment, which nothing writes to once the keeper has threads.
-        match unsafe { fork() }? {
-            ForkResult::Parent { child } => self.running.push((child, stderr)),
-            ForkResult::Child => become_command(command),
+        self.on_incident.start(Some(incident), &[])
+    }
+
+    pub fn tell(&mut self, event: &Line) {
+        if self.on_event.is_set() {
+            history::enqueue(&mut self.events, event.clone());
+            self.tell_if_due();
         }
-        Ok(())
+    }
+
+    /// An event whose command cannot start keeps its turn.
+    pub fn tell_if_due(&mut self) {
+        if let Some(event) = self.events.front()
+            && self.on_event.latest_age().is_none_or(|age| age >= TURN)
+        {
+            self.on_event.kill_all_but(MOST_AT_ONCE - 1);
+            let started = self.on_event.start(None, &event.bytes);
+            started.map(|()| self.events.pop_front()).or_log("start the --on-event command");
+        }
+    }
+
+    /// The keeper is leaving, so the newest events cannot wait for their turn.
+    pub fn tell_the_rest(&mut self) {
+        let too_old = self.events.len().saturating_sub(MOST_AT_ONCE);
+        for event in self.events.drain(..).skip(too_old) {
+            self.on_event.start(None, &event.bytes).or_log("start the --on-event command");
+        }
     }
 
     pub fn pids(&self) -> impl Iterator<Item = Pid> {
-        self.running.iter().map(|(pid, _)| *pid)
+        self.on_incident.pids().chain(self.on_event.pids())
     }
 
     /// A warning, if this child was a command that has failed.
     pub fn reaped(&mut self, pid: Pid, exit: Exit) -> Option<String> {
-        let index = self.pids().position(|running| running == pid)?;
-        let (_, stderr) = self.running.swap_remove(index);
-        // Far more than is shown, so that a secret is whole when it is masked.
-        let mut said = vec![0; 64 << 10];
-        let length = stderr.read_at(&mut said, 0).unwrap_or(0);
-        let said = first_line(&String::from_utf8_lossy(&said[..length]));
-        (exit != Exit::SUCCESS)
-            .then(|| format!("the --on-incident command failed ({exit}): {said}"))
+        let Some(result) = self.on_event.reaped(pid, exit) else {
+            return self.on_incident.reaped(pid, exit)?.err();
+        };
+        self.tell_if_due();
+        let was_failing = std::mem::replace(&mut self.is_failing, result.is_err());
+        result.err().filter(|_| !was_failing)
     }
-}
-
-fn become_command(mut command: Command) -> ! {
-    let prepare = || {
-        // While the program loads, the keeper's sockets would stay open, and hide its death.
-        // SAFETY: nothing here uses them again. A kernel without this call closes them at the exec.
-        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
-        Ok(SigSet::empty().thread_set_mask()?)
-    };
-    // SAFETY: `prepare` makes only system calls that are safe after a fork.
-    let error = unsafe { command.pre_exec(prepare) }.exec();
-    let message = format!("cannot start {}: {error}", command.get_program().display());
-    // SAFETY: descriptor 2 is open. `io::stderr` has a lock, which another thread may have held.
-    let _ = nix::unistd::write(unsafe { BorrowedFd::borrow_raw(2) }, message.as_bytes());
-    // SAFETY: ends the child, and runs none of the keeper's exit handlers.
-    unsafe { libc::_exit(127) }
 }

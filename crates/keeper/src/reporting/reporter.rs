@@ -1,4 +1,4 @@
-//! Writes incident files, prints verdicts and pages.
+//! Writes incident files and the history, prints verdicts and pages.
 //!
 //! A hung file system is a common cause of faults, and may hold the script, the report folder or
 //! the job's log. So each of those has a thread of its own, and none is awaited for long.
@@ -16,12 +16,15 @@ use rankwatch_core::types::incident::Incident;
 use rankwatch_core::types::ranks::Rank;
 use rankwatch_core::types::text::printable;
 use rankwatch_core::types::text::secrets::mask;
+use rankwatch_history::Record;
 
 use crate::reporting::background::Background;
 use crate::reporting::files;
 use crate::reporting::files::Folder;
 pub use crate::reporting::files::check_folder;
+use crate::reporting::history::{Destination, History, Line};
 use crate::reporting::pager::Pager;
+use crate::sys::or_log::OrLog;
 
 /// Names the socket through which `rankwatch run` prints for its ranks.
 const RELAY: &str = "_RANKWATCH_RELAY";
@@ -29,6 +32,8 @@ const RELAY: &str = "_RANKWATCH_RELAY";
 const FILE_WAIT: Duration = Duration::from_secs(2);
 /// How long the keeper's exit waits for one.
 const LAST_WRITES: Duration = Duration::from_secs(10);
+/// And for the history, which is not worth as long.
+const LAST_EVENTS: Duration = Duration::from_secs(2);
 
 pub enum Task {
     Warn(String),
@@ -42,6 +47,8 @@ pub enum Task {
         page: bool,
         alone: bool,
     },
+    /// With no destination, the line waits for a later one that has.
+    Record(Box<Record>, Option<Destination>),
     /// Tells torchrun why this rank failed.
     ErrorFile {
         name: String,
@@ -80,6 +87,8 @@ impl Reporter {
             pager,
             threads: threads.clone(),
             reports: 0,
+            announced_by_another: None,
+            history: History::default(),
         };
         Ok(Self {
             dispatcher: Background::start("reporter")?,
@@ -95,7 +104,11 @@ impl Reporter {
 
     pub fn flush(&self) {
         let Threads { sources, reports, local, printer } = &self.threads;
-        for thread in [&self.dispatcher, sources, reports, local, printer] {
+        self.dispatcher.wait(LAST_WRITES);
+        if let Some(desk) = self.desk.try_lock() {
+            desk.history.wait(LAST_EVENTS);
+        }
+        for thread in [sources, reports, local, printer] {
             thread.wait(LAST_WRITES);
         }
     }
@@ -108,6 +121,9 @@ struct Desk {
     threads: Threads,
     /// Counts the reports.
     reports: u64,
+    /// The incident that another rank of this host has found first, before they met.
+    announced_by_another: Option<String>,
+    history: History,
 }
 
 impl Desk {
@@ -121,6 +137,9 @@ impl Desk {
                     self.announce(name, incident, &written, page);
                 }
             }
+            Task::Record(record, destination) => {
+                self.record(&record, destination).or_log("record an event");
+            }
             Task::ErrorFile { name, incident, rank } => {
                 let report = self.path.join(name);
                 self.threads
@@ -128,6 +147,22 @@ impl Desk {
                     .submit(move || files::write_torchrun_error(&incident, &report, rank));
             }
         }
+    }
+
+    fn record(&mut self, record: &Record, destination: Option<Destination>) -> io::Result<()> {
+        let line = Line { bytes: record.line()?.into(), is_routine: record.is_routine() };
+        let is_anothers = record.report_name().is_some()
+            && record.report_name() == self.announced_by_another.as_deref();
+        if !is_anothers {
+            self.pager.lock().tell(&line);
+            self.history.add(line);
+        }
+        let Some(destination) = destination else { return Ok(()) };
+        let printer = self.threads.printer.clone();
+        self.history.write_to(destination, move |warning| {
+            let text = marked(&[format!("warning: {}", printable(&warning))]);
+            printer.submit(move || print(&text));
+        })
     }
 
     fn print(&self, text: String) {
@@ -158,7 +193,7 @@ impl Desk {
     }
 
     fn announce(
-        &self,
+        &mut self,
         name: String,
         incident: Arc<Incident>,
         written: &Receiver<io::Result<bool>>,
@@ -166,7 +201,7 @@ impl Desk {
     ) {
         let (mut lines, mut path) = (incident.announcement(), self.path.join(&name));
         let (whereabouts, needs_a_copy) = match written.recv_timeout(FILE_WAIT) {
-            Ok(Ok(false)) => return,
+            Ok(Ok(false)) => return self.announced_by_another = Some(name),
             Ok(Ok(true)) => (format!("report: {}", path.display()), false),
             Ok(Err(error)) => {
                 let is_read = page && self.pager.lock().has_a_command();
