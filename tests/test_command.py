@@ -168,7 +168,7 @@ def test_options_for_saves_need_a_state_folder(command):
 def test_a_status_is_passed_on_and_reported_where_asked(command, tmp_path):
     (tmp_path / "fail.py").write_text("import os, sys; os.chdir('/'); sys.exit(7)")
     assert command("exec", "fail.py", RANKWATCH_REPORT_DIR="a b/é").returncode == 7
-    (report,) = (tmp_path / "a b/é").iterdir()
+    (report,) = (tmp_path / "a b/é").glob("*.json")
     assert json.loads(report.read_text())["summary"] == "rank 0 exited with status 7"
     assert "exited with status 7" in command("report", "a b/é").stdout
 
@@ -224,6 +224,6 @@ KINDS = "exception declared died left unresponsive unreachable comm_error mismat
 def test_each_drill_gives_its_kind_of_fault(command, tmp_path, kind):
     result = command("drill", kind, CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 0, result.stderr
-    (report,) = (tmp_path / "rankwatch-reports").iterdir()
+    (report,) = (tmp_path / "rankwatch-reports").glob("*.json")
     assert json.loads(report.read_text())["kind"] == kind
     assert result.stdout.count("caught Fault") >= 2

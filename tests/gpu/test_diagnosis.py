@@ -149,7 +149,7 @@ def test_eager_connection_and_split_groups(run):
 )
 def test_drills(tmp_path, kind):
     result = subprocess.run([*RANKWATCH, "drill", kind], cwd=tmp_path, timeout=240)
-    (report,) = (tmp_path / "rankwatch-reports").iterdir()
+    (report,) = (tmp_path / "rankwatch-reports").glob("*.json")
     assert (result.returncode, json.loads(report.read_text())["kind"]) == (0, kind)
 
 

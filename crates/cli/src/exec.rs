@@ -80,6 +80,8 @@ pub fn exec(
         token: env::var_os("RANKWATCH_TOKEN"),
         state_dir,
         on_incident: options.on_incident(),
+        on_event: options.on_event(),
+        metrics: options.metrics.clone(),
         host_check: HostCheckSettings {
             program: installation.program(),
             command: options.host_check(),

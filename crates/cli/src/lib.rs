@@ -98,6 +98,18 @@ enum Command {
         #[arg(value_parser = options::path())]
         file: PathBuf,
     },
+    /// Show what has happened to the jobs of a folder, and where the time went
+    History {
+        /// The jobs' state folder, or their report folder if they have none
+        #[arg(value_name = "DIR", value_parser = options::path())]
+        path: PathBuf,
+        /// Print one JSON object, for scripts
+        #[arg(long)]
+        json: bool,
+        /// Write a page that draws progress against time to this file
+        #[arg(long, value_name = "FILE", value_parser = options::path())]
+        html: Option<PathBuf>,
+    },
     /// Check this installation and host, and say what is and is not watched
     Doctor {
         /// The site's own check of this host [env: RANKWATCH_HOST_CHECK]
@@ -155,6 +167,10 @@ fn carry_out(arguments: Vec<OsString>, installation: &Installation) -> Result<Ne
             Err(error) => Err(error.to_string()),
         },
         Command::Export { folder, keyword, file } => Ok(Next::Export { folder, keyword, file }),
+        Command::History { path, json, html } => {
+            let shown = rankwatch_history::run(&path, json, html.as_deref());
+            shown.map(|()| Next::Exit(0)).map_err(|error| error.to_string())
+        }
         Command::Doctor { host_check } => {
             let variable = host_check.map(|command| ("RANKWATCH_HOST_CHECK".to_owned(), command));
             Ok(Next::Doctor(variable.into_iter().collect()))

@@ -19,7 +19,7 @@ use rankwatch_core::types::duration::Limit;
 pub use command_line::{check_variables, split};
 use torch::{monitoring_is_off, policy_from_torch};
 pub use values::path;
-use values::{Typed, count, limit, ports, positive_count, positive_limit, timeout, words};
+use values::{Typed, address, count, limit, ports, positive_count, positive_limit, timeout, words};
 
 fn absolute(path: &Path) -> PathBuf {
     std::path::absolute(path).unwrap_or_else(|_| path.to_owned())
@@ -70,6 +70,12 @@ pub struct Options {
     /// A command to run once for each incident, with the file's path as its last argument
     #[arg(long, env = "RANKWATCH_ON_INCIDENT", value_name = "COMMAND", value_parser = words, hide_env_values = true)]
     on_incident: Option<Typed<Vec<OsString>>>,
+    /// A command to run once for each event of the history, which it gets on stdin
+    #[arg(long, env = "RANKWATCH_ON_EVENT", value_name = "COMMAND", value_parser = words, hide_env_values = true)]
+    on_event: Option<Typed<Vec<OsString>>>,
+    /// Serve /metrics there, on rank 0's host, in Prometheus's text format
+    #[arg(long, env = "RANKWATCH_METRICS", value_name = "HOST:PORT", value_parser = address)]
+    pub metrics: Option<String>,
     /// The site's own check of a host after a fault. A status other than 0 means unhealthy
     #[arg(long, env = "RANKWATCH_HOST_CHECK", value_name = "COMMAND", value_parser = words, hide_env_values = true)]
     host_check: Option<Typed<Vec<OsString>>>,
@@ -158,6 +164,10 @@ impl Options {
         self.host_check.clone().map(|typed| typed.value).unwrap_or_default()
     }
 
+    pub fn on_event(&self) -> Vec<OsString> {
+        self.on_event.clone().map(|typed| typed.value).unwrap_or_default()
+    }
+
     pub fn ports(&self) -> Option<RangeInclusive<u16>> {
         self.ports.clone()?.value
     }
@@ -188,21 +198,17 @@ impl Options {
                 warn(&format!("there is no --state-dir, so {option} has no effect"));
             }
         }
-        if let Some(program) =
-            self.on_incident().first().map(Path::new).filter(|program| !can_run(program))
-        {
-            warn(&format!(
-                "the --on-incident command {} is not a program that can be run",
-                program.display()
-            ));
-        }
-        if let Some(program) =
-            self.host_check().first().map(Path::new).filter(|program| !can_run(program))
-        {
-            warn(&format!(
-                "the --host-check command {} is not a program that can be run",
-                program.display()
-            ));
+        let commands = [
+            ("--on-incident", self.on_incident()),
+            ("--on-event", self.on_event()),
+            ("--host-check", self.host_check()),
+        ];
+        for (option, words) in commands {
+            if let Some(program) = words.first().map(Path::new).filter(|program| !can_run(program))
+            {
+                let program = program.display();
+                warn(&format!("the {option} command {program} is not a program that can be run"));
+            }
         }
         if let (None, Some((_, sentence))) = (self.policy, policy_from_torch()) {
             rankwatch_keeper::say(&[sentence]);
@@ -221,7 +227,7 @@ impl Options {
     pub fn variables(&self) -> Vec<(String, OsString)> {
         let text =
             |option: &Option<Typed<Limit>>| option.as_ref().map(|typed| typed.text.clone().into());
-        let values: [(&str, Option<OsString>); 17] = [
+        let values = [
             ("POLICY", Some(self.policy().name().into())),
             ("TIMEOUT", self.timeout.as_ref().map(|typed| typed.text.clone().into())),
             ("WARN_AFTER", text(&self.warn_after)),
@@ -230,6 +236,8 @@ impl Options {
             ("GRACE", text(&self.grace)),
             ("REPORT_DIR", Some(self.report_dir().into())),
             ("ON_INCIDENT", self.on_incident.as_ref().map(|typed| typed.text.clone().into())),
+            ("ON_EVENT", self.on_event.as_ref().map(|typed| typed.text.clone().into())),
+            ("METRICS", self.metrics.clone().map(Into::into)),
             ("HOST_CHECK", self.host_check.as_ref().map(|typed| typed.text.clone().into())),
             ("RESTARTS", self.restarts.map(|count| count.to_string().into())),
             ("MAX_SKIPS", self.max_skips.map(|count| count.to_string().into())),

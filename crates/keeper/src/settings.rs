@@ -31,6 +31,10 @@ pub struct Settings {
     pub state_dir: Option<PathBuf>,
     /// The program and arguments of `--on-incident`.
     pub on_incident: Vec<OsString>,
+    /// And those of `--on-event`.
+    pub on_event: Vec<OsString>,
+    /// The `HOST:PORT` of `--metrics`.
+    pub metrics: Option<String>,
     pub host_check: HostCheckSettings,
     pub worker_source: WorkerSource,
 }

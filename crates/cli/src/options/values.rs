@@ -2,6 +2,7 @@
 
 use std::env;
 use std::ffi::OsString;
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
@@ -47,6 +48,17 @@ pub fn ports(text: &str) -> Result<Typed<Option<RangeInclusive<u16>>>, &'static 
         _ => return Err("write a range such as 29600-29699, with a port for each rank of a host"),
     };
     Ok(Typed { text: text.to_owned(), value })
+}
+
+/// The name is not looked up here, since it need only be known on rank 0's host.
+pub fn address(text: &str) -> Result<String, &'static str> {
+    let (host, port) = text.trim().rsplit_once(':').unwrap_or_default();
+    let is_name = !host.is_empty()
+        && host.chars().all(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter));
+    match port.parse::<u16>() {
+        Ok(1..) if is_name || text.trim().parse::<SocketAddr>().is_ok() => Ok(text.trim().into()),
+        _ => Err("write HOST:PORT, as 127.0.0.1:9400 for this host or 0.0.0.0:9400 for all"),
+    }
 }
 
 pub fn count(text: &str) -> Result<u16, &'static str> {

@@ -14,7 +14,7 @@ use super::{Action, Node};
 
 impl Node {
     pub(super) fn hear_commit(&mut self, commit: Commit) {
-        let Commit { commit_id, call_id, origin, last, written } = commit;
+        let Commit { commit_id, call_id, origin, last, written, .. } = commit;
         self.journal.note_commit(commit_id.count, self.world_size);
         if !written {
             return self.commits.skip(commit_id);

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::detect::links::{Obstacle, Peer};
+use crate::protocol::census::Census;
 use crate::protocol::peer_message::{Message, Regroup, SaveError};
 use crate::protocol::status::Status;
 use crate::protocol::worker_message::{FromWorker, ToWorker};
@@ -13,6 +14,8 @@ use crate::types::commit::{CommitId, Slot};
 use crate::types::incident::Incident;
 use crate::types::ranks::{Rank, RankSet};
 use crate::types::stack::{Stack, StackSample};
+
+use super::history::Entry;
 
 #[derive(Debug)]
 pub enum Event {
@@ -126,6 +129,10 @@ pub enum Action {
     Save(SaveTask),
     StopSaving,
     Status(Status),
+    /// The answer to [`Node::ask_for_census`](super::Node::ask_for_census).
+    Census(Census),
+    /// Add this to the history.
+    Record(Box<Entry>),
     Finish(Outcome),
 }
 

@@ -211,6 +211,7 @@ impl Node {
             .into_iter()
             .for_each(|commit_decision| self.follow_commit_decision(commit_decision));
         if let Some(fault) = decision.fault {
+            self.note_who_decides(from.is_none());
             self.follow_fault_decision(fault, from.is_none());
         }
         decision.replay.into_iter().for_each(|replay| self.follow_replay_decision(replay));

@@ -12,6 +12,7 @@ mod events;
 mod fault;
 mod gossip;
 mod health;
+pub mod history;
 mod hosts;
 mod latecomers;
 mod moment;
@@ -20,6 +21,7 @@ mod replay;
 mod restart;
 mod saves;
 mod stalls;
+mod status;
 mod timeouts;
 mod worker;
 
@@ -46,6 +48,7 @@ use crate::types::timers;
 
 pub use events::{Action, Event, Outcome, SaveTask, Stage};
 use fault::Fault;
+pub use status::Figures;
 use worker::Worker;
 
 const SIGTERM: i32 = 15;
@@ -112,6 +115,7 @@ pub struct Node {
     saves: Saves,
     preemption: Preemption,
     restarts: Restarts,
+    history: history::History,
 }
 
 impl Node {
@@ -143,6 +147,7 @@ impl Node {
             saves: Saves::default(),
             preemption: Preemption::default(),
             restarts: Restarts::default(),
+            history: history::History::default(),
         }
     }
 
@@ -190,6 +195,7 @@ impl Node {
                 if message == FromWorker::Exiting {
                     self.hold_exit();
                 }
+                self.history.hear_worker(&message);
                 self.hear_worker(message);
             }
             Event::Pulse { silent, traced } => self.note_pulse(silent, traced),
@@ -223,7 +229,7 @@ impl Node {
             Event::HostChecked(finding) => self.note_health(finding),
             Event::GrowWanted => self.grow(None),
             Event::RegroupRefused => self.note_refusal_to_regroup(),
-            Event::StatusWanted => self.query_for_status(),
+            Event::StatusWanted => self.query_for_status(true),
         }
     }
 
@@ -249,6 +255,7 @@ impl Node {
             self.end_worker_if_due();
             self.finish_if_due();
         }
+        self.keep_history();
         std::mem::take(&mut self.actions)
     }
 

@@ -6,7 +6,6 @@ use crate::Time;
 use crate::detect::case::{Case, OpenCase};
 use crate::detect::query::Query;
 use crate::protocol::peer_message::{Decision, Message, QueryId, Question};
-use crate::protocol::status;
 use crate::protocol::view::{JobView, Trait};
 use crate::types::duration::spent;
 use crate::types::ranks::{Rank, RankSet};
@@ -157,15 +156,15 @@ impl Node {
     }
 
     /// Any node can lead this one.
-    pub(super) fn query_for_status(&mut self) {
+    pub(super) fn query_for_status(&mut self, look: bool) {
+        let question = Question { look, history: None, status: true };
         if !self
             .attempt
             .queries
             .values()
-            .any(|query| query.parent.is_none() && query.question.status)
+            .any(|query| query.parent.is_none() && query.question == question)
         {
             let query_id = QueryId { number: self.latest_query_id() + 1, leader: self.rank };
-            let question = Question { look: true, history: None, status: true };
             self.join_query(None, query_id, question, timers::QUERY_TIMEOUT);
             // A request that this query has overtaken is still to be met.
             if self.attempt.asking.wanted >= query_id.number {
@@ -233,11 +232,7 @@ impl Node {
         view.merge(query.view);
         match query.parent {
             Some(parent) => self.send(parent, Message::Reply { query_id, view: Box::new(view) }),
-            None if query.question.status => {
-                let fault = self.attempt.fault.as_ref().map(|fault| fault.alarm.claim.headline());
-                let status = status::of(&view, &self.config, self.world_size, fault);
-                self.actions.push(Action::Status(status));
-            }
+            None if query.question.status => self.answer_status(query.question, view),
             // While links are still forming there can be two leaders, and the lower one decides.
             None if view.covered.first() < Some(self.rank) => {}
             None => {
@@ -258,8 +253,8 @@ impl Node {
             ..JobView::default()
         };
         view.commits.held.extend(self.holdings());
-        if let Some(percent) = self.attempt.wait_ratio.percent().filter(|_| query.question.status) {
-            view.wait_ratios.add(percent, &me);
+        if query.question.status {
+            self.draw_for_status(&mut view);
         }
         self.links.draw(self.now, self.config.unreachable, &mut view);
         self.journal.draw(self.now, &me, self.config.timeout, &mut view);

@@ -1,5 +1,6 @@
 //! What workers and keepers send to each other.
 
+pub mod census;
 pub mod peer_message;
 pub mod replay;
 pub mod status;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::protocol::census::Census;
 use crate::protocol::replay::Evidence;
 use crate::types::call::{COMMITS, CallPosition, Channel, Group, GroupId, Op, Signature, Splits};
 use crate::types::cause::{Claim, Origin, Raised};
@@ -61,6 +62,8 @@ pub struct JobView {
     pub commits: Poll,
     /// Only for a status: the percentage of time that ranks spend waiting.
     pub wait_ratios: Cohorts<u8>,
+    /// Only for a status, too.
+    pub census: Census,
     /// Only in a fault.
     pub replay: Evidence,
 }
@@ -276,6 +279,7 @@ impl JobView {
         self.hosts.merge(other.hosts);
         self.commits.merge(other.commits);
         self.wait_ratios.merge(other.wait_ratios);
+        self.census.merge(other.census);
         self.replay.merge(other.replay);
     }
 

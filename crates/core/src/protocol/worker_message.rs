@@ -123,6 +123,8 @@ pub struct Commit {
     pub last: bool,
     /// False if it was skipped.
     pub written: bool,
+    /// How long commits have held the script up since the one before.
+    pub took: Duration,
 }
 
 /// What a worker knows from its start.

@@ -69,6 +69,8 @@ impl FromStr for Policy {
 pub struct JobConfig {
     pub job: String,
     pub attempt: u32,
+    /// When the job began, since 1970. The node sets it.
+    pub started_millis: u64,
     pub policy: Policy,
     /// Replaces each group's own timeout, if given.
     pub timeout: Option<Limit>,
@@ -114,6 +116,7 @@ impl Default for JobConfig {
         Self {
             job: String::new(),
             attempt: 0,
+            started_millis: 0,
             policy: Policy::default(),
             timeout: None,
             auto_timeout: false,

@@ -91,6 +91,12 @@ pub const STANDSTILL_LOOK_INTERVAL: Duration = Duration::from_secs(5);
 /// How often a keeper notes whether its worker waits in a call, for `rankwatch status`.
 pub const WAIT_SAMPLE_INTERVAL: Duration = Duration::from_millis(45);
 
+// The history
+
+/// How long the history goes without an entry: half of the job's age, within these limits.
+pub const MIN_PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
+pub const MAX_PROGRESS_INTERVAL: Duration = Duration::from_secs(60);
+
 // The worker and its faults
 
 /// A heartbeat that is this late counts as stopped.

@@ -183,7 +183,14 @@ impl Fleet {
     /// Every worker makes a commit that needs no comparing of calls.
     pub fn commit(&mut self) -> CommitId {
         let commit_id = CommitId { count: 1, ..CommitId::default() };
-        let commit = Commit { commit_id, call_id: 0, origin: 0, last: false, written: true };
+        let commit = Commit {
+            commit_id,
+            call_id: 0,
+            origin: 0,
+            last: false,
+            written: true,
+            took: Duration::ZERO,
+        };
         for rank in 0..self.plan.world_size {
             let made = Event::Worker(FromWorker::Commit(commit));
             for event in [Event::SlotsReady(4), made, Event::Sealed] {

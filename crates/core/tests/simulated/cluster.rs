@@ -373,6 +373,7 @@ impl<'a> Cluster<'a> {
                 self.files.insert(name, *incident);
             }
             Action::Say(_) | Action::Status(_) | Action::FindLatecomers => {}
+            Action::Census(_) | Action::Record(_) => {}
             Action::Restart => {
                 assert!(worker.exit.is_some(), "rank {rank} restarts beside its old worker");
                 keeper.open.clear();

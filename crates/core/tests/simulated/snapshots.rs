@@ -57,7 +57,14 @@ impl Snapshots {
             (self.undecided, self.slots[usize::from(self.next)]) = (Some(commit_id), None);
         }
         let last = self.is_to_stop;
-        let commit = Commit { commit_id, call_id: calls as u64, origin: 0, last, written };
+        let commit = Commit {
+            commit_id,
+            call_id: calls as u64,
+            origin: 0,
+            last,
+            written,
+            took: Default::default(),
+        };
         outbox.push(Event::Worker(FromWorker::Commit(commit)));
         self.may_be_last = last;
         !last

@@ -220,6 +220,7 @@ impl Keeper {
             std::thread::sleep(Duration::from_millis(10));
             self.reap();
         }
+        self.pager.lock().tell_the_rest();
         self.reporter.flush();
     }
 }

@@ -3,6 +3,7 @@
 mod copying;
 mod family;
 mod log;
+mod monitor;
 mod regroup;
 mod savers;
 mod state_dir;
@@ -55,6 +56,7 @@ use crate::sys::or_log::OrLog;
 use crate::sys::procfs;
 
 use log::HandleLogged;
+use monitor::{Monitor, MonitorNews};
 use regroup::Regrouping;
 use savers::Savers;
 use state_dir::Turn;
@@ -67,6 +69,7 @@ enum News {
     /// About the worker of this generation.
     Worker(u32, WorkerNews),
     Asked(Request),
+    Monitor(MonitorNews),
     Turn(Result<Option<Lock>, String>),
     /// A lost rank's slot, for the save with this number.
     Rebuilt {
@@ -113,6 +116,7 @@ pub struct Keeper {
     launch_line: Option<Link>,
     regrouping: Regrouping,
     reporter: Reporter,
+    monitor: Monitor,
     pager: Arc<Mutex<Pager>>,
     status_wanted: Vec<Sender<Status>>,
     peers: Option<Peers>,
@@ -137,6 +141,8 @@ impl Keeper {
             token,
             state_dir,
             on_incident,
+            on_event,
+            metrics,
             host_check,
             worker_source,
         } = settings;
@@ -165,7 +171,7 @@ impl Keeper {
             WorkerSource::Start(command) => (Some(command), None, ours, None),
             WorkerSource::Adopt { pid, socket, python } => (None, Some(python), socket, Some(pid)),
         };
-        let pager = Arc::new(Mutex::new(Pager::new(on_incident)));
+        let pager = Arc::new(Mutex::new(Pager::new(on_incident, on_event)));
         let waker = Arc::new(Waker::new(registry, LOCAL)?);
         let for_copies = waker.clone();
         let mut keeper = Self {
@@ -193,6 +199,7 @@ impl Keeper {
             launch_line: (!is_parent && state_dir.is_some()).then(Link::connect).flatten(),
             state_dir,
             regrouping,
+            monitor: Monitor::new(report_dir.clone(), metrics),
             reporter: Reporter::start(report_dir, pager.clone())?,
             pager,
             status_wanted: Vec::new(),
@@ -233,6 +240,7 @@ impl Keeper {
             self.node.advance(self.now, clock::unix_time());
             self.watch_worker();
             self.replace_frozen_helpers();
+            self.tend_monitor();
             self.hear_host_check();
             if let Some(exit) = self.hear_agent() {
                 return exit;
@@ -261,6 +269,7 @@ impl Keeper {
                 None => self.signals.discard(),
             }
             let timeout = self.signals.timeout().unwrap_or(self.node.patience());
+            let timeout = timeout.min(self.monitor.patience(self.now));
             // The only error is an interruption, after a stop and a continue.
             self.poll.poll(&mut ready, Some(timeout)).or_log("wait for events");
         }
@@ -344,6 +353,7 @@ impl Keeper {
             }
             News::Turn(decision) => self.take_turn(decision),
             News::Rebuilt { number, rank, slot } => self.start_saver(number, rank, slot),
+            News::Monitor(news) => self.hear_monitor(news),
             News::Asked(Request::Greeting(reply)) => {
                 let greeting = Greeting {
                     job: self.node.config().job.clone(),
@@ -505,6 +515,8 @@ impl Keeper {
                     .drain(..)
                     .for_each(|reply| reply.send(status.clone()).or_log("pass the status on"));
             }
+            Action::Census(census) => self.take_census(census),
+            Action::Record(entry) => self.record(*entry),
             Action::Finish(outcome) => return Some(outcome),
         }
         None

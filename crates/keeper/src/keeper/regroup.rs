@@ -150,6 +150,7 @@ impl Keeper {
             self.memory.imports.set_len(0).or_log("forget the imports");
         }
         self.reporter.flush();
+        self.pager.lock().tell_the_rest();
         if let Some(agent) = &self.regrouping.agent {
             let (imports, fork_server) = (&self.memory.imports, self.fork_server.as_ref());
             let Err(error) = seat.take(agent, imports, fork_server, self.signals.inherited);

@@ -1,6 +1,6 @@
 //! The worker's side of its commits: which slot is next, and what has come of the last one.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use rankwatch_core::protocol::worker_message::{Commit, FromWorker};
@@ -24,6 +24,10 @@ struct LastCommit {
     state: CommitState,
     /// The seal of the last commit that the keeper was told of.
     announced: u64,
+    /// When the script entered the commit that it is in.
+    begun_at: Option<Instant>,
+    /// How long it has waited for counts outside of commits, since the last one.
+    waited: Duration,
 }
 
 pub(crate) struct Commits {
@@ -39,6 +43,8 @@ impl Commits {
                 next: 0,
                 state: CommitState::Counted(Resolution::Void),
                 announced: 0,
+                begun_at: None,
+                waited: Duration::ZERO,
             }),
             changed: Condvar::new(),
         }
@@ -67,7 +73,11 @@ pub(crate) fn wake() {
 pub fn await_count(timeout: Duration) -> CommitState {
     let mut previous = RUNTIME.commits.last.lock();
     if previous.state == CommitState::Pending {
+        let since = Instant::now();
         RUNTIME.commits.changed.wait_for(&mut previous, timeout);
+        if previous.begun_at.is_none() {
+            previous.waited += since.elapsed();
+        }
     }
     previous.state
 }
@@ -80,6 +90,7 @@ pub fn begin() -> u64 {
     let mut previous = RUNTIME.commits.last.lock();
     let count = if previous.id.era == era { previous.id.count + 1 } else { 1 };
     previous.id = CommitId { round, era, count };
+    previous.begun_at = Some(Instant::now());
     previous.id.seal()
 }
 
@@ -95,8 +106,10 @@ pub fn announce(origin: u64, last: bool, written: bool) {
     if written && previous.state != CommitState::Paused {
         previous.state = CommitState::Pending;
     }
+    let inside = previous.begun_at.take().map(|since| since.elapsed()).unwrap_or_default();
+    let took = inside + std::mem::take(&mut previous.waited);
     let commit =
-        Commit { commit_id: previous.id, call_id: keeper.ring.head(), origin, last, written };
+        Commit { commit_id: previous.id, call_id: keeper.ring.head(), origin, last, written, took };
     drop(previous);
     debug!(id = ?commit.commit_id, last, written, "announcing a commit");
     keeper::tell(&FromWorker::Commit(commit));

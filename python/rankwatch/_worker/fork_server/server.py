@@ -15,6 +15,7 @@ from ... import _native
 from ..._runtime import import_notes
 from ..._util.handover import launch_environment, receive
 from . import lifeline, preload
+from .title import Title
 
 #: For a fork server that has started afresh: the notes' descriptor, and how many it may follow.
 _AFRESH = "_RANKWATCH_AFRESH"
@@ -25,6 +26,8 @@ _SHORTEST_NAP, _LONGEST_NAP = 0.05, 1.0
 
 def serve(keeper: socket.socket) -> tuple[socket.socket, preload.Preload]:
     """Returns only in a new worker, with its socket."""
+    title = Title()
+    title.show("standby")
     if afresh := os.environ.pop(_AFRESH, None):
         notes_fd, limit = map(int, afresh.split())
     else:
@@ -51,7 +54,12 @@ def serve(keeper: socket.socket) -> tuple[socket.socket, preload.Preload]:
         if _fork(keeper):
             keeper.close()
             os.close(notes_fd)
-            return _take_up(json.loads(text), socket.socket(fileno=descriptors[0])), imports
+            order = json.loads(text)
+            if "save" in order:
+                title.show("saver")
+            else:
+                title.restore()
+            return _take_up(order, socket.socket(fileno=descriptors[0])), imports
         os.close(descriptors[0])
 
 
