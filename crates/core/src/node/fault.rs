@@ -52,7 +52,7 @@ pub(super) struct Fault {
     pub heard_at: Time,
     /// This rank as it was when it heard.
     moment: Moment,
-    pub reached: Reached,
+    reached: Reached,
     /// The groups that the fault has made useless.
     groups: Vec<GroupId>,
     /// How this worker failed together with the culprit, or as the culprit.
@@ -303,7 +303,7 @@ impl Node {
         if fault.own.is_some() || fault.alarm.claim.culprits.contains(self.rank) {
             view.hosts.add(self.identity.host.clone(), &me);
         }
-        self.draw_replay(fault, view);
+        self.draw_replay(&fault.alarm.claim, fault.own.as_ref(), fault.reached, view);
         view.claims.extend(fault.own.clone().map(|cause| Claim { culprits: me, cause }));
         let awaits_nvml = matches!(fault.own, Some(Cause::CudaError(_)))
             && self.attempt.worker.gpu_findings.is_none()

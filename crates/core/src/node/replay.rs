@@ -13,7 +13,6 @@ use crate::types::incident::{Incident, Outcome, Replay};
 use crate::types::ranks::RankSet;
 use crate::types::stack;
 
-use super::fault::Fault;
 use super::{Action, Node};
 
 /// What this attempt's worker has said of its steps.
@@ -97,16 +96,23 @@ impl Node {
         }
     }
 
-    pub(super) fn draw_replay(&self, fault: &Fault, view: &mut JobView) {
-        let (Claim { culprits, cause }, steps) = (&fault.alarm.claim, &self.attempt.steps);
+    /// `own` is how this worker has failed, if it has.
+    pub(super) fn draw_replay(
+        &self,
+        claim: &Claim,
+        own: Option<&Cause>,
+        reached: Reached,
+        view: &mut JobView,
+    ) {
+        let (Claim { culprits, cause }, steps) = (claim, &self.attempt.steps);
         let is_nan = matches!(cause, Cause::NonFinite { .. });
-        let has_failed = culprits.contains(self.rank)
-            || fault.own.as_ref().is_some_and(|own| own.same_reason(cause));
+        let has_failed =
+            culprits.contains(self.rank) || own.is_some_and(|own| own.same_reason(cause));
         let progress = match cause {
-            Cause::CudaError(_) => fault.reached.by_gpu,
+            Cause::CudaError(_) => reached.by_gpu,
             // It is always found at the next commit.
-            Cause::NonFinite { .. } => Progress { calls: 0, ..fault.reached.by_gpu },
-            _ => fault.reached.by_script,
+            Cause::NonFinite { .. } => Progress { calls: 0, ..reached.by_gpu },
+            _ => reached.by_script,
         };
         let step = steps.step.clone().filter(|step| has_failed || (is_nan && !step.is_finite));
         let nan = steps.nan_source.clone().filter(|_| is_nan).map(|source| NanEvidence {
