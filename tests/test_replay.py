@@ -99,6 +99,30 @@ def test_the_restart_count_rises_past_a_free_restart_into_torchruns_next_attempt
 
 
 @pytest.mark.slow
+def test_a_commit_within_a_step_limits_what_can_be_left_out(run):
+    job = run(
+        """
+        model = Model({6: "raise", 14: "nan"})
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        loader = data.DataLoader(Samples(model.bad), batch_sampler=Batches(12))
+        state = rankwatch.State(model=model, optimizer=optimizer, loader=loader)
+        for number, batch in enumerate(loader, 1):
+            model(**batch)["loss"].backward()
+            if number % 2 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+            state.commit()
+        """,
+        *["--restarts=9", "--max-skips=9"],
+        prelude=POISONED,
+        ranks=1,
+    )
+    assert left_out(job, 0) == ["batch 3 of epoch 0 of loader (samples 6, 7)"]
+    assert course(job)[-1] == (7, "ended", "recurred")
+    assert job.said("cannot be left out: the last commit was made within the step")
+
+
+@pytest.mark.slow
 def test_without_a_loader_nothing_is_skipped_and_the_job_says_so(run):
     job = run(
         "count(9, lambda step: 1 / (step != 4))",

@@ -169,3 +169,16 @@ fn each_hour_with_commits_gives_a_restart_back() {
     let outcomes = found.iter().map(|incident| (incident.attempt, incident.outcome.unwrap()));
     assert!(outcomes.eq([(0, Restarting), (1, Restarting), (2, Ended)]));
 }
+
+#[test]
+fn a_lost_host_is_restarting_only_under_a_launcher_that_can_regroup() {
+    for (elastic, outcome) in [(false, Ended), (true, Restarting)] {
+        let config = JobConfig { elastic, ..restarts(1) };
+        let program = program(&config, &attempt(2, 1, &[Step::Python(seconds(30))]));
+        let mut cluster = Cluster::new(&program, 1);
+        cluster.run_until(seconds(1));
+        cluster.kill_keeper(2);
+        cluster.run_until(seconds(5));
+        assert_eq!(course(&cluster.announced[..1]), [(2, outcome, None)]);
+    }
+}
