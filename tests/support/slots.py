@@ -37,8 +37,8 @@ class Slots:
     def seal(self):
         return int.from_bytes(os.pread(self.latest, 8, 0), "little")
 
-    def commit(self, values):
-        captured = self.writer.capture(values, {})
+    def commit(self, values, **notes):
+        captured = self.writer.capture(values, notes)
         self.count += 1
         self.writer.write(captured, self.count % 2, self.count)
         return self

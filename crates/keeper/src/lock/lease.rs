@@ -13,6 +13,10 @@ use rankwatch_core::node::Stage;
 use crate::job;
 use crate::sys::{clock, liveness, procfs};
 
+pub const FOLDER: &str = ".lock";
+/// An agent sets this to the name of the job whose commit its new workers take over, or else to a
+/// dash if they resume from disk.
+pub const REGROUPED_FROM: &str = "_RANKWATCH_REGROUPED_FROM";
 const STAGES: [(&str, Option<Stage>); 4] = [
     ("starting", None),
     ("running", Some(Stage::Running)),
@@ -22,6 +26,7 @@ const STAGES: [(&str, Option<Stage>); 4] = [
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Lease {
+    /// The job's name, that of the job whose hosts have regrouped into it, and a hash, with dots.
     pub id: String,
     pub host: String,
     /// The same wherever process ids mean the same. Empty if that is unknown.
@@ -38,15 +43,18 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub fn of_this_process() -> Self {
+    pub fn of_this_process(job_name: &str) -> Self {
         let (host, keeper) = (job::host(), Pid::this());
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
         let namespace = fs::read_link("/proc/self/ns/pid").ok();
         // Virtual machines that were cloned while they ran share the other two.
         let machine = boot.zip(namespace).map(|(boot, pids)| format!("{host} {boot} {pids:?}"));
         let is_plain = |letter: &char| letter.is_ascii_alphanumeric() || "-._".contains(*letter);
+        let hash = job::short_hash(&format!("{host} {keeper} {}", clock::unix_time()));
+        let mut predecessor = std::env::var(REGROUPED_FROM).unwrap_or_default();
+        predecessor.retain(|letter| letter.is_ascii_alphanumeric());
         Self {
-            id: job::short_hash(&format!("{host} {keeper} {}", clock::unix_time())),
+            id: format!("{job_name}.{predecessor}.{hash}"),
             host: host.chars().filter(is_plain).collect(),
             machine: machine.as_deref().map(job::short_hash).unwrap_or_default(),
             keeper,
@@ -102,6 +110,21 @@ impl Lease {
         fs::create_dir_all(folder)?;
         File::create(&path)?;
         Ok(path)
+    }
+
+    pub fn job(&self) -> &str {
+        self.id.split('.').next().unwrap_or_default()
+    }
+
+    fn predecessor(&self) -> Option<&str> {
+        self.id.split('.').nth(1).filter(|name| !name.is_empty())
+    }
+
+    /// The rendezvous has decided that this job goes on in the place of the other, which may be an
+    /// earlier try at the same.
+    pub fn succeeds(&self, other: &Self) -> bool {
+        self.predecessor()
+            .is_some_and(|name| name == other.job() || Some(name) == other.predecessor())
     }
 
     fn is_beside(&self, observer: &Self) -> bool {

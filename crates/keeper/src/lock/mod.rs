@@ -4,15 +4,19 @@
 //! keep a lost host's lock for good. So rank 0's keeper holds a lease: an empty file in `.lock`,
 //! whose name says all, and which it replaces every few seconds. That takes only creating, listing
 //! and removing files, which bucket mounts can do too, and no two clocks are compared.
+//!
+//! The keeper that would save in rank 0's name holds a second lease. So the next job waits for the
+//! survivors of rank 0's host.
 
 mod lease;
+mod renewal;
 #[cfg(test)]
 mod tests;
 mod turn;
 
 use std::fs;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
@@ -20,14 +24,13 @@ use nix::unistd::Pid;
 use rankwatch_core::node::Stage;
 
 use lease::Lease;
+use renewal::Renewal;
 
 use crate::sys::or_log::OrLog;
 pub use turn::{Role, await_turn};
 
-const FOLDER: &str = ".lock";
 /// How long the keeper's exit waits for a file system that hangs.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
-const MOST_LEFT_OVER: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Timing {
@@ -44,44 +47,78 @@ pub const TIMING: Timing = Timing {
     handover: Duration::from_secs(60),
 };
 
-/// The job's stage, and the saver that may outlive the keeper.
-type News = (Stage, Option<Pid>);
+impl Timing {
+    /// A keeper that lives has renewed its lease within this time.
+    fn silence(self) -> Duration {
+        2 * self.renew_every
+    }
+}
+
+enum News {
+    /// The job's stage, and the saver that may outlive the keeper.
+    Stage(Stage, Option<Pid>),
+    LeavingAfterALoss,
+}
 
 /// Renews the lease on a thread of its own, until it is dropped.
 pub struct Lock {
     /// How the names of its files begin.
     pub lease_id: String,
-    told: News,
+    told: Option<(Stage, Option<Pid>)>,
     news: Option<Sender<News>>,
     /// Closes when the lease is gone.
     released: Receiver<()>,
+    release_timeout: Duration,
+    timing: Timing,
 }
 
 impl Lock {
-    /// Takes over a lease that has been written. `is_new` says that the state folder was made for
-    /// it.
-    fn hold(state_dir: &Path, lease: Lease, is_new: bool, timing: Timing) -> io::Result<Self> {
+    /// A second lease for a job that has made a commit. It says that the job is saving, which makes
+    /// all ranks of other jobs wait and refuses none.
+    pub fn stand_in(state_dir: &Path, job: &str) -> io::Result<Self> {
+        Self::stand_in_with(state_dir, Lease::of_this_process(job), TIMING)
+    }
+
+    fn stand_in_with(state_dir: &Path, lease: Lease, timing: Timing) -> io::Result<Self> {
+        let lease = Lease { stage: Some(Stage::Saving), ..lease };
+        Self::hold(state_dir, Renewal::new(state_dir, lease, None, timing), false)
+    }
+
+    /// `is_new` says that the state folder was made for this lease.
+    fn hold(state_dir: &Path, mut renewal: Renewal, is_new: bool) -> io::Result<Self> {
         let (news, inbox) = mpsc::channel();
         let (finished, released) = mpsc::channel();
-        let (state_dir, lease_id) = (state_dir.to_owned(), lease.id.clone());
+        let (lease_id, timing) = (renewal.lease.id.clone(), renewal.timing);
+        let told = renewal.lease.stage.map(|stage| (stage, None));
+        let state_dir = state_dir.to_owned();
         std::thread::Builder::new().spawn(move || {
-            let folder = state_dir.join(FOLDER);
-            renew(&folder, lease, &inbox, timing);
+            renew(&mut renewal, &inbox);
             // These fail, as they should, if anything else is in there.
-            if fs::remove_dir(&folder).is_ok() && is_new {
+            if fs::remove_dir(&renewal.folder).is_ok() && is_new {
                 fs::remove_dir(&state_dir)
                     .or_log("remove the state folder, which goes only if it is empty");
             }
             drop(finished);
         })?;
-        Ok(Self { lease_id, told: (Stage::Running, None), news: Some(news), released })
+        let (news, release_timeout) = (Some(news), RELEASE_TIMEOUT);
+        Ok(Self { lease_id, told, news, released, release_timeout, timing })
     }
 
     pub fn tell(&mut self, stage: Stage, saver: Option<Pid>) {
-        if std::mem::replace(&mut self.told, (stage, saver)) != self.told
-            && let Some(news) = &self.news
-        {
-            news.send(self.told).or_log("update the lease");
+        if self.told.replace((stage, saver)) != self.told {
+            self.send(News::Stage(stage, saver));
+        }
+    }
+
+    /// Also removes the lease of a host that the job has lost, which can take a few seconds.
+    pub fn leave_after_a_loss(mut self) {
+        self.release_timeout += self.timing.silence();
+        self.send(News::LeavingAfterALoss);
+    }
+
+    fn send(&self, item: News) {
+        if let Some(news) = &self.news {
+            news.send(item).or_log("update the lease");
         }
     }
 }
@@ -89,34 +126,26 @@ impl Lock {
 impl Drop for Lock {
     fn drop(&mut self) {
         self.news = None;
-        if self.released.recv_timeout(RELEASE_TIMEOUT) == Err(RecvTimeoutError::Timeout) {
+        if self.released.recv_timeout(self.release_timeout) == Err(RecvTimeoutError::Timeout) {
             tracing::debug!("the lease is not released in time");
         }
     }
 }
 
-/// Returns once the inbox has closed and the lease is removed.
-fn renew(folder: &Path, mut lease: Lease, inbox: &Receiver<News>, timing: Timing) {
-    let mut written: Vec<PathBuf> = vec![lease.path(folder)];
-    lease.stage = Some(Stage::Running);
+/// Returns once the lock is dropped and the lease is removed.
+fn renew(renewal: &mut Renewal, inbox: &Receiver<News>) {
     loop {
-        lease.renewals += 1;
-        // A disk that is full for a while ends no job, and one that removes nothing is not filled.
-        let current = if written.len() < MOST_LEFT_OVER { lease.write(folder).ok() } else { None };
-        if current.is_some() || written.len() >= MOST_LEFT_OVER {
-            written.retain(|path| !remove(path));
-        }
-        written.extend(current);
-        match inbox.recv_timeout(timing.renew_every) {
-            Ok((stage, saver)) => (lease.stage, lease.saver) = (Some(stage), saver),
+        renewal.renew();
+        match inbox.recv_timeout(renewal.timing.renew_every) {
+            Ok(News::Stage(stage, saver)) => {
+                (renewal.lease.stage, renewal.lease.saver) = (Some(stage), saver);
+            }
+            Ok(News::LeavingAfterALoss) => {
+                renewal.withdraw();
+                return renewal.remove_lost_leases();
+            }
             Err(RecvTimeoutError::Timeout) => {}
-            Err(RecvTimeoutError::Disconnected) => break,
+            Err(RecvTimeoutError::Disconnected) => return renewal.withdraw(),
         }
     }
-    written.retain(|path| !remove(path));
-}
-
-/// Says whether the file is gone.
-fn remove(path: &Path) -> bool {
-    fs::remove_file(path).err().is_none_or(|error| error.kind() == io::ErrorKind::NotFound)
 }

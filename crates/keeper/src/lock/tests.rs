@@ -1,6 +1,8 @@
 use std::cell::{Cell, RefCell};
+use std::path::PathBuf;
 use std::process::Command;
 
+use super::lease::FOLDER;
 use super::turn::Applicant;
 use super::*;
 
@@ -53,7 +55,7 @@ fn job(port: u32) -> Lease {
         machine: name,
         port: Some(port),
         run: String::new(),
-        ..Lease::of_this_process()
+        ..Lease::of_this_process("")
     }
 }
 
@@ -132,4 +134,60 @@ fn of_jobs_that_start_together_one_gets_the_folder() {
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     });
     assert_eq!(outcomes.iter().filter(|outcome| outcome.is_ok()).count(), 1);
+}
+
+/// A keeper of the job `name`, whose hosts have regrouped from the job `predecessor`.
+fn keeper(name: &str, predecessor: &str, port: u32) -> Lease {
+    Lease { id: format!("{name}.{predecessor}.{port}"), ..job(port) }
+}
+
+#[test]
+fn the_next_job_waits_for_the_survivors_and_not_for_the_lost_host() {
+    for role in [Role::Holder, Role::Reader] {
+        let folder = Scratch::new("survivors");
+        let lost = Lease { stage: Some(Stage::Running), ..keeper("old", "", 1) };
+        let lost = lost.write(&folder.0.join(FOLDER)).unwrap();
+        let survivor = Lock::stand_in_with(&folder.0, keeper("old", "", 2), QUICK).unwrap();
+        folder.await_stage(Stage::Saving);
+        let (survivor, looks) = (RefCell::new(Some(survivor)), Cell::new(0));
+        let leave_after_a_while = || match looks.replace(looks.get() + 1) {
+            0 => {}
+            1 => survivor.take().unwrap().leave_after_a_loss(),
+            _ => panic!("it waits for the lost host"),
+        };
+        assert!(folder.apply(keeper("new", "", 3), role, leave_after_a_while).is_ok());
+        assert!(survivor.borrow().is_none() && !lost.exists());
+    }
+}
+
+#[test]
+fn a_regrouped_job_takes_the_folder_at_once_and_the_cut_off_one_yields() {
+    let folder = Scratch::new("regrouped");
+    let jobs = || -> Vec<_> {
+        Lease::list(&folder.0.join(FOLDER)).iter().map(|lease| lease.job().to_owned()).collect()
+    };
+    let mut cut_off = Renewal::new(&folder.0, keeper("old", "", 1), None, QUICK);
+    cut_off.renew();
+    let first_try = Lease { stage: Some(Stage::Saving), ..keeper("first", "old", 2) };
+    first_try.write(&folder.0.join(FOLDER)).unwrap();
+
+    let regrouped = folder.hold(keeper("second", "old", 3));
+    cut_off.renew();
+    assert!(jobs().iter().all(|job| job == "second"));
+    assert!(folder.apply(keeper("other", "unrelated", 4), Role::Holder, || {}).is_err());
+    drop(regrouped);
+    cut_off.renew();
+    assert_eq!(jobs(), ["old"]);
+}
+
+#[test]
+fn a_job_that_regroups_from_disk_waits_only_briefly_for_a_silent_lease() {
+    let folder = Scratch::new("from-disk");
+    let lost = Lease { stage: Some(Stage::Running), ..keeper("old", "", 1) };
+    let lost = lost.write(&folder.0.join(FOLDER)).unwrap();
+    let mut applicant = Applicant::new(keeper("new", "", 2), Role::Holder, QUICK);
+    applicant.is_regrouped = true;
+    let looks = Cell::new(0);
+    let lock = applicant.await_turn(&folder.0, || looks.set(looks.get() + 1));
+    assert!(lock.unwrap().is_some() && looks.get() == 1 && !lost.exists());
 }

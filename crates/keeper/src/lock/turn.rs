@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 
 use rankwatch_core::node::Stage;
 
-use super::{FOLDER, Lease, Lock, Timing, remove};
+use super::lease::{FOLDER, REGROUPED_FROM};
+use super::renewal::{Renewal, remove};
+use super::{Lease, Lock, Timing};
 use crate::reporting::reporter::say;
 
 const LOOK_EVERY: Duration = Duration::from_millis(200);
@@ -43,6 +45,8 @@ pub(super) struct Applicant {
     lease: Lease,
     role: Role,
     timing: Timing,
+    /// The rendezvous has found that the job's earlier grouping has lost a host or has ended.
+    pub is_regrouped: bool,
     since: Instant,
     rivals: BTreeMap<String, Rival>,
 }
@@ -50,15 +54,18 @@ pub(super) struct Applicant {
 /// An error says who has the folder. `meanwhile` is called again and again during a wait.
 pub fn await_turn(
     state_dir: &Path,
+    job: &str,
     role: Role,
     meanwhile: impl Fn(),
 ) -> Result<Option<Lock>, String> {
-    Applicant::new(Lease::of_this_process(), role, super::TIMING).await_turn(state_dir, meanwhile)
+    Applicant::new(Lease::of_this_process(job), role, super::TIMING)
+        .await_turn(state_dir, meanwhile)
 }
 
 impl Applicant {
     pub fn new(lease: Lease, role: Role, timing: Timing) -> Self {
-        Self { lease, role, timing, since: Instant::now(), rivals: BTreeMap::new() }
+        let is_regrouped = std::env::var_os(REGROUPED_FROM).is_some();
+        Self { lease, role, timing, is_regrouped, since: Instant::now(), rivals: BTreeMap::new() }
     }
 
     pub fn await_turn(
@@ -111,10 +118,15 @@ impl Applicant {
             remove(&path);
             return Ok(None);
         }
-        for lease in Lease::list(&folder).iter().filter(|lease| lease.id != self.lease.id) {
-            remove(&lease.path(&folder));
+        // A job that is cut off from the rendezvous may be renewing its lease at this moment.
+        for _ in 0..2 {
+            for lease in Lease::list(&folder).iter().filter(|lease| lease.id != self.lease.id) {
+                remove(&lease.path(&folder));
+            }
         }
-        Lock::hold(state_dir, self.lease.clone(), is_new, self.timing).map(Some)
+        let lease = Lease { stage: Some(Stage::Running), ..self.lease.clone() };
+        Lock::hold(state_dir, Renewal::new(state_dir, lease, Some(path), self.timing), is_new)
+            .map(Some)
     }
 
     /// The job that is most in the way, in words.
@@ -144,17 +156,19 @@ impl Applicant {
         let is_other_job = self.role == Role::Holder
             || (self.role == Role::EarlyReader && has_other_port)
             || theirs.stage == Some(Stage::Saving);
-        let is_earlier_attempt = !ours.run.is_empty()
+        let is_earlier_grouping = self.is_regrouped && ours.run == theirs.run;
+        let expiry = if is_earlier_grouping { self.timing.silence() } else { self.timing.expiry };
+        let is_earlier_attempt = (is_earlier_grouping || !ours.run.is_empty())
             && ours.run == theirs.run
             && self.since.elapsed() < self.timing.handover;
         let is_running = rival.was_renewed && theirs.stage == Some(Stage::Running);
-        if !is_other_job || theirs.is_seen_dead_by(ours) {
+        if !is_other_job || ours.succeeds(theirs) || theirs.is_seen_dead_by(ours) {
             Verdict::Ignore
         } else if rival.changed_at.elapsed() > self.timing.renew_every
             && theirs.is_seen_stopped_by(ours)
         {
             Verdict::Refuse
-        } else if rival.changed_at.elapsed() >= self.timing.expiry {
+        } else if rival.changed_at.elapsed() >= expiry {
             Verdict::Ignore
         } else if is_running && !is_earlier_attempt {
             Verdict::Refuse

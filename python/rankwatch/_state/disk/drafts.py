@@ -10,27 +10,46 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from . import saves
+from .lineage import Progress
 
 DIGESTS = "digests.json"
+#: Begins the name of the folder in which agents settle who writes which rank.
+CLAIMS = ".claims-"
 _PROBE = "probe"
-_HIDDEN = re.compile(r"\.draft-[0-9a-f]{16}|\.trash-[0-9a-f]{8}")
+_TRASH = re.compile(r"\.trash-[0-9a-f]{8}")
 _OUR_FILE = re.compile(r"rankwatch\.json|\.metadata|digests\.json|rank-\d+\.json|__\d+_0\.distcp")
 _NO_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
+class Label(NamedTuple):
+    """What a draft's name says. Of two labels, the greater is of the later commit."""
+
+    progress: Progress
+    #: How the other ranks find the draft.
+    tag: str
+
+    @property
+    def name(self) -> str:
+        return f".draft-{self.tag}-{self.progress.starts}-{self.progress.commits}"
+
+    def with_new_tag(self) -> "Label":
+        return Label(self.progress, secrets.token_hex(8))
+
+
 class Draft(NamedTuple):
+    label: Label
     #: Where the files go.
     path: Path
     #: Only if `path` is the save's own name already.
     marker: Path | None = None
 
     def publish(self, name: str) -> None:
-        """The manifest has been written."""
+        """The manifest has been written. Raises `FileExistsError` if another save has the name."""
         folder = self.path.parent
         _sync_folder(self.path)
         if self.marker is not None:
@@ -42,9 +61,10 @@ class Draft(NamedTuple):
 
     def _move_files(self, save: Path) -> None:
         """Some mounts rename only folders with few files."""
-        target = _begin_in_place(save, secrets.token_hex(8))
+        names = sorted(os.listdir(self.path), key=lambda name: name == saves.MANIFEST)
+        target = _begin_in_place(save, self.label.with_new_tag())
         try:
-            for name in sorted(os.listdir(self.path), key=lambda name: name == saves.MANIFEST):
+            for name in names:
                 if not _renames(self.path / name, save / name):
                     with (self.path / name).open("rb") as source, durable(save / name) as copy:
                         shutil.copyfileobj(source, copy)
@@ -54,6 +74,12 @@ class Draft(NamedTuple):
         target.publish(save.name)
         self.discard()
 
+    def size(self) -> int:
+        """Of its records so far."""
+        with contextlib.suppress(OSError):
+            return sum(file.stat().st_size for file in self.path.glob("*.distcp"))
+        return 0
+
     def discard(self) -> None:
         if self.marker is None:
             _remove_hidden(self.path)
@@ -62,53 +88,84 @@ class Draft(NamedTuple):
             if self.marker.exists():
                 if saves.look_at(self.path).manifest is None:
                     _remove_our_files(self.path)
+                    # Without the marker, what a rank has written since would be a damaged save.
+                    if any(_OUR_FILE.fullmatch(file.name) for file in self.path.glob("*")):
+                        return
                 self.marker.unlink()
 
 
-def begin(folder: Path, tag: str, name: str) -> Draft:
-    """A draft for the save `name`. `tag` is how the other ranks find it."""
-    trial, draft = _trash(folder), folder / f".draft-{tag}"
+def begin(folder: Path, label: Label, name: str) -> Draft:
+    """A draft for the save `name`. Raises `FileExistsError` if that is needed now, and is taken."""
+    trial, draft = folder / label.with_new_tag().name, folder / label.name
     try:
         trial.mkdir()
         # A mount may rename an empty folder and no other.
         (trial / _PROBE).write_bytes(b"")
         if _renames(trial, draft):
             (draft / _PROBE).unlink()
-            return Draft(draft)
+            return Draft(label, draft)
     finally:
         shutil.rmtree(trial, ignore_errors=True)
-    return _begin_in_place(folder / name, tag)
+    return _begin_in_place(folder / name, label)
 
 
-def _begin_in_place(save: Path, tag: str) -> Draft:
-    marker = _mark(save, tag)
+def _begin_in_place(save: Path, label: Label) -> Draft:
+    """On a bucket, two hosts can both make one folder. But one sees the other's marker."""
+    marker = _mark(save, label)
     try:
+        names = os.listdir(save.parent)
+        if save.name in names or saves.marked(names).count(save.name) > 1:
+            raise FileExistsError(errno.EEXIST, f"another save is named {save.name}")
         save.mkdir()
     except OSError:
-        marker.unlink()
+        marker.unlink(missing_ok=True)
         raise
-    return Draft(save, marker)
+    return Draft(label, save, marker)
+
+
+def listed(folder: Path) -> list[Draft]:
+    found = []
+    with contextlib.suppress(FileNotFoundError):
+        for name in os.listdir(folder):
+            if parsed := saves.MARKER.fullmatch(name):
+                found.append(Draft(_label(parsed), folder / parsed["save"], folder / name))
+            elif parsed := saves.DRAFT.fullmatch(name):
+                found.append(Draft(_label(parsed), folder / name))
+    return found
+
+
+def _label(name: re.Match[str]) -> Label:
+    return Label(Progress(int(name["starts"] or 0), int(name["commits"] or 0)), name["tag"])
 
 
 def find(folder: Path, tag: str) -> Draft | None:
-    with contextlib.suppress(FileNotFoundError):
-        names = os.listdir(folder)
-        for name in names:
-            if name == f".draft-{tag}":
-                return Draft(folder / name)
-            marked = saves.MARKER.fullmatch(name)
-            if marked and name.startswith(f".draft-{tag}.") and marked[1] in names:
-                return Draft(folder / marked[1], folder / name)
+    """A marker is not enough: its writer may be about to see that the name is another save's."""
+    found = listed(folder)
+    for draft in found:
+        if draft.label.tag == tag and draft.path.is_dir():
+            is_alone = sum(other.path == draft.path for other in found) == 1
+            if is_alone and not (draft.marker and saves.MANIFEST in os.listdir(draft.path)):
+                return draft
     return None
 
 
-def sweep(folder: Path) -> None:
-    """Removes what killed savers have left."""
-    for name in os.listdir(folder):
-        if _HIDDEN.fullmatch(name):
-            _remove_hidden(folder / name)
-        elif marked := saves.MARKER.fullmatch(name):
-            Draft(folder / marked[1], folder / name).discard()
+def sweep(folder: Path, is_unwanted: Callable[[Draft], bool]) -> bool:
+    """Removes what killed savers have left, and says whether there was anything."""
+    unwanted = list(filter(is_unwanted, listed(folder)))
+    for draft in unwanted:
+        draft.discard()
+    trash = [path for path in folder.glob(".trash-*") if _TRASH.fullmatch(path.name)]
+    for path in trash:
+        _remove_hidden(path)
+    return bool(unwanted or trash)
+
+
+def sweep_all(folder: Path) -> None:
+    """For a job that has just taken the lock. No earlier job's draft can become a save after it."""
+    with contextlib.suppress(OSError):
+        sweep(folder, lambda _: True)
+        for claims in list(folder.glob(CLAIMS + "[0-9a-f]" * 16)):
+            _remove_hidden(claims)
 
 
 def remove_save(save: Path) -> None:
@@ -120,7 +177,7 @@ def remove_save(save: Path) -> None:
             return
         marker = None
         with contextlib.suppress(OSError):  # A full disk may have no room even for a name.
-            marker = _mark(save, secrets.token_hex(8))
+            marker = _mark(save, Label(Progress(0, 0), secrets.token_hex(8)))
         (save / saves.MANIFEST).unlink()
         _remove_our_files(save)
         if marker is not None:
@@ -141,8 +198,8 @@ def _remove_hidden(path: Path) -> None:
     shutil.rmtree(trash if _renames(path, trash) else path, ignore_errors=True)
 
 
-def _mark(save: Path, tag: str) -> Path:
-    marker = save.with_name(f".draft-{tag}.{save.name}")
+def _mark(save: Path, label: Label) -> Path:
+    marker = save.with_name(f"{label.name}.{save.name}")
     marker.write_bytes(b"")
     _sync_folder(save.parent)
     return marker

@@ -106,16 +106,20 @@ class _References:
         return Reference(local, placing) if isinstance(local, int) else local
 
 
-def entries(contents: Contents) -> Iterator[tuple[Path, Any]]:
-    """The leaves, split as torch.distributed.checkpoint would split them."""
-    reader = PlaceholderUnpacker(contents.pickles, _References())
-    values, context = reader.read()
-    for made, saved in context["made"]:
-        if isinstance(made, Placeholder):
-            made.saved = saved
-    yield from _leaves(values, (), ())
-    for part in skeleton.PARTS:
-        yield from _leaves(context[part], (f"_{part}",), ())
+class Outline:
+    def __init__(self, contents: Contents) -> None:
+        self.contents = contents
+        self._values, self._context = PlaceholderUnpacker(contents.pickles, _References()).read()
+        self.notes: dict[str, Any] = self._context.get("notes", {})
+        for made, saved in self._context["made"]:
+            if isinstance(made, Placeholder):
+                made.saved = saved
+
+    def entries(self) -> Iterator[tuple[Path, Any]]:
+        """The leaves, split as torch.distributed.checkpoint would split them."""
+        yield from _leaves(self._values, (), ())
+        for part in skeleton.PARTS:
+            yield from _leaves(self._context[part], (f"_{part}",), ())
 
 
 def _plain(value: Any) -> Any:

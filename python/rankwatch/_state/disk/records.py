@@ -14,7 +14,7 @@ from . import catalog, saves
 
 class Reader:
     def __init__(self, save: Path) -> None:
-        self.save = save
+        self.save, self.name = save, str(save)
         self.manifest = saves.read_manifest(save)
         self.world_size: int = self.manifest["world_size"]
         self._parts: dict[int, catalog.Part] = {}
@@ -34,6 +34,9 @@ class Reader:
     def tensor(self, rank: int, digest: str) -> Any:
         data = io.BytesIO(self.record(rank, digest))
         return torch.load(data, map_location="cpu", weights_only=True)
+
+    def crop(self, rank: int, digest: str, box: tuple[slice, ...]) -> Any:
+        return self.tensor(rank, digest)[box]
 
     def check_rest(self, rank: int, world_size: int) -> None:
         """Whatever of this rank's share has not been read. The shares add up to every byte."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ..._util.warn import warn_once
 from ..errors import MismatchError, StateError
 from ..values import resume
-from . import from_disk, saves, votes
+from . import from_parts, saves, votes
 from .records import Reader
 
 _PROBE_SIZE = 64 << 20
@@ -64,7 +64,9 @@ def load(
 ) -> None:
     try:
         with _reading(reader.save.parent):
-            from_disk.load(reader, values, rank, world_size, review)
+            unpacked = from_parts.Unpacked(reader, values, rank, world_size)
+            reader.check_rest(rank, world_size)
+            unpacked.load(review)
     except MismatchError as mismatch:
         raise StateError(
             f"the save {reader.save} does not fit this job: {mismatch}. Run the job as it was, or "

@@ -3,25 +3,29 @@
 Rank 0 makes a draft folder and lists there the digests of what it holds. Each rank writes the
 records that it alone holds, and then its part, which says what they are. When all parts are
 there, rank 0 adds torch's metadata and the manifest, and publishes the draft.
+
+A lost rank's saver runs on the host that holds its copy. So both sides of a partition may be
+writing a save at once, each in a draft of its own.
 """
 
 import contextlib
 import hashlib
 import json
 import os
+import secrets
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from ..adapters.objects import dotted
+from ..._util.warn import say
 from ..errors import StateError
 from ..memory.layout import Contents
-from . import catalog, drafts, outline, saves
+from . import catalog, drafts, outline, parts, saves
+from .lineage import Lineage, SupersededError
 from .retention import Retention
 
 _DRAFT_TIMEOUT = 120.0
@@ -29,6 +33,8 @@ _DRAFT_TIMEOUT = 120.0
 _STALL_TIMEOUT = 600.0
 #: A rank whose draft was taken away waits this long, so that the rank at fault speaks first.
 _DEFERENCE = 2.0
+_MOST_RACES = 20
+_Result = TypeVar("_Result")
 
 
 def save(
@@ -41,86 +47,100 @@ def save(
     keep: int = 1,
     after_failure: bool = False,
 ) -> None:
-    contents = Contents(descriptor)
+    """Writes nothing if the folder has this commit or a later one.
+
+    `name` is the same for the savers of one save, and for no others that may run meanwhile.
+    """
+    commit = outline.Outline(Contents(descriptor))
+    lineage = Lineage(job, commit.contents.origin, commit.notes)
     manifest: dict[str, Any] = {"format": saves.FORMAT, "job": job, "name": name}
-    manifest["world_size"] = world_size
-    tag = hashlib.sha256(saves.identity(manifest).encode()).hexdigest()[:16]
-    retention = Retention(folder, job, contents.origin)
+    manifest |= {"world_size": world_size, **lineage.progress._asdict()}
+    # Parts of different commits never meet in one draft, whatever the saves are called.
+    words = f"{saves.identity(manifest)} {commit.contents.seal} {commit.contents.origin}"
+    label = drafts.Label(lineage.progress, hashlib.sha256(words.encode()).hexdigest()[:16])
+    retention = Retention(folder, lineage, label)
+    try:
+        written_as = _write(commit, folder, rank, manifest, retention)
+        if rank == 0:
+            retention.tidy(written_as, None if after_failure else keep)
+    except SupersededError as error:
+        if rank == 0:
+            retention.link_latest()
+            if error.is_news:
+                say(str(error))
+    except OSError as error:
+        raise StateError(
+            f"rank {rank} cannot write to {folder}: {error.strerror or error}. The folder "
+            "must be writable, with room for two saves."
+        ) from error
+
+
+def _write(
+    commit: outline.Outline, folder: Path, rank: int, manifest: dict[str, Any], retention: Retention
+) -> str:
+    """On rank 0, it returns the name under which the save is published."""
     draft = None
     try:
         if rank == 0:
             folder.mkdir(parents=True, exist_ok=True)
-            manifest |= retention.next_save()
-            # What killed savers have left could keep this save from fitting.
-            drafts.sweep(folder)
             retention.make_room()
-            draft = retention.with_room(drafts.begin, folder, tag, manifest["folder"])
-        part, records = _plan(contents)
+            draft = _despite_rivals(retention.with_room, _begin, folder, retention)
+        part, records = parts.describe(commit)
         if draft is not None:
             retention.with_room(_write_json, draft.path / drafts.DIGESTS, list(records))
         else:
-            draft = _wait_for_draft(folder, tag, rank)
-            (digests,) = _wait_for_files(draft.path, [drafts.DIGESTS]).values()
+            draft = _wait_for_draft(folder, rank, retention)
+            (digests,) = _wait_for_files(draft, [drafts.DIGESTS]).values()
             for digest in json.loads(digests):
                 records.pop(digest, None)
         data_file = draft.path / saves.data_file(rank)
         part["records"] = retention.with_room(_write_records, data_file, records)
         retention.with_room(_write_json, draft.path / saves.part_file(rank), part)
-        if rank == 0:
-            parts = _wait_for_files(draft.path, list(map(saves.part_file, range(world_size))))
-            retention.refuse_strangers()
-            retention.with_room(_complete, draft.path, manifest, parts)
-            retention.with_room(draft.publish, manifest["folder"])
+        if rank != 0:
+            return ""
+        files = _wait_for_files(draft, list(map(saves.part_file, range(manifest["world_size"]))))
+        files[saves.METADATA] = catalog.metadata(list(map(json.loads, files.values())))
+        retention.with_room(_write_file, draft.path / saves.METADATA, files[saves.METADATA])
+        (draft.path / drafts.DIGESTS).unlink(missing_ok=True)
+        manifest = manifest | {"files": {name: zlib.crc32(data) for name, data in files.items()}}
+        return _despite_rivals(retention.with_room, _publish, draft, manifest, retention)
     except Exception as error:
         if draft is not None:
             draft.discard()
-        if isinstance(error, FileNotFoundError) and draft is not None:
-            time.sleep(_DEFERENCE)
-            raise StateError(f"another rank gave up the save in {folder}.") from None
-        if isinstance(error, OSError):
-            raise StateError(
-                f"rank {rank} cannot write to {folder}: {error.strerror or error}. The folder "
-                "must be writable, with room for two saves."
-            ) from error
-        raise
-    if rank == 0:
-        retention.tidy(manifest["folder"], None if after_failure else keep)
+        if not isinstance(error, FileNotFoundError):
+            raise
+        retention.check()  # The saver of a later commit may have removed the draft.
+        if draft is None:
+            raise
+        time.sleep(_DEFERENCE)
+        raise StateError(f"another rank gave up the save in {folder}.") from None
 
 
-def _plan(contents: Contents) -> tuple[dict[str, Any], dict[str, Any]]:
-    """This rank's part, and what to write for each digest: a tensor, or a function for bytes."""
+def _despite_rivals(attempt: Callable[..., _Result], *arguments: Any) -> _Result:
+    """The other side of a partition may take the next save's name first."""
+    for _ in range(_MOST_RACES):
+        with contextlib.suppress(FileExistsError):
+            return attempt(*arguments)
+        time.sleep(secrets.randbelow(100) / 1000)
+    return attempt(*arguments)
 
-    def tensor_digest(number: int) -> str:
-        digest = hashlib.sha256(repr(contents.places[number][:3]).encode())
-        digest.update(contents.data(number))
-        return digest.hexdigest()[: outline.DIGEST_LENGTH]
 
-    with ThreadPoolExecutor(4) as pool:
-        digests = list(pool.map(tensor_digest, range(len(contents.places))))
-    pickles = hashlib.sha256(contents.pickles).hexdigest()[: outline.DIGEST_LENGTH]
-    records: dict[str, Any] = {pickles: lambda: contents.pickles}
-    records |= {digest: contents.view(number) for number, digest in enumerate(digests)}
+def _begin(folder: Path, retention: Retention) -> drafts.Draft:
+    name = retention.next_save()["folder"]
+    # Other drafts may be alive, on the other side of a partition.
+    drafts.sweep(folder, lambda draft: draft.label.tag == retention.label.tag)
+    return drafts.begin(folder, retention.label, name)
 
-    entries: dict[str, dict[str, Any]] = {}
-    for path, leaf in outline.entries(contents):
-        entry: dict[str, Any] = {"path": path}
-        if isinstance(leaf, outline.Reference):
-            place = contents.places[leaf.number]
-            entry |= {"digest": digests[leaf.number], "tensor": leaf.number}
-            entry |= {"dtype": place.dtype, "sizes": place.shape}
-            if leaf.placing is not None and leaf.placing.is_slice:
-                entry |= {"whole": leaf.placing.shape, "offsets": leaf.placing.offsets}
-        else:
-            entry["digest"] = outline.digest(leaf, digests)
-            records[entry["digest"]] = lambda leaf=leaf: outline.serialize(leaf, contents)
-        key = dotted(path)
-        while key in entries:  # As with the keys 1 and "1".
-            key += "'"
-        entries[key] = entry
-    tensors = [
-        [digest, place.device] for digest, place in zip(digests, contents.places, strict=True)
-    ]
-    return {"pickles": pickles, "tensors": tensors, "entries": entries}, records
+
+def _publish(draft: drafts.Draft, manifest: dict[str, Any], retention: Retention) -> str:
+    """The rename fails if another save has appeared since the folder was checked."""
+    place = retention.next_save() | ({"folder": draft.path.name} if draft.marker else {})
+    expected = {*manifest["files"], *map(saves.data_file, range(manifest["world_size"]))}
+    if missing := expected.difference(os.listdir(draft.path)):
+        raise FileNotFoundError(min(missing))
+    _write_file(draft.path / saves.MANIFEST, saves.sign(manifest | place | {"time": time.time()}))
+    draft.publish(place["folder"])
+    return str(place["folder"])
 
 
 class _Record:
@@ -160,16 +180,6 @@ def _write_records(path: Path, records: dict[str, Any]) -> dict[str, tuple[int, 
     return written
 
 
-def _complete(draft: Path, manifest: dict[str, Any], parts: dict[str, bytes]) -> None:
-    metadata = catalog.metadata(list(map(json.loads, parts.values())))
-    _write_file(draft / saves.METADATA, metadata)
-    (draft / drafts.DIGESTS).unlink(missing_ok=True)
-    files = parts | {saves.METADATA: metadata}
-    checksums = {name: zlib.crc32(data) for name, data in files.items()}
-    whole = {**manifest, "time": time.time(), "files": checksums}
-    _write_file(draft / saves.MANIFEST, saves.sign(whole))
-
-
 def _write_file(path: Path, data: bytes) -> None:
     with drafts.durable(path) as file:
         file.write(data)
@@ -189,11 +199,15 @@ def _polls() -> Iterator[float]:
         pause = min(pause * 1.3, 0.25)
 
 
-def _wait_for_draft(folder: Path, tag: str, rank: int) -> drafts.Draft:
-    deadline = time.monotonic() + _DRAFT_TIMEOUT
+def _wait_for_draft(folder: Path, rank: int, retention: Retention) -> drafts.Draft:
+    began = time.monotonic()
+    deadline, next_check = began + _DRAFT_TIMEOUT, began + _DEFERENCE
     for now in _polls():
-        if draft := drafts.find(folder, tag):
+        if draft := drafts.find(folder, retention.label.tag):
             return draft
+        if now > next_check:  # Rank 0 makes no draft for a save that is not wanted.
+            retention.check()
+            next_check = now + _DEFERENCE
         if now > deadline:
             break
     raise StateError(
@@ -202,24 +216,24 @@ def _wait_for_draft(folder: Path, tag: str, rank: int) -> drafts.Draft:
     )
 
 
-def _wait_for_files(draft: Path, names: list[str]) -> dict[str, bytes]:
+def _wait_for_files(draft: drafts.Draft, names: list[str]) -> dict[str, bytes]:
     """The contents of these JSON files, once each is whole."""
     deadline, progress = time.monotonic() + _STALL_TIMEOUT, -1
     whole: dict[str, bytes] = {}
     for now in _polls():
-        for name in set(os.listdir(draft)).intersection(names).difference(whole):
+        for name in set(os.listdir(draft.path)).intersection(names).difference(whole):
             # Some bucket mounts refuse to open a file while it is being written.
             with contextlib.suppress(ValueError, PermissionError, FileNotFoundError):
-                json.loads(data := (draft / name).read_bytes())
+                json.loads(data := (draft.path / name).read_bytes())
                 whole[name] = data
         if len(whole) == len(names):
             return {name: whole[name] for name in names}
         if now > deadline:
-            before, progress = progress, sum(file.stat().st_size for file in draft.glob("*.distcp"))
+            before, progress = progress, draft.size()
             deadline = now + _STALL_TIMEOUT
             if progress == before:
                 break
     raise StateError(
-        f"the save in {draft.parent} has stalled without {min(set(names) - set(whole))}. Check "
-        "that all hosts are up, and share the --state-dir."
+        f"the save in {draft.path.parent} has stalled without {min(set(names) - set(whole))}. "
+        "Check that all hosts are up, and share the --state-dir."
     )

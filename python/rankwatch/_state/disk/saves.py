@@ -13,8 +13,10 @@ FORMAT = 2
 MANIFEST = "rankwatch.json"
 METADATA = ".metadata"
 NAME = re.compile(r"save-[0-9]{8,}")
+#: A draft's name has its tag, and how far its run has come.
+DRAFT = re.compile(r"\.draft-(?P<tag>[0-9a-f]{16})(-(?P<starts>[0-9]+)-(?P<commits>[0-9]+))?")
 #: Where folders cannot be renamed, a file of this name stands beside a save that is not whole.
-MARKER = re.compile(rf"\.draft-[0-9a-f]{{16}}\.({NAME.pattern})")
+MARKER = re.compile(rf"{DRAFT.pattern}\.(?P<save>{NAME.pattern})")
 
 
 class DamagedError(StateError):
@@ -55,10 +57,15 @@ def listed(folder: Path) -> list[Save]:
             f"{folder} is itself a checkpoint. Give --state-dir a folder of its own, or the folder "
             "above a save-NNNNNNNN."
         )
-    unfinished = {found[1] for found in map(MARKER.fullmatch, names) if found}
+    unfinished = set(marked(names))
     found = (look_at(folder / name) for name in names if NAME.fullmatch(name))
     whole = (save for save in found if save.manifest or save.path.name not in unfinished)
     return sorted(whole, key=_order)
+
+
+def marked(names: list[str]) -> list[str]:
+    """The save beside each marker among these files."""
+    return [found["save"] for found in map(MARKER.fullmatch, names) if found]
 
 
 def look_at(path: Path) -> Save:

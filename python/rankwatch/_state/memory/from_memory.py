@@ -12,14 +12,15 @@ from .layout import Contents
 
 
 class _Source:
-    def __init__(self, contents: Contents, live: resume.Live) -> None:
-        self._contents, self._live = contents, live
+    def __init__(self, contents: Contents, live: resume.Live, devices: dict[str, Any]) -> None:
+        self._contents, self._live, self._devices = contents, live, devices
 
     def given(self, name: tuple[Any, ...]) -> Any:
         return self._live.linked(name)
 
     def tensor(self, number: int) -> Any:
-        return self._contents.view(number).to(self._contents.places[number].device, copy=True)
+        device = self._devices[self._contents.places[number].device]
+        return self._contents.view(number).to(device, copy=True)
 
     def shard(self, local: Any, placing: shards.Placing) -> Any:
         local = self.tensor(local) if isinstance(local, int) else local
@@ -27,20 +28,39 @@ class _Source:
         return shards.join(local, placing, mesh, shards.placements_of(placing))
 
 
+class Unpacked:
+    """A slot's commit has been read, and the script's values are still as they were."""
+
+    def __init__(
+        self, descriptor: int, values: dict[str, Any], may_have_moved: bool = False
+    ) -> None:
+        """A rank that `may_have_moved` to another host may have another GPU there."""
+        contents, self._live = Contents(descriptor), resume.Live(values)
+        self.origin = contents.origin
+        choose = self._live.device_like if may_have_moved else torch.device
+        devices = {name: choose(name) for name in {place.device for place in contents.places}}
+        # Only a tensor tells which GPU a device with no index is.
+        self._devices = {
+            torch.empty(0, device=device).device if device.index is None else device
+            for device in devices.values()
+        }
+        source = _Source(contents, self._live, devices)
+        self._saved, self.context = Unpacker(contents.pickles, source).read()
+
+    def load(self, review: resume.Review) -> None:
+        resume.check_keywords(self._live.values, self._saved, self.context)
+        review(self._saved, self.context)
+        resume.apply(self._live, self._saved, self.context, self._devices)
+
+
 def load(descriptor: int, values: dict[str, Any], review: resume.Review) -> str:
-    """Loads the slot's commit into `values`, and returns the save that its job began from."""
-    contents = Contents(descriptor)
+    """Loads the slot's commit into `values`, and returns the origin of its job."""
     try:
-        live = resume.Live(values)
-        saved, context = Unpacker(contents.pickles, _Source(contents, live)).read()
-        resume.check_keywords(values, saved, context)
-        review(saved, context)
-        resume.apply(
-            live, saved, context, {torch.device(place.device) for place in contents.places}
-        )
+        unpacked = Unpacked(descriptor, values)
+        unpacked.load(review)
     except MismatchError as mismatch:
         raise StateError(
             f"the last commit does not fit this State: {mismatch}. After a restart, the script "
             "must give State the same kinds of object as before."
         ) from mismatch.__cause__
-    return contents.origin
+    return unpacked.origin

@@ -79,7 +79,10 @@ class Contents:
         table = json.loads(self._memory[start : start + table_size])
         self.origin: str = table["origin"]
         self.places = [Place(*place) for place in table["places"]]
-        self.pickles = self._memory[start + table_size : start + table_size + pickles_size]
+        self.seal = int.from_bytes(self._memory[:SEAL_SIZE], "little")
+        #: Where the pickles end. The slot may be longer.
+        self.size: int = start + table_size + pickles_size
+        self.pickles = self._memory[start + table_size : self.size]
 
     def data(self, number: int) -> memoryview:
         place = self.places[number]

@@ -1,8 +1,8 @@
-"""Loads one save, and cuts its shards anew where this job places them otherwise."""
+"""Loads a commit from its ranks' parts, and cuts its shards anew where this job needs others."""
 
 import functools
 import pickle
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -13,33 +13,55 @@ from ..serialize.skeleton import Unpacker
 from ..values import resume
 from ..values.resize import Resizer
 from . import catalog
-from .records import Reader
 
 
-def load(
-    reader: Reader, values: dict[str, Any], rank: int, world_size: int, review: resume.Review
-) -> None:
-    live = resume.Live(values)
-    source = _Source(reader, rank, world_size, live)
-    unpacker = Unpacker(reader.record(source.rank, source.part["pickles"]), source)
-    try:
-        saved, context = unpacker.read()
-    except (ImportError, AttributeError, pickle.UnpicklingError) as error:
-        raise MismatchError(f"it needs code that is not here ({one_line(error)})") from error
-    reader.check_rest(rank, world_size)
-    resume.check_keywords(values, saved, context)
-    review(saved, context)
-    if not source.is_resized:
-        resume.apply(live, saved, context, source.devices)
-        return
-    resizer = Resizer([item.path for item in source.items.values() if not item.is_common])
-    resizer.choose_all(live, saved, context)
-    resume.load_values(live, saved, context)
-    afresh = ", ".join([*resizer.afresh, "the random generators"])
-    warn_once(
-        f"{reader.save} is from {reader.world_size} ranks, and this job has {world_size}. What "
-        f"belongs to one rank starts afresh: {afresh}."
-    )
+class Reader(Protocol):
+    """A save, or a commit in the hosts' memory. It checks whatever it returns."""
+
+    #: What messages call it.
+    name: str
+    world_size: int
+
+    def part(self, rank: int) -> catalog.Part: ...
+
+    def record(self, rank: int, digest: str) -> bytes: ...
+
+    def tensor(self, rank: int, digest: str) -> Any: ...
+
+    def crop(self, rank: int, digest: str, box: tuple[slice, ...]) -> Any:
+        """That much of the tensor, which is not empty."""
+
+
+class Unpacked:
+    """All that this rank needs has been read, and the script's values are still as they were."""
+
+    def __init__(self, reader: Reader, values: dict[str, Any], rank: int, world_size: int) -> None:
+        self._reader, self._world_size = reader, world_size
+        self._live = resume.Live(values)
+        self._source = source = _Source(reader, rank, world_size, self._live)
+        unpacker = Unpacker(reader.record(source.rank, source.part["pickles"]), source)
+        try:
+            self._saved, self.context = unpacker.read()
+        except (ImportError, AttributeError, pickle.UnpicklingError) as error:
+            raise MismatchError(f"it needs code that is not here ({one_line(error)})") from error
+        items = source.items.values() if source.is_resized else ()
+        self._differing = [item.path for item in items if not item.is_common]
+
+    def load(self, review: resume.Review) -> None:
+        live, saved, context = self._live, self._saved, self.context
+        resume.check_keywords(live.values, saved, context)
+        review(saved, context)
+        if not self._source.is_resized:
+            resume.apply(live, saved, context, self._source.devices)
+            return
+        resizer = Resizer(self._differing)
+        resizer.choose_all(live, saved, context)
+        resume.load_values(live, saved, context)
+        afresh = ", ".join([*resizer.afresh, "the random generators"])
+        warn_once(
+            f"{self._reader.name} is from {self._reader.world_size} ranks, and this job has "
+            f"{self._world_size}. What belongs to one rank starts afresh: {afresh}."
+        )
 
 
 class _Source:
@@ -119,5 +141,5 @@ class _Source:
                 into.append(slice(start - offset, end - offset))
                 out_of.append(slice(start - its_offset, end - its_offset))
             if all(span.start < span.stop for span in into):
-                result[tuple(into)] = self._reader.tensor(rank, entry["digest"])[tuple(out_of)]
+                result[tuple(into)] = self._reader.crop(rank, entry["digest"], tuple(out_of))
         return result
