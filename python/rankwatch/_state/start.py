@@ -1,7 +1,9 @@
-"""Where a State begins: the last commit, the newest save, or the script's own values."""
+"""Where a State begins: the last commit, the hosts' memory, a save, or the script's own values."""
 
+import functools
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,9 @@ from .. import _native
 from .._util.warn import say
 from .compare import settings, stale
 from .compare.review import CheckpointIsNewerError, Review, Setup
-from .disk import restore
+from .disk import drafts, lineage, restore
+from .handover import resume as handover
+from .handover.local import Ticket
 from .memory import from_memory
 
 
@@ -22,15 +26,20 @@ class Start:
     ) -> None:
         """Resumes into `values`."""
         self.rank, self._world_size = _place()
-        #: Of the save that the job began from, if any.
+        #: The job's origin, which names what it began from, if anything.
         self.name = ""
         self._notes: dict[str, Any] = {"commits": 0}
         #: While it is in doubt whether this job trains, its commits keep the save's setup.
         self._doubt: tuple[stale.Guard, bytes] | None = None
+        ticket, folder, anyway = Ticket.take(), worker_config.state_dir, worker_config.resume_anyway
         if worker_config.resume is not None:
             self.name = from_memory.load(slots[worker_config.resume], values, self._take_notes)
-        elif worker_config.state_dir is not None:
-            self._start_from(worker_config.state_dir, values, worker_config.resume_anyway)
+        elif ticket is not None:
+            self._take_over(ticket, folder, values, anyway)
+        elif folder is not None:
+            if self.rank == 0:
+                drafts.sweep_all(folder)
+            self._start_from(folder, values, anyway)
         # A resume passes through torch's allocator, whose cache other libraries cannot use.
         if worker_config.resume is not None or self.name:
             torch.cuda.empty_cache()
@@ -50,6 +59,49 @@ class Start:
     def _take_notes(self, saved: dict[str, Any], context: dict[str, Any]) -> None:
         self._notes |= context["notes"]
 
+    def _count_start(self, before: dict[str, Any], by: int = 1) -> None:
+        self._notes["starts"] = lineage.Progress.of(before).starts + by
+
+    def _take_over(
+        self, ticket: Ticket, folder: Path | None, values: dict[str, Any], anyway: bool
+    ) -> None:
+        """The hosts have regrouped."""
+        fetched = handover.fetch(ticket, values, self.rank, self._world_size, folder)
+        if fetched is None:
+            if folder is not None:
+                self._start_from(folder, values, anyway)
+                # A cut-off host may yet save, and each regrouping has added one to its starts.
+                self._count_start(self._notes, by=ticket.regroupings)
+                if ticket.commit is not None:
+                    self.name = lineage.after_handover(self.name, ticket.commit.job, "")
+            return
+        self.name = fetched.origin
+        if fetched.is_resized:
+            setup = Setup(values, self.rank, self._world_size)
+            self._notes["setup"] = setup.packed()
+            review = Review(setup, handover.NAME, values, anyway)
+            if not self._load(fetched.load, review):
+                return
+        else:
+            fetched.load(self._take_notes)
+            self._count_start(self._notes)
+        if self.rank == 0:
+            say(f"resuming from the hosts' memory, {self._commit_count()}")
+
+    def _load(self, load: Callable[[Review], None], review: Review) -> bool:
+        """False if the script's own checkpoint has won."""
+        try:
+            load(review)
+        except CheckpointIsNewerError:
+            return False
+        finally:
+            self._count_start(review.notes)
+        review.finish()
+        self._notes["commits"] = review.notes.get("commits", 0)
+        if review.notes.get("uncounted") or "commits" not in review.notes:
+            self._notes["uncounted"] = True
+        return True
+
     def _start_from(self, folder: Path, values: dict[str, Any], anyway: bool) -> None:
         setup = Setup(values, self.rank, self._world_size)
         self._notes["setup"] = packed = setup.packed()
@@ -57,14 +109,9 @@ class Start:
             return
         self.name, reader = choice.origin, choice.reader
         review = Review(setup, reader.save, values, anyway)
-        try:
-            restore.load(reader, values, self.rank, self._world_size, review)
-        except CheckpointIsNewerError:
+        load = functools.partial(restore.load, reader, values, self.rank, self._world_size)
+        if not self._load(load, review):
             return
-        review.finish()
-        self._notes["commits"] = review.notes.get("commits", 0)
-        if review.notes.get("uncounted") or "commits" not in review.notes:
-            self._notes["uncounted"] = True
         if review.ignored:
             self._doubt = stale.Guard(reader.save, review.ignored, setup.tensors), packed
             self._notes["setup"] = review.notes["setup"]
