@@ -2,10 +2,12 @@
 //! the I/O for a [`rankwatch_core::node::Node`].
 //!
 //! A module uses only those to its left: `sys`, `health`, `job` and `settings`, `processes`,
-//! `secure`, `copies`, `peers` and `reporting`, `lock`, `launch_line` and `agent`, `keeper`.
+//! `secure`, `copies`, `peers` and `reporting`, `lock` and `handover`, `launch_line` and `agent`,
+//! `keeper`.
 
 mod agent;
 mod copies;
+pub mod handover;
 pub mod health;
 mod job;
 mod keeper;
@@ -21,6 +23,7 @@ mod sys;
 use std::io;
 use std::process::Command;
 
+pub use lock::Lock;
 pub use reporting::reporter::{check_folder, say};
 pub use reporting::status_socket::{Greeting, StatusSocket};
 pub use settings::{Settings, WorkerSource};

@@ -19,6 +19,7 @@ mod copy_thread;
 mod faults;
 mod gil_thread;
 mod groups;
+mod handover;
 mod health;
 mod log;
 mod memory;
@@ -42,6 +43,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     faults::export(module)?;
     groups::export(module)?;
     health::export(module)?;
+    handover::export(module)?;
     memory::export(module)?;
     saves::export(module)?;
     secrets::export(module)?;

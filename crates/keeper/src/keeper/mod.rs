@@ -523,7 +523,7 @@ impl Keeper {
     }
 
     fn finish(mut self, outcome: Outcome) -> Exit {
-        if let Some((name, incident)) = outcome.incident {
+        if let Some((name, incident)) = outcome.incident.clone() {
             self.reporter.submit(Task::ErrorFile { name, incident, rank: self.node.me().rank });
         }
         tracing::debug!(bytes = self.copies.bytes_sent(), "sent in copies");
@@ -531,10 +531,9 @@ impl Keeper {
         if let Some(link) = self.launch_line.as_mut().filter(|_| outcome.unsaved) {
             link.tell_unsaved();
         }
-        // The next job may have the folder once nothing of this one writes there.
         self.savers = Savers::default();
-        self.turn = Turn::NotAsked;
         self.host_check.stop();
+        self.leave_state_dir(outcome.incident.as_ref().map(|(_, incident)| &**incident));
         self.end_children(outcome.sweep);
         outcome.exit
     }

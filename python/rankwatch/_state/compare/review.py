@@ -60,9 +60,11 @@ class Setup:
 
 
 class Review:
-    """Of one resume from disk. It is called before anything is loaded, and `finish` after."""
+    """Of a new job's resume. It is called before anything is loaded, and `finish` after."""
 
-    def __init__(self, setup: Setup, save: Path, values: dict[str, Any], anyway: bool) -> None:
+    def __init__(
+        self, setup: Setup, save: Path | str, values: dict[str, Any], anyway: bool
+    ) -> None:
         self._setup, self._save, self._values, self._anyway = setup, save, values, anyway
         self._then: dict[str, Any] | None = None
         self._winning: list[Change] = []
