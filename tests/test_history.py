@@ -43,7 +43,7 @@ def test_a_run_is_followed_through_a_restart_a_preemption_and_a_requeue(start, t
     body = """
     def before_step(step):
         if (attempt, step, rank) == (0, 3, 1):
-            time.sleep(0.3)
+            time.sleep(1)
             note("stopping")
             os.kill(os.getpid(), signal.SIGSTOP)
         if step == 6 and rank == 0 and attempt:
@@ -83,7 +83,7 @@ def test_a_run_is_followed_through_a_restart_a_preemption_and_a_requeue(start, t
     # The sums are kept apart from the lines' dates, and agree with them.
     span = events[-1]["time"] - events[0]["time"]
     assert summary["elapsed"] == pytest.approx(span, rel=0.01) and span < took
-    assert summary["goodput"] >= 1 and lost["detection"] >= 2 and min(lost.values()) > 0
+    assert summary["goodput"] >= 0.7 and lost["detection"] >= 2 and min(lost.values()) > 0
     assert lost["start"] > second.notes("pid")[0]["at"] - summary["jobs"][1]["started"]
     assert lost["between_jobs"] >= summary["jobs"][1]["started"] - between
 

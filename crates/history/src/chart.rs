@@ -106,13 +106,17 @@ impl Chart {
 fn progress(summary: &Summary, scale: &Scale) -> String {
     let (mut path, mut pen) = (String::new(), None);
     for job in &summary.jobs {
-        let mut command = 'M';
+        let (mut command, mut lost) = ('M', 0.0);
         for record in &job.records {
             let Some((commit, spent)) = record.commit.zip(record.seconds) else { continue };
             // The job's own count of its time holds whichever host's clock has dated the line.
             let time = job.started + spent.total();
             let y = scale.y(commit);
-            for x in [scale.x(time - spent.uncommitted), scale.x(time)] {
+            // What a fault has cost since the line before lies after the last commit.
+            let lost_before = std::mem::replace(&mut lost, spent.detection + spent.redone);
+            let since_commit =
+                spent.uncommitted + if command == 'L' { lost - lost_before } else { 0.0 };
+            for x in [scale.x(time - since_commit), scale.x(time)] {
                 let x = pen.filter(|_| command == 'L').map_or(x, |(before, _)| x.max(before));
                 if pen.replace((x, y)) != Some((x, y)) {
                     path += &format!("{command}{x} {y}");

@@ -1,10 +1,15 @@
 //! Why a history cannot be shown.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+
+use rankwatch_core::types::text::printable;
 
 use crate::record::{FILE_NAME, FORMAT};
-use crate::words::path as shown;
+
+pub fn shown(path: &Path) -> String {
+    printable(&path.to_string_lossy())
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

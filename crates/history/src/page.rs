@@ -8,6 +8,7 @@ use minijinja::{AutoEscape, Environment, UndefinedBehavior};
 use serde::Serialize;
 
 use crate::chart::Chart;
+use crate::error::shown;
 use crate::links::Links;
 use crate::load::History;
 use crate::summary::{Fault, Summary};
@@ -57,7 +58,7 @@ pub fn render(history: &History, summary: &Summary, to: &Path) -> Result<String,
     };
     let changes = summary.host_changes.iter().rev().take(MOST_ROWS);
     let page = Page {
-        source: words::path(&history.path),
+        source: shown(&history.path),
         headline: words::headline(summary),
         elapsed: words::seconds(summary.elapsed),
         notes: words::notes(summary),

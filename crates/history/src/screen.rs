@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use crate::error::shown;
 use crate::summary::Summary;
 use crate::words::{self, Share, safe};
 
@@ -28,7 +29,7 @@ pub fn render(summary: &Summary, page: Option<&Path>) -> String {
     section(&mut lines, "Hosts, the newest change first", summary.host_changes.len(), changes);
     lines.push(String::new());
     lines.extend(words::notes(summary));
-    lines.extend(page.map(|page| format!("Page: {}", words::path(page))));
+    lines.extend(page.map(|page| format!("Page: {}", shown(page))));
     lines.join("\n") + "\n"
 }
 

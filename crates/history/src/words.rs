@@ -1,7 +1,6 @@
 //! The phrases that the screen and the page share.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::time::Duration;
 
 use rankwatch_core::types::duration;
@@ -14,10 +13,6 @@ const MOST_NAMES: usize = 8;
 /// Job text on one line, of bounded length, with nothing in it that steers a display.
 pub fn safe(text: &str, most: usize) -> String {
     printable(&clip(text, most))
-}
-
-pub fn path(path: &Path) -> String {
-    printable(&path.to_string_lossy())
 }
 
 pub fn count(number: u64, noun: &str) -> String {
