@@ -84,7 +84,7 @@ def _write(
         if rank == 0:
             folder.mkdir(parents=True, exist_ok=True)
             retention.make_room()
-            draft = _despite_rivals(retention.with_room, _begin, folder, retention)
+            draft = _despite_rivals(lambda: retention.with_room(_begin, folder, retention))
         part, records = parts.describe(commit)
         if draft is not None:
             retention.with_room(_write_json, draft.path / drafts.DIGESTS, list(records))
@@ -103,7 +103,7 @@ def _write(
         retention.with_room(_write_file, draft.path / saves.METADATA, files[saves.METADATA])
         (draft.path / drafts.DIGESTS).unlink(missing_ok=True)
         manifest = manifest | {"files": {name: zlib.crc32(data) for name, data in files.items()}}
-        return _despite_rivals(retention.with_room, _publish, draft, manifest, retention)
+        return _despite_rivals(lambda: retention.with_room(_publish, draft, manifest, retention))
     except Exception as error:
         if draft is not None:
             draft.discard()
@@ -116,13 +116,13 @@ def _write(
         raise StateError(f"another rank gave up the save in {folder}.") from None
 
 
-def _despite_rivals(attempt: Callable[..., _Result], *arguments: Any) -> _Result:
+def _despite_rivals(attempt: Callable[[], _Result]) -> _Result:
     """The other side of a partition may take the next save's name first."""
     for _ in range(_MOST_RACES):
         with contextlib.suppress(FileExistsError):
-            return attempt(*arguments)
+            return attempt()
         time.sleep(secrets.randbelow(100) / 1000)
-    return attempt(*arguments)
+    return attempt()
 
 
 def _begin(folder: Path, retention: Retention) -> drafts.Draft:
