@@ -1,6 +1,7 @@
 //! `rankwatch run`: torchrun, with a keeper in place of each rank.
 
 use std::ffi::OsString;
+use std::time::Duration;
 
 use crate::Next;
 use crate::options::Options;
@@ -12,6 +13,12 @@ pub const ANNOUNCED: &str = "_RANKWATCH_ANNOUNCED";
 const HOLD: &str = "_RANKWATCH_HOLD";
 /// After the grace come SIGTERM, SIGKILL and the report.
 const LAST_STEPS: f64 = 8.0;
+
+/// Tells the launcher that it may go on with other hosts: how many restarts there are, and for
+/// how many seconds it waits for a host or a store then.
+const REGROUPING: &str = "_RANKWATCH_REGROUPING";
+const LEAST_PATIENCE: Duration = Duration::from_secs(5);
+const MOST_PATIENCE: Duration = Duration::from_secs(30);
 
 pub fn run(options: &Options, arguments: Vec<OsString>) -> Result<Next, String> {
     if arguments.is_empty() {
@@ -27,5 +34,10 @@ pub fn run(options: &Options, arguments: Vec<OsString>) -> Result<Next, String> 
     let grace = config.grace.map_or(f64::INFINITY, |grace| grace.as_secs_f64());
     let hold = if config.policy.intervenes() { grace + LAST_STEPS } else { 0.0 };
     variables.push((HOLD.to_owned(), hold.to_string().into()));
+    if config.policy.intervenes() {
+        let patience = config.unreachable.unwrap_or(MOST_PATIENCE);
+        let patience = patience.clamp(LEAST_PATIENCE, MOST_PATIENCE).as_secs_f64();
+        variables.push((REGROUPING.to_owned(), format!("{} {patience}", config.restarts).into()));
+    }
     Ok(Next::Torchrun { variables, arguments })
 }

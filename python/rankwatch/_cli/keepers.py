@@ -45,6 +45,7 @@ class Keepers:
     def _must_hold(self) -> bool:
         """A keeper that is killed cannot hold torchrun back itself."""
         if self._have_ended() or not self._one_ended_with(-signal.SIGKILL):
+            self._held_until = None
             return False
         self._held_until = self._held_until or time.monotonic() + self._hold
         return time.monotonic() < self._held_until
