@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from ..._util.warn import fail
+from . import lost_host
 
 RANKS = 3
 
@@ -35,13 +36,16 @@ def run(name: str | None = None) -> None:
         for kind, (what, _) in DRILLS.items():
             print(f"{kind:13} rank 1 {what}")
         print(f"{'recovery':13} rank 1 fails, and the job resumes from its last step")
+        print(f"{'lost-host':13} one of two hosts is lost, and a spare takes its place")
         return
+    if name == "lost-host":
+        return lost_host.run()
     gpus = torch.cuda.device_count()
     recovers = name == "recovery"
     if name is None or recovers:
         name = "cuda_error" if gpus else "exception"
     if name not in DRILLS:
-        fail(f"there is no drill {name!r}: choose one of {', '.join(DRILLS)}, recovery")
+        fail(f"there is no drill {name!r}: choose one of {', '.join(DRILLS)}, recovery, lost-host")
     if name == "cuda_error" and not gpus:
         fail("the drill cuda_error needs a GPU, and there is none: try `rankwatch drill died`")
 

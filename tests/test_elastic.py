@@ -1,0 +1,123 @@
+"""Jobs that go on with other hosts, under `rankwatch run` with torchrun's elastic rendezvous."""
+
+import os
+import shutil
+import signal
+import subprocess
+
+import pytest
+from support.elastic_jobs import ElasticJob, serve_a_store
+from support.hosts import Hosts
+from support.jobs import RANKWATCH, TIMEOUT, environment_for
+from support.saved import saved_step
+
+pytestmark = pytest.mark.slow
+
+WARM = "has its imports done"
+
+
+@pytest.fixture
+def network(tmp_path):
+    if os.geteuid() != 0 or not (shutil.which("ip") and shutil.which("nft")):
+        pytest.skip("a network of hosts needs root, iproute2 and nftables")
+    network = Hosts(tmp_path)
+    yield network
+    network.close()
+
+
+@pytest.fixture
+def launch(network, tmp_path):
+    jobs = []
+
+    def launch(*options, **more):
+        folder = tmp_path / f"job{len(jobs)}"
+        jobs.append(ElasticJob(folder, network, "--unreachable=2s", *options, **more))
+        return jobs[-1]
+
+    yield launch
+    for job in jobs:
+        job.close()
+
+
+def test_spares_replace_a_lost_host_and_one_that_is_cut_off(network, launch):
+    network.build(5)
+    serve_a_store(network, "node0")
+    job = launch("--restarts=2", "--state-dir=state", "--nnodes=2", "--rdzv-endpoint=node0")
+    job.add("node3", "node4")
+    assert job.trains(0) == ["node3", "node4"]
+    job.add("node1", "node2")
+    job.says(WARM, times=2)
+
+    network.power_off("node3")
+    assert job.trains(1) == ["node1", "node4"]
+    # Both sides reach the rendezvous and the last spare, and only one may have them.
+    pair = "{{ {node1}, {node4} }}".format(**network.addresses)
+    network.drop(f"ip saddr {pair} ip daddr {pair}")
+    hosts = job.trains(2)
+    assert hosts in (["node1", "node2"], ["node2", "node4"])
+    (loser,) = {"node1", "node4"} - set(hosts)
+    assert job.status(loser) == 1 and job.said("gone on without this host")
+    network.drop()
+
+    job.stop()
+    assert [job.status(host) for host in hosts] == [0, 0]
+    assert [note["is_exact"] for note in job.notes("done")] == [True, True]
+    assert job.redone(1) <= 2 and job.redone(2) <= 2 and len(job.notes("resumed")) == 6
+    assert len(job.said("restart 1 of 2, from the last commit: node3 has left, node1 joins")) == 2
+    assert job.said("warning") == job.said("RANKWATCH_TOKEN is not set")[:1] != []
+    keepers = {(note["host"], note["keeper"]) for note in job.notes("started")}
+    assert len(keepers) == 4
+
+
+def test_a_job_shrinks_grows_and_saves_when_it_loses_the_rendezvous(network, launch):
+    network.build(3)
+    options = ["--restarts=3", "--state-dir=state", "--nnodes=1:2", "--rdzv-endpoint=node0"]
+    job = launch(*options, env={"RANKWATCH_TOKEN": "swordfish-0123"})
+    job.add("node0", "node1")
+    job.trains(0)
+    os.kill(job.of_attempt("started", 0)[1]["keeper"], signal.SIGKILL)
+    assert job.trains(1) == ["node0", "node1"]
+    network.power_off("node1")
+    assert job.trains(2) == ["node0"]
+    job.add("node2")
+    assert job.trains(3) == ["node0", "node2"]
+    assert [job.redone(attempt) <= 2 for attempt in (1, 2)] == [True, True] and job.redone(3) == 0
+    shrunk, grown = job.of_attempt("resumed", 2)[0], job.of_attempt("resumed", 3)[1]
+    assert grown["ranks"] == shrunk["step"] + grown["step"]
+    assert job.said("restart 2 of 3") and not job.said("restart 3") and not job.said("TOKEN")
+    assert len(job.said("the job grows, from the last commit: node2 joins")) == 2
+
+    network.power_off("node0")
+    assert job.status("node2") == 1 and job.said("store does not answer")
+    assert saved_step(job.folder / "state") >= job.of_attempt("step", 3)[-1]["step"] - 2
+
+
+def test_an_unhealthy_host_hands_over_and_a_second_loss_ends_in_a_save(network, launch):
+    network.build(3)
+    check = "--host-check=sh -c 'test $(hostname) != node0'"
+    options = ["--restarts=3", "--state-dir=state", "--nnodes=2", "--rdzv-endpoint=node0", check]
+    job = launch(*options, "--rdzv-conf=keep_alive_interval=2")
+    job.add("node0", "node1")
+    job.trains(0)
+    job.add("node2")
+    job.says(WARM)
+    os.kill(job.pid("worker", 0), signal.SIGKILL)
+    assert job.trains(1) == ["node2", "node1"] and job.redone(1) <= 1
+    job.says("this host serves the rendezvous")
+
+    # The third grouping loses a host before it has made a commit, and no spare is left.
+    (job.folder / "pause-2").touch()
+    os.kill(job.of_attempt("started", 1)[1]["keeper"], signal.SIGKILL)
+    job.until(lambda: len(job.of_attempt("started", 2)) == 2, "the third grouping")
+    network.power_off("node1")
+    assert job.status("node2") == job.status("node0") == 1
+    assert job.said("this host is unhealthy") and job.said("too few spares wait")
+    assert saved_step(job.folder / "state") >= job.of_attempt("step", 1)[-1]["step"] - 2
+
+
+def test_the_drill_loses_a_host(tmp_path):
+    command, env = [*RANKWATCH, "drill", "lost-host"], environment_for(tmp_path)
+    options = {"capture_output": True, "text": True, "timeout": TIMEOUT}
+    result = subprocess.run(command, env=env, cwd=tmp_path, **options)
+    assert result.returncode == 0 and "Drill passed" in result.stdout, result.stderr
+    assert "warning" not in result.stderr
