@@ -88,8 +88,12 @@ def requeue(job, hosts, how):
 def test_the_next_job_loses_at_most_two_steps(network, launch, how, rendezvous, lost):
     job = launch(how, rendezvous, hosts=3)
     eventually(lambda: last_step(job) >= 6, "some steps")
+    # Rank 0 has a lease, and so has the holder of its copy. Neither may delay the next job.
+    leases = job.folder / "state/.lock"
+    eventually(lambda: len({path.name.split("=")[0] for path in leases.iterdir()}) == 2, "leases")
     network.power_off(f"node{lost}")
     assert 0 not in job.finish().statuses
+    assert not list(leases.glob("*"))
     assert (job.incident["kind"], job.incident["culprits"]) == ("unreachable", [lost])
     reached = last_step(job)
     assert reached - 2 <= requeue(job, [host for host in range(4) if host != lost], how) <= reached
