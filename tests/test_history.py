@@ -1,23 +1,38 @@
 """The history that jobs write, and `rankwatch history`."""
 
+import contextlib
 import errno
 import json
 import os
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
 import pytest
 from support.browser import in_chromium
+from support.elastic_jobs import ElasticJob, serve_a_store
 from support.histories import events_of, history, summary_of
-from support.jobs import eventually
+from support.hosts import Hosts, need
+from support.jobs import RANKWATCH, eventually
 from test_hung_files import hanging
 
 SAMPLE = Path(__file__).parent / "samples" / "history-format-1.jsonl"
 COUNTING = "from counting import *\n"
 WAITS = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)"
 MARKUP = '"><script>document.title = "ran"</script>\x1b[2J'
+SCRAPE = """
+import http.client
+server = http.client.HTTPConnection("127.0.0.1", 9400)
+server.request("GET", "/metrics")
+print(server.getresponse().read().decode())
+"""
+
+
+def output_of(*command):
+    return subprocess.check_output(command, text=True, timeout=60)
 
 
 def line(event, started, commit=None, job="a", rank=0, **more):
@@ -113,6 +128,42 @@ def test_the_lowest_survivor_writes_once_rank_0_is_gone(start, tmp_path):
     assert [found["culprits"] for found in summary["faults"]] == [[0]]
     assert [job["end"] for job in summary["jobs"]] == ["failed"]
     assert summary["commit"] >= 9 and summary["goodput"] > 0.4 and summary["badput"]["start"] > 0
+
+
+@pytest.mark.slow
+def test_the_history_and_the_metrics_go_on_when_a_spare_replaces_rank_0s_host(tmp_path):
+    need("nft")
+    options = ["--unreachable=2s", "--restarts=1", "--state-dir=state", "--nnodes=2"]
+    options += ["--rdzv-endpoint=node0", "--metrics=127.0.0.1:9400"]
+    options += ["--on-event=sh -c 'cat >> events'"]
+    with contextlib.closing(Hosts(tmp_path)) as network:
+        network.build(4)
+        serve_a_store(network, "node0")
+        with contextlib.closing(ElasticJob(tmp_path / "job", network, *options)) as job:
+            job.add("node1", "node2")
+            lost, survivor = job.trains(0)
+            job.add("node3")
+            job.says("has its imports done")
+            status = json.loads(output_of(*network.on(survivor), *RANKWATCH, "status", "--json"))
+            network.power_off(lost)
+            first, _ = job.trains(1)
+            metrics = output_of(*network.on(first), sys.executable, "-c", SCRAPE)
+            job.stop()
+    assert {host for cohort in status["cohorts"] for host in cohort["hosts"]} == {lost, survivor}
+    assert 0 <= status["copy_lag"] <= status["commit"]
+    assert "\nrankwatch_restarts_left 0\n" in metrics
+
+    events, summary = events_of(job.folder / "state"), summary_of(job.folder / "state")
+    (regroup,) = [event for event in events if event["event"] == "regroup"]
+    assert (regroup["rank"], regroup["reason"], regroup["hosts"]) == (1, "lost", [lost])
+    assert '"event":"regroup"' in (job.folder / "events").read_text()
+    assert [job["end"] for job in summary["jobs"]] == ["regrouped", "finished"]
+    assert [found["outcome"] for found in summary["faults"]] == ["restarting"]
+    assert [(one["left"], one["joined"]) for one in summary["host_changes"]] == [
+        ([lost], ["node3"])
+    ]
+    assert (summary["hosts"], summary["commit"]) == ({lost: 1}, job.notes("done")[0]["step"])
+    assert summary["elapsed"] == pytest.approx(events[-1]["time"] - events[0]["time"], rel=0.01)
 
 
 def test_a_full_disk_costs_one_warning_and_no_event(start, tmp_path):

@@ -48,7 +48,9 @@ def _judge_room() -> Finding:
         return Finding("warning", "snapshots", "the free memory is unknown", "Mount /proc.")
     room, limit = max(found[0], 0) / 2**30, found[1]
     text = f"{limit} leaves {room:.1f} GiB for all ranks here"
-    advice = "Each keeps 2 snapshots of its State, 1 more with --state-dir, 2 more on several hosts."
+    advice = (
+        "Each keeps 2 snapshots of its State, 1 more with --state-dir, 2 more on several hosts."
+    )
     if room < _TIGHT_GIB:
         return Finding("warning", "snapshots", text, f"{advice} Give the job more memory.")
     return Finding("ok", "snapshots", text, advice)
