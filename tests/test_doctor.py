@@ -108,7 +108,7 @@ def test_ports_that_are_taken_fail(doctor):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         status, found = doctor(RANKWATCH_PORTS=str(taken.getsockname()[1]))
     assert (status, ("failed", "trial") in found) == (1, True)
-    assert "cannot join the mesh" in found["warning", "trial"]
+    assert "cannot link to the other ranks" in found["warning", "trial"]
 
 
 @pytest.mark.slow

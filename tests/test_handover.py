@@ -231,7 +231,7 @@ def test_a_host_that_leaves_stays_until_it_is_released_and_all_go_to_disk_withou
 
 
 def test_a_host_that_was_not_admitted_reads_nothing(host, monkeypatch, capfd):
-    monkeypatch.setattr(fetcher, "_PATIENCE", 0)
+    monkeypatch.setattr(fetcher, "_TIMEOUT", 0)
     holder, outsider = host(dict(enumerate(counting(5)))), host({})
     plan = handover.plan([holder.offer("127.0.0.1")])
     holder.admit(plan, [holder.key], [0], 1)
@@ -249,11 +249,11 @@ def test_a_later_save_wins_over_what_a_host_has_kept(saved, job, host, tmp_path)
 
 def test_agents_save_what_they_hold_between_them(host, tmp_path, monkeypatch):
     slots = counting(5)
-    monkeypatch.setattr(saving, "_PATIENCE", 0)
+    monkeypatch.setattr(saving, "_TIMEOUT", 0)
     assert "with the state of rank 1" in host({0: slots[0], 2: slots[2]}).save(tmp_path)
     assert not os.listdir(tmp_path)
 
-    monkeypatch.setattr(saving, "_PATIENCE", TIMEOUT)
+    monkeypatch.setattr(saving, "_TIMEOUT", TIMEOUT)
     hosts = [host({rank: slots[rank] for rank in ranks}) for ranks in [(0, 1), (1, 2), (2, 0), ()]]
     for one in hosts:
         one.begin("save", tmp_path)

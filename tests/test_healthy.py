@@ -127,7 +127,7 @@ def test_ranks_whose_keepers_cannot_meet_warn_and_still_time_out(run):
         ranks=2,
         prefix=["sh", "-c", 'RANKWATCH_TOKEN=$RANK exec "$@"', "-"],
     )
-    assert job.said("rank 0 has no mesh link to rank 1")
+    assert job.said("rank 0 has no link to rank 1")
     assert [note["kind"] for note in job.notes("fault") if note["rank"] == 0] == ["timeout"]
 
 

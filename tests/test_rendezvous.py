@@ -157,7 +157,7 @@ def test_a_spare_that_has_died_is_passed_over(cluster):
     hosts = cluster("mn", 2)
     hosts.spare("a", is_alive=False)
     spare = hosts.spare("b")
-    hosts.agents["m"].patience = 2
+    hosts.agents["m"].timeout = 2
     assert seats(hosts.ask("m", "n"), spare) == "mb"
 
 
@@ -198,14 +198,14 @@ def test_a_silent_store_is_a_refusal():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", serve], **pipes) as server:
         hosts = Cluster("mn", 1, int(server.stdout.readline()))
-        hosts.agents["m"].patience = 0.2
+        hosts.agents["m"].timeout = 0.2
         os.kill(server.pid, signal.SIGSTOP)
         try:
             os.waitpid(server.pid, os.WUNTRACED)
             outcome = hosts.ask("m", "n").result(TIMEOUT)
         finally:
             os.kill(server.pid, signal.SIGCONT)
-        hosts.agents["m"].patience = TIMEOUT
+        hosts.agents["m"].timeout = TIMEOUT
         assert outcome == Refused("the rendezvous's store does not answer")
         assert hosts.agents["m"].read().is_in(0)
 

@@ -17,8 +17,8 @@ const LAST_STEPS: f64 = 8.0;
 /// Tells the launcher that it may go on with other hosts: how many restarts there are, and for
 /// how many seconds it waits for a host or a store then.
 const REGROUPING: &str = "_RANKWATCH_REGROUPING";
-const LEAST_PATIENCE: Duration = Duration::from_secs(5);
-const MOST_PATIENCE: Duration = Duration::from_secs(30);
+const SHORTEST_TIMEOUT: Duration = Duration::from_secs(5);
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub fn run(options: &Options, arguments: Vec<OsString>) -> Result<Next, String> {
     if arguments.is_empty() {
@@ -35,9 +35,9 @@ pub fn run(options: &Options, arguments: Vec<OsString>) -> Result<Next, String> 
     let hold = if config.policy.intervenes() { grace + LAST_STEPS } else { 0.0 };
     variables.push((HOLD.to_owned(), hold.to_string().into()));
     if config.policy.intervenes() {
-        let patience = config.unreachable.unwrap_or(MOST_PATIENCE);
-        let patience = patience.clamp(LEAST_PATIENCE, MOST_PATIENCE).as_secs_f64();
-        variables.push((REGROUPING.to_owned(), format!("{} {patience}", config.restarts).into()));
+        let timeout = config.unreachable.unwrap_or(LONGEST_TIMEOUT);
+        let timeout = timeout.clamp(SHORTEST_TIMEOUT, LONGEST_TIMEOUT).as_secs_f64();
+        variables.push((REGROUPING.to_owned(), format!("{} {timeout}", config.restarts).into()));
     }
     Ok(Next::Torchrun { variables, arguments })
 }

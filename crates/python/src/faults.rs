@@ -36,15 +36,15 @@ pub fn raised((class, text, frames): PyRaised) -> Raised {
 
 /// The latest fault's number, kind, culprits, message and report.
 #[pyfunction]
-fn notice() -> Option<(u32, String, Vec<Rank>, String, PathBuf)> {
+fn fault_info() -> Option<(u32, String, Vec<Rank>, String, PathBuf)> {
     let folder = Path::new(OsStr::from_bytes(&keeper::get()?.worker_config.report_dir));
-    let notice = fault::notice()?;
+    let info = fault::latest()?;
     Some((
-        notice.number,
-        notice.kind,
-        notice.culprits.iter().collect(),
-        notice.headline,
-        folder.join(notice.report),
+        info.number,
+        info.kind,
+        info.culprits.iter().collect(),
+        info.headline,
+        folder.join(info.report),
     ))
 }
 
@@ -56,7 +56,7 @@ fn fault_is_open() -> bool {
 /// Whether a restart waits for this worker to end.
 #[pyfunction]
 fn awaits_restart() -> bool {
-    fault::is_open() && fault::notice().is_some_and(|notice| notice.hurry)
+    fault::is_open() && fault::latest().is_some_and(|info| info.awaits_restart)
 }
 
 #[pyfunction]
@@ -135,7 +135,7 @@ fn reform() {
 
 export!(
     functions: [
-        notice, fault_is_open, awaits_restart, fault_is_abandoned, is_tainted, owed, serve,
+        fault_info, fault_is_open, awaits_restart, fault_is_abandoned, is_tainted, owed, serve,
         owe_again, raise_in, take_unsampled, context_is_dead, fail, declare, await_echo, reform,
     ],
     classes: [],

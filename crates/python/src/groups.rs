@@ -36,7 +36,7 @@ fn await_links(py: Python<'_>, seconds: f64) -> bool {
 }
 
 #[pyfunction]
-fn era() -> u32 {
+fn generation() -> u32 {
     groups::generation()
 }
 
@@ -58,9 +58,9 @@ impl Group {
         me: Rank,
         on_gpu: bool,
         timeout: Duration,
-        era: u32,
+        generation: u32,
     ) -> Self {
-        Self(groups::Group::new(id, name, (ranks, me), on_gpu, timeout, era))
+        Self(groups::Group::new(id, name, (ranks, me), on_gpu, timeout, generation))
     }
 
     /// `backend` must be a pybind11 object of a subclass of `c10d::Backend`.
@@ -72,11 +72,11 @@ impl Group {
     }
 
     /// Records that this thread is forming the group. False if it is cancelled.
-    fn begin_forming(&self, is_default: bool, patient: bool) -> bool {
+    fn begin_forming(&self, is_default: bool, is_timed_by_keeper: bool) -> bool {
         let op = if is_default { Op::InitProcessGroup } else { Op::NewGroup };
         calls::set_site(0);
         let entered = calls::enter(self.0, Route::All, Signature::bare(op), true).is_ok();
-        if !patient {
+        if !is_timed_by_keeper {
             calls::leave_timeout_to_torch();
         }
         entered
@@ -108,6 +108,6 @@ impl Group {
 }
 
 export!(
-    functions: [join, pass_endpoints, take_wanted_endpoints, await_links, era, has_open_gpu_calls],
+    functions: [join, pass_endpoints, take_wanted_endpoints, await_links, generation, has_open_gpu_calls],
     classes: [Group],
 );

@@ -152,8 +152,8 @@ fn tell_exiting(failing: bool) {
 }
 
 #[pyfunction]
-fn tell_misfit(why: String) {
-    keeper::tell(&FromWorker::Misfit(why));
+fn tell_preload_unusable(why: String) {
+    keeper::tell(&FromWorker::PreloadUnusable(why));
 }
 
 /// Stops the helper threads from touching Python or CUDA.
@@ -175,7 +175,7 @@ export!(
     functions: [
         connect, is_watched, policy, is_blind, issuer, has_issued, enter_phase, leave_phase,
         set_debugging, send_stack_sample, waits_in_a_store, tell_unfixable, want_callbacks,
-        tell_callbacks_done, tell_exiting, tell_misfit, wind_down, await_gloo,
+        tell_callbacks_done, tell_exiting, tell_preload_unusable, wind_down, await_gloo,
     ],
     classes: [WorkerConfig],
 );

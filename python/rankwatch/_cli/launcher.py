@@ -77,7 +77,7 @@ def _allow_regrouping(
     options: argparse.Namespace, limits: str, hold: float, read_timeout: int
 ) -> None:
     """Where the hosts can never change, torchrun's agent is left as it is."""
-    restarts, patience = limits.split()
+    restarts, timeout = limits.split()
     least, most = torchrun.parse_min_max_nnodes(options.nnodes)
     is_dynamic = options.rdzv_backend in ("c10d", "etcd-v2") and not options.standalone
     if not (is_dynamic and most > 1 and (int(restarts) or least < most)):
@@ -89,5 +89,5 @@ def _allow_regrouping(
     is_a_file = _parse_rendezvous_config(options.rdzv_conf).get("store_type") == "file"
     host = None if is_a_file else parse_rendezvous_endpoint(options.rdzv_endpoint, 0)[0]
     elastic.install(
-        elastic.Settings(int(restarts), float(patience), hold, read_timeout, folder, host)
+        elastic.Settings(int(restarts), float(timeout), hold, read_timeout, folder, host)
     )

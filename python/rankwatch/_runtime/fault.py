@@ -26,13 +26,13 @@ class Fault(DistBackendError):  # type: ignore[misc]
 
     def __init__(self, *args: object) -> None:
         # Raising in another thread gives Python only the class, so this takes no arguments.
-        notice = _native.notice()
-        self._number, self.kind, self.culprits, headline, self.report = notice or (
+        info = _native.fault_info()
+        self._number, self.kind, self.culprits, headline, self.report = info or (
             (0, "declared", [], "", Path())
         )
-        self._tainted: bool | None = None if notice else False
+        self._tainted: bool | None = None if info else False
         super().__init__(*(args or [f"{self.kind}: {headline}"]))
-        if notice:
+        if info:
             for listener in events.fault_made:
                 listener(self._number)
 

@@ -13,17 +13,17 @@ def allow(fault_number: int) -> None:
 
 
 def is_tainted() -> bool:
-    notice = _native.notice()
-    if notice is None or notice[0] in _allowed or _native.policy() == "observe":
+    info = _native.fault_info()
+    if info is None or info[0] in _allowed or _native.policy() == "observe":
         return False
-    return _native.is_tainted(notice[0])
+    return _native.is_tainted(info[0])
 
 
 def may_be_tainted() -> bool:
     """Never waits, and is true wherever ``is_tainted`` could be after ``await_check``."""
     if not _native.is_watched() or _native.policy() == "observe":
         return False
-    return _native.has_unchecked_calls() or _native.notice() is not None
+    return _native.has_unchecked_calls() or _native.fault_info() is not None
 
 
 def await_check() -> None:

@@ -97,8 +97,8 @@ def _begin_world(c10d: Any, call: inspect.BoundArguments) -> None:
     _native.await_echo()
     if _native.fault_is_abandoned() and _native.policy() != "observe":
         delivery.raise_fault()
-    notice = _native.notice()
-    faults = notice[0] + 1 if notice and _native.policy() != "observe" else 0
+    info = _native.fault_info()
+    faults = info[0] + 1 if info and _native.policy() != "observe" else 0
     world.current = world.World(f"{faults}.{_begun[faults]}", rank)
     # torch gives each default group the same keys, and a store can outlive a group or a worker.
     # Only on one host do all ranks agree on how often torchrun has restarted them.

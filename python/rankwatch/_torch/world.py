@@ -46,20 +46,20 @@ class World:
         self.rank = rank
         #: The job's number for each rank, if a shrink has given them new ones.
         self._members = members
-        self.era = _native.era()
+        self.generation = _native.generation()
         self.watched: dict[Any, list[Watched]] = {}
         self._made: Counter[bytes] = Counter()
 
     @property
     def is_cancelled(self) -> bool:
-        return self.era < _native.era()
+        return self.generation < _native.generation()
 
     def in_job(self, ranks: list[int]) -> list[int]:
         return [self._members[rank] for rank in ranks] if self._members else ranks
 
     def shrunk_to(self, ranks: list[int]) -> "World":
         smaller = World(f"{self.label} {ranks}", ranks.index(self.rank), self.in_job(ranks))
-        smaller.era = self.era
+        smaller.generation = self.generation
         return smaller
 
     def new_group(
@@ -70,7 +70,7 @@ class World:
         self._made[identity] += 1
         number = (int.from_bytes(identity[:8], "little") + self._made[identity]) % 2**64
         me, *ranks = self.in_job([self.rank, *ranks])
-        return _native.Group(number, name, ranks, me, on_gpu, timeout, self.era)
+        return _native.Group(number, name, ranks, me, on_gpu, timeout, self.generation)
 
     def tell_new_group(self, number: int, ranks: list[int]) -> None:
         world = int.from_bytes(hashlib.blake2b(self.label.encode()).digest()[:8], "little")

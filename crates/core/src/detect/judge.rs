@@ -153,14 +153,14 @@ impl Judge {
             }
             return Finding::Inquire(timers::FOLLOW_UP_DELAY, case.question);
         }
-        let with_witnesses = |position: CallPosition| {
+        let with_caller_count = |position: CallPosition| {
             let issued = view.channels.get(&position.channel).map(|channel| &channel.issued);
             (position, issued.map_or(0, |issued| issued.matching(|seq| *seq >= position.seq).len()))
         };
-        self.cleared.extend(asked.map(with_witnesses));
+        self.cleared.extend(asked.map(with_caller_count));
         let suspects = mismatch::suspects(view, case.fault.is_some()).into_iter();
         let suspects = suspects.chain(view.commits.uneven(case.world_size));
-        let suspects: Vec<_> = suspects.map(with_witnesses).collect();
+        let suspects: Vec<_> = suspects.map(with_caller_count).collect();
         self.cleared.retain(|suspect| suspects.contains(suspect));
         match suspects.into_iter().find(|suspect| !self.cleared.contains(suspect)) {
             Some((position, _)) => {

@@ -5,7 +5,7 @@ use crate::detect::case::Case;
 use crate::detect::verdict;
 use crate::protocol::peer_message::{Alarm, Fate, FaultDecision, Message};
 use crate::protocol::view::{JobView, Trait};
-use crate::protocol::worker_message::{FaultNumber, FromWorker, Notice, ToWorker};
+use crate::protocol::worker_message::{FaultInfo, FaultNumber, FromWorker, ToWorker};
 use crate::types::call::{Call, GroupId};
 use crate::types::cause::{Cause, Claim};
 use crate::types::config::Policy;
@@ -165,7 +165,7 @@ impl Node {
             return;
         }
         let abandoned = fault.fate == Fate::Ending;
-        let notice = Notice {
+        let info = FaultInfo {
             number: *number,
             kind: claim.cause.kind().to_owned(),
             culprits: claim.culprits.clone(),
@@ -173,9 +173,9 @@ impl Node {
             report: fault.alarm.file_name(),
             expected: self.is_stopping() && claim.cause.follows_from_a_stop(),
             urgent: matches!(claim.cause, Cause::Stall { .. }) || self.is_stuck_at_rest(claim),
-            hurry: self.has_restarts_left(),
+            awaits_restart: self.has_restarts_left(),
         };
-        self.tell(ToWorker::Fault(notice));
+        self.tell(ToWorker::Fault(info));
         self.actions.push(Action::Look);
         if abandoned {
             self.tell(ToWorker::Abandon);

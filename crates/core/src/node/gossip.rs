@@ -175,7 +175,7 @@ impl Node {
                 }
             };
             self.actions.push(Action::Warn(format!(
-                "rank {} has no mesh link to {missing}, so faults there may only be noticed by a \
+                "rank {} has no link to {missing}, so faults there may only be noticed by a \
                  timeout. {advice}",
                 self.rank
             )));

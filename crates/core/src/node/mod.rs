@@ -260,7 +260,7 @@ impl Node {
     }
 
     /// How long the keeper may sleep if no event comes.
-    pub fn patience(&self) -> Duration {
+    pub fn longest_sleep(&self) -> Duration {
         let busy = !self.attempt.queries.is_empty()
             || self.attempt.planned.is_some()
             || self.attempt.worker.held.is_some();

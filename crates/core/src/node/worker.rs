@@ -74,7 +74,7 @@ impl Node {
             FromWorker::Join { .. }
             | FromWorker::Endpoints(_)
             | FromWorker::SlotsReady(_)
-            | FromWorker::Misfit(_)
+            | FromWorker::PreloadUnusable(_)
             | FromWorker::Secret(_)
             | FromWorker::UsesGpu(_)
             | FromWorker::Sampled(_) => {}

@@ -106,7 +106,7 @@ pub enum FromWorker {
     /// SIGTERM has come, and is rankwatch's to handle.
     Preempted,
     /// The fork server's imports do not fit this worker, for this reason. It waits to be replaced.
-    Misfit(String),
+    PreloadUnusable(String),
     /// The script has put this secret in a variable.
     Secret(String),
 }
@@ -154,7 +154,7 @@ pub struct WorkerConfig {
 
 /// What a `Fault` is made from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Notice {
+pub struct FaultInfo {
     pub number: FaultNumber,
     pub kind: String,
     pub culprits: RankSet,
@@ -166,7 +166,7 @@ pub struct Notice {
     /// The script is stuck where it will make no call, so it gets `Fault` at once.
     pub urgent: bool,
     /// A restart waits for this worker to end.
-    pub hurry: bool,
+    pub awaits_restart: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -184,7 +184,7 @@ pub enum ToWorker {
     LookUp(Rank),
     /// The keeper has a link to each neighbour.
     Linked,
-    Fault(Notice),
+    Fault(FaultInfo),
     /// Whether every finished collective of the job is proven to be good.
     Settled {
         number: FaultNumber,

@@ -182,8 +182,10 @@ impl Saves {
 mod tests {
     use super::*;
 
-    const LAST: Count =
-        Count { commit_id: CommitId { round: 0, era: 0, count: 1 }, resolution: Resolution::Last };
+    const LAST: Count = Count {
+        commit_id: CommitId { round: 0, generation: 0, count: 1 },
+        resolution: Resolution::Last,
+    };
 
     fn begin(saves: &mut Saves) -> u32 {
         let order = saves.order(LAST);

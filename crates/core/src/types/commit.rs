@@ -21,15 +21,15 @@ pub struct CommitId {
     /// How many warm restarts came before it.
     pub round: u32,
     /// How many faults this worker had recovered from.
-    pub era: u32,
-    /// Counts the calls of `commit()` in the era, from 1.
+    pub generation: u32,
+    /// Counts the calls of `commit()` in the generation, from 1.
     pub count: u64,
 }
 
 impl CommitId {
     /// What a worker writes last into a slot. It is never zero.
     pub fn seal(self) -> u64 {
-        u64::from(self.round) << 48 ^ u64::from(self.era) << 38 ^ self.count << 1 | 1
+        u64::from(self.round) << 48 ^ u64::from(self.generation) << 38 ^ self.count << 1 | 1
     }
 }
 

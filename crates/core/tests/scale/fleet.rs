@@ -360,7 +360,7 @@ impl Fleet {
         let done = now + began.map(|began| processor_time() - began).unwrap_or_default();
         let hops = alarmed_by.map(|from| self.keepers[from as usize].hops.unwrap_or(0) + 1);
         // Keepers that wake together send their heartbeats together, which saves turns.
-        let due = round_up(done + HOP, node.patience());
+        let due = round_up(done + HOP, node.longest_sleep());
         let keeper = &mut self.keepers[rank as usize];
         keeper.hops = keeper.hops.or(keeper.dead_worker.then_some(0)).or(hops);
         (keeper.node, keeper.busy_until) = (Some(node), done);

@@ -48,10 +48,10 @@ fn with_delays(delays: &[Step]) -> Program {
 
 /// Runs until the next fault or the job's end, and gives the seconds until the fault.
 fn next_fault(cluster: &mut Cluster) -> Option<u64> {
-    let (start, known) = (cluster.now, cluster.keepers[0].notices.len());
+    let (start, known) = (cluster.now, cluster.keepers[0].faults_told.len());
     while cluster.exits().contains(&None) && cluster.now < start + seconds(1000) {
         cluster.run_until(cluster.now + seconds(1));
-        if let Some((at, _)) = cluster.keepers[0].notices.get(known) {
+        if let Some((at, _)) = cluster.keepers[0].faults_told.get(known) {
             return Some((*at - start).as_secs());
         }
     }
@@ -150,7 +150,7 @@ fn a_wait_that_comes_back_in_the_replay_gets_twice_the_time() {
     (program.config.restarts, program.config.grace) = (5, Some(seconds(1)));
     let mut cluster = Cluster::new(&program, 1);
     assert!(matches!(next_fault(&mut cluster), Some(40..50)));
-    let is_urgent = |rank: Rank| cluster.keepers[rank as usize].notices[0].1.urgent;
+    let is_urgent = |rank: Rank| cluster.keepers[rank as usize].faults_told[0].1.urgent;
     assert_eq!([0, 1, 2].map(is_urgent), [false, true, false]);
     cluster.run_until(MINUTE);
     assert!(cluster.all_are_restarting());

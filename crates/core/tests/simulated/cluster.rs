@@ -8,7 +8,7 @@ use rankwatch_core::Time;
 use rankwatch_core::detect::links::{Peer, neighbours};
 use rankwatch_core::node::{Action, Event, Node, Outcome};
 use rankwatch_core::protocol::peer_message::{Message, Regroup};
-use rankwatch_core::protocol::worker_message::{Notice, ToWorker};
+use rankwatch_core::protocol::worker_message::{FaultInfo, ToWorker};
 use rankwatch_core::types::cause::{Claim, Exit};
 use rankwatch_core::types::commit::CommitId;
 use rankwatch_core::types::incident::Incident;
@@ -39,7 +39,7 @@ pub struct Keeper {
     pub regroup: Option<Regroup>,
     /// The commit in the slot that each later worker was given.
     pub resumed: Vec<Option<CommitId>>,
-    pub notices: Vec<(Time, Notice)>,
+    pub faults_told: Vec<(Time, FaultInfo)>,
     /// For each fault, whether it was settled as clean.
     pub settled: Vec<bool>,
     pub terminated_at: Option<Time>,
@@ -103,7 +103,7 @@ impl<'a> Cluster<'a> {
                 restarting: false,
                 regroup: None,
                 resumed: Vec::new(),
-                notices: Vec::new(),
+                faults_told: Vec::new(),
                 settled: Vec::new(),
                 terminated_at: None,
                 killed_at: None,
@@ -186,8 +186,11 @@ impl<'a> Cluster<'a> {
         old
     }
 
-    pub fn first_notice(&self) -> Option<&(Time, Notice)> {
-        self.keepers.iter().filter_map(|keeper| keeper.notices.first()).min_by_key(|(at, _)| *at)
+    pub fn first_fault(&self) -> Option<&(Time, FaultInfo)> {
+        self.keepers
+            .iter()
+            .filter_map(|keeper| keeper.faults_told.first())
+            .min_by_key(|(at, _)| *at)
     }
 
     /// How each keeper ended, if it did.
@@ -299,7 +302,7 @@ impl<'a> Cluster<'a> {
             keeper.node.handle(Event::Sealed);
         }
         let actions = keeper.node.poll();
-        let due = self.now + keeper.node.patience();
+        let due = self.now + keeper.node.longest_sleep();
         if keeper.due <= self.now || due < keeper.due {
             keeper.due = due;
             self.post(due, rank, None);
@@ -332,16 +335,12 @@ impl<'a> Cluster<'a> {
                 }
                 self.recording.iter_mut().for_each(|messages| messages.push(message.clone()));
             }
-            Action::Tell(ToWorker::Fault(notice)) => {
+            Action::Tell(ToWorker::Fault(info)) => {
                 if worker.exit.is_none() {
-                    worker.fault(
-                        self.now,
-                        notice.number,
-                        self.world.program.config.policy.raises(),
-                    );
+                    worker.fault(self.now, info.number, self.world.program.config.policy.raises());
                     self.world_due = Some(self.now);
                 }
-                keeper.notices.push((self.now, notice));
+                keeper.faults_told.push((self.now, info));
             }
             Action::Tell(ToWorker::Settled { clean, .. }) => keeper.settled.push(clean),
             Action::Tell(message) => {

@@ -81,7 +81,7 @@ fn run(program: &Program) -> Cluster<'_> {
 
 #[track_caller]
 pub fn assert_untouched(cluster: &Cluster) {
-    assert_eq!(cluster.first_notice(), None);
+    assert_eq!(cluster.first_fault(), None);
     assert!(cluster.exits().iter().all(|exit| *exit == Some(Exit::SUCCESS)));
 }
 
@@ -91,7 +91,7 @@ pub fn assert_verdict(cluster: &Cluster, kind: &str, culprits: &[Rank]) -> Durat
     let culprits: RankSet = culprits.iter().copied().collect();
     let incident = cluster.announced.first().expect("an incident");
     assert_eq!((incident.kind.as_str(), &incident.culprits), (kind, &culprits), "{incident:?}");
-    cluster.first_notice().expect("a notice").0
+    cluster.first_fault().expect("a fault").0
 }
 
 fn in_phase(timeout: Duration, lasts: Duration) -> Vec<Step> {
@@ -367,7 +367,7 @@ fn a_thousand_ranks_hear_an_alarm_in_a_few_hops() {
     cluster.latency = 1000..1001;
     // Links span every power of two in both directions, so a hop settles two bits of a distance.
     cluster.run_until(ms(100 + 5));
-    assert!(cluster.keepers.iter().all(|keeper| keeper.notices.len() == 1));
+    assert!(cluster.keepers.iter().all(|keeper| keeper.faults_told.len() == 1));
     cluster.run_until(ms(300));
     assert_verdict(&cluster, "died", &[617]);
     assert_eq!(cluster.announced.len(), 500);

@@ -218,6 +218,6 @@ fn a_job_grows_at_a_commit_with_no_fault_and_no_restart_used() {
         let expected = Regroup { reason, leaving, commit_id, restarts_used: 0 };
         assert_eq!(regroups(&cluster), [0, 1, 2, 3].map(|rank| (rank, expected.clone())));
         assert!(cluster.world.workers.iter().all(|worker| worker.exit == Some(Exit::PREEMPTED)));
-        assert_eq!(cluster.first_notice(), None);
+        assert_eq!(cluster.first_fault(), None);
     });
 }

@@ -124,7 +124,7 @@ fn an_alarm_goes_around_a_broken_link() {
     let mut cluster = trained(&program, 0);
     cluster.cut(&[0], &[2]);
     cluster.run_until(TRAINED + seconds(20) + ms(100));
-    assert!(cluster.keepers.iter().all(|keeper| keeper.notices.len() == 1));
+    assert!(cluster.keepers.iter().all(|keeper| keeper.faults_told.len() == 1));
     cluster.run_until(seconds(30));
     assert_verdict(&cluster, "died", &[2]);
 }
@@ -149,10 +149,8 @@ fn each_side_of_a_long_partition_ends_with_a_report_of_its_own() {
             ("-attempt0-fault0-side2.json", RankSet::from_iter([0, 1, 4, 5])),
         ];
         assert_eq!(files.collect::<Vec<_>>(), expected, "healed at {heals_at} s");
-        let mut notices = cluster.keepers.iter().flat_map(|keeper| &keeper.notices);
-        assert!(
-            notices.all(|(_, notice)| cluster.files[&notice.report].culprits == notice.culprits)
-        );
+        let mut faults_told = cluster.keepers.iter().flat_map(|keeper| &keeper.faults_told);
+        assert!(faults_told.all(|(_, info)| cluster.files[&info.report].culprits == info.culprits));
     }
 }
 

@@ -83,7 +83,7 @@ impl Trial {
             let succeeded = exits.iter().all(|exit| *exit == Some(Exit::SUCCESS));
             return require(succeeded, || format!("exits: {exits:?}")).map(|()| "none".into());
         };
-        let Some((heard_at, _)) = cluster.first_notice() else {
+        let Some((heard_at, _)) = cluster.first_fault() else {
             return self.excuse_silence(&cluster, flaw, rank);
         };
         let due = proven_at + linked_at.unwrap_or_default() + PROMPTLY;
@@ -96,7 +96,9 @@ impl Trial {
             let expected =
                 if (flaw, rank) == (Flaw::Death, other) { SEGFAULT } else { Exit::Status(1) };
             require(exits[other as usize] == Some(expected), || format!("exits: {exits:?}"))?;
-            require(keeper.notices.len() == 1, || format!("notices: {:?}", keeper.notices))?;
+            require(keeper.faults_told.len() == 1, || {
+                format!("faults_told: {:?}", keeper.faults_told)
+            })?;
         }
         let hosts = exits.len().div_ceil(2);
         // A keeper with no link yet cannot know that another speaks for its host.

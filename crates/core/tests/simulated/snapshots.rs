@@ -51,7 +51,7 @@ impl Snapshots {
         self.stop_waiting(outbox);
         self.calls_before.push(calls);
         let commit_id =
-            CommitId { round: self.round, era: 0, count: self.calls_before.len() as u64 };
+            CommitId { round: self.round, generation: 0, count: self.calls_before.len() as u64 };
         let written = self.undecided.is_none();
         if written {
             (self.undecided, self.slots[usize::from(self.next)]) = (Some(commit_id), None);

@@ -39,7 +39,7 @@ use crate::sys::room;
 /// How long an offer waits for this keeper to pin its commit, before it must be made again.
 const AWAIT_PIN: Duration = Duration::from_secs(1);
 /// How long a copy must fail before the user hears of it.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// Added to the keeper's own. With more, even small copies would starve where no core is free.
 const NICENESS: i32 = 5;
 
@@ -137,7 +137,7 @@ pub struct Copies {
     news: mpsc::Receiver<News>,
     warned_of: Vec<Obstacle>,
     bytes_sent: Arc<AtomicU64>,
-    patience: Duration,
+    timeout: Duration,
 }
 
 fn in_background(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
@@ -163,7 +163,7 @@ impl Copies {
             news,
             warned_of: Vec::new(),
             bytes_sent: Arc::default(),
-            patience: PATIENCE,
+            timeout: TIMEOUT,
         }
     }
 
@@ -192,7 +192,7 @@ impl Copies {
 
     fn start_sender(&self, to: Rank, route: Route) -> io::Result<mpsc::Sender<Arc<Pin>>> {
         let ((orders, pins), post, address) = (mpsc::channel(), self.post.clone(), route.address);
-        let mut sender = Sender::new(route, self.bytes_sent.clone(), self.patience);
+        let mut sender = Sender::new(route, self.bytes_sent.clone(), self.timeout);
         in_background("rankwatch-send", move || {
             let warn = |error: &io::Error| {
                 let why = format!("commits cannot be copied to rank {to} at {address}: {error}.");

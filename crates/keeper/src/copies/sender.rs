@@ -31,13 +31,13 @@ pub struct Sender {
     stream: Option<Stream>,
     bytes_sent: Arc<AtomicU64>,
     /// How long errors must go on to be worth a warning.
-    patience: Duration,
+    timeout: Duration,
     failing_since: Option<Instant>,
 }
 
 impl Sender {
-    pub fn new(route: Route, bytes_sent: Arc<AtomicU64>, patience: Duration) -> Self {
-        Self { route, stream: None, bytes_sent, patience, failing_since: None }
+    pub fn new(route: Route, bytes_sent: Arc<AtomicU64>, timeout: Duration) -> Self {
+        Self { route, stream: None, bytes_sent, timeout, failing_since: None }
     }
 
     /// Tries until the holder has the commit, which is returned, or until that is released.
@@ -58,8 +58,7 @@ impl Sender {
                 Err(_) if pin.is_released() => break,
                 Err(error) => {
                     debug!(?commit_id, %error, "a copy has failed, and is tried again");
-                    if self.failing_since.get_or_insert_with(Instant::now).elapsed()
-                        >= self.patience
+                    if self.failing_since.get_or_insert_with(Instant::now).elapsed() >= self.timeout
                     {
                         warn(&error);
                     }

@@ -371,7 +371,7 @@ fn an_early_offer_waits_and_a_broken_connection_is_made_again() {
 #[test]
 fn a_lasting_obstacle_is_warned_of_once_and_a_released_commit_is_given_up() {
     let mut hosts = Hosts::new();
-    hosts.sender.patience = Duration::ZERO;
+    hosts.sender.timeout = Duration::ZERO;
     let right = hosts.keys[1].clone();
     hosts.send(1);
     hosts.keys[1] = hosts.keys[0].clone();

@@ -268,8 +268,8 @@ impl Keeper {
                 Some(sentinel) => self.signals.forward(self.now, sentinel, &mut self.worker),
                 None => self.signals.discard(),
             }
-            let timeout = self.signals.timeout().unwrap_or(self.node.patience());
-            let timeout = timeout.min(self.monitor.patience(self.now));
+            let timeout = self.signals.timeout().unwrap_or(self.node.longest_sleep());
+            let timeout = timeout.min(self.monitor.longest_sleep(self.now));
             // The only error is an interruption, after a stop and a continue.
             self.poll.poll(&mut ready, Some(timeout)).or_log("wait for events");
         }
@@ -383,7 +383,7 @@ impl Keeper {
             }
             FromWorker::SlotsReady(count) => self.node.handle_logged(Event::SlotsReady(count)),
             FromWorker::UsesGpu(uuid) => self.host_check.watch(uuid),
-            FromWorker::Misfit(why) => self.start_over_cold(&why),
+            FromWorker::PreloadUnusable(why) => self.start_over_cold(&why),
             FromWorker::Sampled(stack_sample) => {
                 self.looking_since = None;
                 if self.spying {
@@ -430,7 +430,7 @@ impl Keeper {
             ) {
                 Ok(peers) => self.peers = Some(peers),
                 Err(error) => self.reporter.submit(Task::Warn(format!(
-                    "rank {rank} cannot join the mesh ({error}), so it runs as on stock PyTorch"
+                    "rank {rank} cannot link to the other ranks ({error}), so it runs as on stock PyTorch"
                 ))),
             }
         }

@@ -65,7 +65,7 @@ impl Monitor {
     }
 
     /// How long the keeper may sleep.
-    pub fn patience(&self, now: Time) -> Duration {
+    pub fn longest_sleep(&self, now: Time) -> Duration {
         self.sampler.as_ref().map_or(Duration::MAX, |sampler| sampler.next.saturating_sub(now))
     }
 }

@@ -75,7 +75,7 @@ impl Keeper {
         for (rank, slot) in slots.unwrap_or_default() {
             agent.tell(&News::Slot { rank }, Some(&slot));
         }
-        let name = |CommitId { round, era, count }| format!("{round}-{era}-{count}");
+        let name = |CommitId { round, generation, count }| format!("{round}-{generation}-{count}");
         let request = News::Regroup {
             reason: regroup.reason,
             leaving: &regroup.leaving,
@@ -142,10 +142,11 @@ impl Keeper {
     /// Returns only if it fails.
     fn take_seat(&mut self, seat: Seat) -> Exit {
         self.stop_working();
-        let misfit = self.fork_server.take_if(|_| self.restarts_are_cold).map(|server| server.pid);
+        let unusable =
+            self.fork_server.take_if(|_| self.restarts_are_cold).map(|server| server.pid);
         let sentinel = self.sentinel.take().map(|sentinel| sentinel.pid);
-        children::end(&misfit.into_iter().chain(sentinel).collect::<Vec<_>>());
-        if misfit.is_some() {
+        children::end(&unusable.into_iter().chain(sentinel).collect::<Vec<_>>());
+        if unusable.is_some() {
             // The next worker notes its imports anew.
             self.memory.imports.set_len(0).or_log("forget the imports");
         }

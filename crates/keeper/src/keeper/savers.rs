@@ -89,7 +89,7 @@ impl Keeper {
         let (job, attempt) = (&config.job, self.node.first_attempt());
         let side = if task.leader == 0 { String::new() } else { format!("-{}", task.leader) };
         let timeout = config.grace.unwrap_or(LONGEST_ORPHAN).as_secs_f64();
-        let order = json!({"lifeline": {"patience": timeout, "lease": self.lease_id()}, "save": {
+        let order = json!({"lifeline": {"timeout": timeout, "lease": self.lease_id()}, "save": {
             "folder": folder.as_os_str().as_bytes(),
             "rank": rank,
             "world_size": self.node.world_size(),

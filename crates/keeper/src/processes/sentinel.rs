@@ -68,7 +68,7 @@ impl Sentinel {
 
 /// Errors go unlogged here, since this process closes its stderr.
 fn serve(mut socket: UnixStream) {
-    let _ = nix::sys::prctl::set_name(c"rankwatch-wit");
+    let _ = nix::sys::prctl::set_name(c"rankwatch-sentinel");
     // Whoever reads the job's output waits until every copy of the pipes is closed.
     for descriptor in (0..3).filter(|descriptor| *descriptor != socket.as_raw_fd()) {
         let _ = nix::unistd::close(descriptor);

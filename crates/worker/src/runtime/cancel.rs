@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use rankwatch_core::protocol::worker_message::{FaultNumber, FromWorker, Notice};
+use rankwatch_core::protocol::worker_message::{FaultInfo, FaultNumber, FromWorker};
 use tracing::{debug, info};
 
 use crate::hooks::torch::symmetric;
@@ -11,10 +11,10 @@ use crate::state::interpreter::GilTask;
 use crate::state::keeper::{self, Connection};
 use crate::state::{calls, commits, damage, failures, fault, gpu, groups, preemption, unwatched};
 
-pub(super) fn arm(keeper: &Connection, notice: Notice) {
-    let (number, expected, urgent) = (notice.number, notice.expected, notice.urgent);
-    info!(number, kind = %notice.kind, expected, urgent, "arming for a fault");
-    fault::open(notice);
+pub(super) fn arm(keeper: &Connection, info: FaultInfo) {
+    let (number, expected, urgent) = (info.number, info.expected, info.urgent);
+    info!(number, kind = %info.kind, expected, urgent, "arming for a fault");
+    fault::open(info);
     preemption::IS_FUTILE.store(keeper::policy().intervenes(), Relaxed);
     cancel(keeper, number);
     if urgent && keeper::policy().raises() {

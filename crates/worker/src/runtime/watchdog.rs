@@ -160,7 +160,7 @@ fn obey(keeper: &Connection, order: ToWorker) {
             *keeper.slots_in_use.0.lock() = Some(slots);
             keeper.slots_in_use.1.notify_all();
         }
-        ToWorker::Fault(notice) => cancel::arm(keeper, notice),
+        ToWorker::Fault(info) => cancel::arm(keeper, info),
         ToWorker::Settled { number, clean } => fault::settle(keeper, number, clean, gpu::is_dead),
         ToWorker::Checked { request, call_id } => checks::answer(request, call_id),
         ToWorker::GivenUp(group) => failures::give_up(group),

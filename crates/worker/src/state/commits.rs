@@ -39,7 +39,7 @@ impl Commits {
     pub(super) const fn new() -> Self {
         Self {
             last: Mutex::new(LastCommit {
-                id: CommitId { round: 0, era: 0, count: 0 },
+                id: CommitId { round: 0, generation: 0, count: 0 },
                 next: 0,
                 state: CommitState::Counted(Resolution::Void),
                 announced: 0,
@@ -85,11 +85,11 @@ pub fn await_count(timeout: Duration) -> CommitState {
 /// Returns the next commit's seal. One that fails or is skipped counts too, so ranks stay in step.
 pub fn begin() -> u64 {
     order::note_commit(groups::generation());
-    let (round, era) =
+    let (round, generation) =
         (keeper::get().map_or(0, |keeper| keeper.worker_config.round), fault::number());
     let mut previous = RUNTIME.commits.last.lock();
-    let count = if previous.id.era == era { previous.id.count + 1 } else { 1 };
-    previous.id = CommitId { round, era, count };
+    let count = if previous.id.generation == generation { previous.id.count + 1 } else { 1 };
+    previous.id = CommitId { round, generation, count };
     previous.begun_at = Some(Instant::now());
     previous.id.seal()
 }

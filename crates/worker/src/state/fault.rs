@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use rankwatch_core::protocol::worker_message::{FaultNumber, FromWorker, Notice};
+use rankwatch_core::protocol::worker_message::{FaultInfo, FaultNumber, FromWorker};
 use rankwatch_core::types::cause::Cause;
 use tracing::debug;
 
@@ -21,7 +21,7 @@ const ECHO: Duration = Duration::from_secs(2);
 const PROOF: Duration = Duration::from_secs(5);
 
 struct State {
-    notice: Option<Notice>,
+    info: Option<FaultInfo>,
     /// `None` until the keepers have compared notes.
     tainted: Option<bool>,
     /// What they found: whether every finished call of the job is good.
@@ -54,7 +54,7 @@ impl Fault {
     pub(super) const fn new() -> Self {
         Self {
             state: Mutex::new(State {
-                notice: None,
+                info: None,
                 tainted: None,
                 clean: None,
                 reformed: false,
@@ -75,19 +75,19 @@ impl Fault {
 impl State {
     /// The fault that a failure belongs to if it happens now.
     fn number(&self) -> FaultNumber {
-        self.notice.as_ref().map_or(0, |notice| notice.number + u32::from(self.reformed))
+        self.info.as_ref().map_or(0, |info| info.number + u32::from(self.reformed))
     }
 
     fn has_heard_of(&self, number: FaultNumber) -> bool {
-        self.notice.as_ref().is_some_and(|notice| notice.number >= number)
+        self.info.as_ref().is_some_and(|info| info.number >= number)
     }
 }
 
 /// Records a new fault. It counts as being armed until [`finish_arming`].
-pub(crate) fn open(notice: Notice) {
+pub(crate) fn open(info: FaultInfo) {
     let mut state = RUNTIME.fault.state.lock();
-    state.served.retain(|(_, served)| *served >= notice.number);
-    (state.notice, state.reformed, state.abandoned) = (Some(notice), false, false);
+    state.served.retain(|(_, served)| *served >= info.number);
+    (state.info, state.reformed, state.abandoned) = (Some(info), false, false);
     (state.tainted, state.clean, state.arming, state.unsampled) = (None, None, true, true);
 }
 
@@ -127,7 +127,7 @@ pub(crate) fn settle(
     context_is_dead: fn() -> bool,
 ) {
     let mut state = RUNTIME.fault.state.lock();
-    if state.notice.as_ref().is_none_or(|notice| notice.number != number) {
+    if state.info.as_ref().is_none_or(|info| info.number != number) {
         return;
     }
     state.clean = Some(clean);
@@ -165,14 +165,14 @@ pub(crate) fn number() -> FaultNumber {
     RUNTIME.fault.state.lock().number()
 }
 
-pub fn notice() -> Option<Notice> {
-    RUNTIME.fault.state.lock().notice.clone()
+pub fn latest() -> Option<FaultInfo> {
+    RUNTIME.fault.state.lock().info.clone()
 }
 
 /// Whether there is a fault, and this rank has formed no default group since.
 pub fn is_open() -> bool {
     let state = RUNTIME.fault.state.lock();
-    state.notice.is_some() && !state.reformed
+    state.info.is_some() && !state.reformed
 }
 
 pub fn is_abandoned() -> bool {
@@ -246,8 +246,7 @@ pub(crate) fn await_until(timeout: Duration, condition: impl Fn() -> bool) -> bo
 /// Waits for the proof, if it is not in yet.
 pub fn is_tainted(number: FaultNumber) -> bool {
     let mut state = RUNTIME.fault.state.lock();
-    let current =
-        |state: &State| state.notice.as_ref().is_some_and(|notice| notice.number == number);
+    let current = |state: &State| state.info.as_ref().is_some_and(|info| info.number == number);
     RUNTIME.fault.changed.wait_while_for(
         &mut state,
         |state| current(state) && state.tainted.is_none(),
@@ -261,7 +260,7 @@ pub(crate) fn is_contained() -> bool {
     let mut state = RUNTIME.fault.state.lock();
     RUNTIME.fault.changed.wait_while_for(
         &mut state,
-        |state| state.notice.is_some() && state.clean.is_none(),
+        |state| state.info.is_some() && state.clean.is_none(),
         PROOF,
     );
     *state.clean.get_or_insert(false) && !state.reformed
@@ -275,7 +274,7 @@ pub(crate) fn wake() {
 /// A new default group has formed on this rank. True if that closes a fault.
 pub(crate) fn close() -> bool {
     let mut state = RUNTIME.fault.state.lock();
-    let closes = state.notice.is_some() && !std::mem::replace(&mut state.reformed, true);
+    let closes = state.info.is_some() && !std::mem::replace(&mut state.reformed, true);
     if closes {
         state.owed.clear();
         preemption::IS_FUTILE.store(false, Relaxed);

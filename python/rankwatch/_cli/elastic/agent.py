@@ -17,9 +17,9 @@ from torch.distributed.launcher import api as launcher
 from ..._util.patching import wrap
 from ..._util.warn import say
 from . import news
-from .crew import Crew
 from .grouping import Grouping
 from .line import AGENT, Line
+from .local_keepers import LocalKeepers
 from .member import Member, OutOfTheJobError, Settings
 from .rendezvous import NoAnswerError, Rendezvous, View
 
@@ -60,7 +60,7 @@ class Agent(LocalElasticAgent):  # type: ignore[misc]
         super().__init__(**kwargs)
         self._settings, self._serves_the_store = settings, serves_the_store
         self._handler = handler = kwargs["spec"].rdzv_handler
-        self._hosts = Rendezvous(handler, os.environ.get("RANKWATCH_TOKEN", ""), settings.patience)
+        self._hosts = Rendezvous(handler, os.environ.get("RANKWATCH_TOKEN", ""), settings.timeout)
         self._member, self._line = Member(self, self._hosts, settings), Line()
         os.environ[AGENT] = self._line.name
         # `_monitor_workers` returns healthy keepers only if torchrun is to restart them.
@@ -102,7 +102,7 @@ class Agent(LocalElasticAgent):  # type: ignore[misc]
                 super()._initialize_workers(worker_group)
                 return self._begin_torchruns_round()
             member.launch.start_spares()
-            member.crew = Crew(self._line, self._pcontext)
+            member.local = LocalKeepers(self._line, self._pcontext)
             if member.stand_by():
                 return None
             self._stop_workers(worker_group)
@@ -116,7 +116,7 @@ class Agent(LocalElasticAgent):  # type: ignore[misc]
         if grouping.newcomers and news.speaker(grouping) == self._hosts.name:
             news.warn_of_open_door()
         self._hosts.unwritten = grouping
-        member.crew = Crew(self._line, self._pcontext)
+        member.local = LocalKeepers(self._line, self._pcontext)
         member.begin(grouping)
 
     def _monitor_workers(self, worker_group: Any) -> Any:
@@ -124,7 +124,7 @@ class Agent(LocalElasticAgent):  # type: ignore[misc]
         has_news = False
         while True:
             pause = _DYING if has_news else worker_group.spec.monitor_interval
-            has_news = member.crew.hear(pause)
+            has_news = member.local.hear(pause)
             try:
                 member.tend()
             except OutOfTheJobError:

@@ -84,4 +84,4 @@ class Heartbeat:
             except Exception as error:
                 self.error = error
                 # torch prints each failure, so a store that has gone is not asked often.
-                time.sleep(self._rendezvous.patience)
+                time.sleep(self._rendezvous.timeout)

@@ -12,10 +12,10 @@ from ..._state import handover
 from ..._state.errors import StateError
 from ..._util.warn import say
 from . import news
-from .crew import Crew
 from .grouping import Grouping, Host, Report
 from .heartbeat import Heartbeat
 from .launch import Launch
+from .local_keepers import LocalKeepers
 from .regroup import Agreed, Evicted, Outcome, Regrouping
 from .rendezvous import NoAnswerError, Rendezvous, View
 from .spare import Standby
@@ -35,7 +35,7 @@ class Settings:
     restarts: int
     #: In seconds: how long a store or a host may take to answer, how long keepers may take to end
     #: after a fault, and torchrun's limit for a silent store.
-    patience: float
+    timeout: float
     hold: float
     read_timeout: float
     #: What Python puts first on the script's path.
@@ -54,7 +54,7 @@ class Member:
         self._name = rendezvous.name
         self.heartbeat, self.launch = Heartbeat(rendezvous), Launch(agent)
         self._commits = handover.CommitServer()
-        self.crew: Crew
+        self.local: LocalKeepers
         #: The last one in which this host had a seat.
         self.grouping: Grouping | None = None
         #: The job may go on without this host, which therefore must not close the rendezvous.
@@ -76,7 +76,7 @@ class Member:
         say("the job runs without this host, which waits as a spare")
         try:
             while True:
-                standby = Standby(self._rendezvous, self.heartbeat, self.crew, self._host())
+                standby = Standby(self._rendezvous, self.heartbeat, self.local, self._host())
                 if (view := standby.wait(settings.script_folder, settings.read_timeout)) is None:
                     return False
                 if isinstance(outcome := self._regrouping().join(view), Agreed):
@@ -86,7 +86,7 @@ class Member:
             sys.exit(f"rankwatch: {error}, so this spare leaves")
         finally:
             if self.is_leaving:
-                self.crew.dismiss()
+                self.local.dismiss()
 
     def tend(self) -> None:
         """Does what is due while the keepers run."""
@@ -96,9 +96,9 @@ class Member:
             self._carry_out(self._regrouping().join(view))
         elif self.is_refused:
             return
-        elif self.crew.requests():
+        elif self.local.requests():
             self._regroup()
-        elif self._settings.restarts and len(self.crew.killed()) == len(self._group.workers):
+        elif self._settings.restarts and len(self.local.killed()) == len(self._group.workers):
             outcome = self._regrouping().follow(self.grouping, self._report(), self._settings.hold)
             self._carry_out(outcome)
         elif view and view.grouping:
@@ -116,12 +116,12 @@ class Member:
         if view.waiting().intersection(view.grouping.seats).difference(view.grouping.refused):
             return True
         # With no State there is no commit to wait for.
-        return bool(spares) and not (view.grouping.uses_state or self.crew.has("has_state"))
+        return bool(spares) and not (view.grouping.uses_state or self.local.has("has_state"))
 
     def save_what_is_held(self) -> None:
         """A grouping that ends before its first safe commit leaves the one that it began from."""
         folder = os.environ.get("RANKWATCH_STATE_DIR")
-        if self.is_holding and folder and not self.crew.has("is_safe"):
+        if self.is_holding and folder and not self.local.has("is_safe"):
             try:
                 self._commits.save(Path(folder))
             except StateError as error:
@@ -144,20 +144,20 @@ class Member:
 
     def _report(self) -> Report:
         assert self.grouping
-        ranks, progress = self._ranks(), self.crew.progress() or self.grouping.progress
-        dead = [rank for local, rank in enumerate(ranks) if local not in self.crew.living()]
+        ranks, progress = self._ranks(), self.local.progress() or self.grouping.progress
+        dead = [rank for local, rank in enumerate(ranks) if local not in self.local.living()]
         return Report(self._host(), progress, ranks, dead=dead)
 
     def _share(self, grouping: Grouping) -> None:
         """Tells the other hosts how far the job is, and the keepers that it is to grow."""
-        is_safe = self.crew.has("is_safe")
+        is_safe = self.local.has("is_safe")
         if self.is_holding and is_safe:
             self._release()
         if grouping.seats[0] != self._name:
             return
         facts: dict[str, Any] = {"master": [self._group.master_addr, self._group.master_port]}
-        facts |= {"imports": imports} if (imports := self.crew.imports()) else {}
-        facts |= {"uses_state": True} if self.crew.has("has_state") else {}
+        facts |= {"imports": imports} if (imports := self.local.imports()) else {}
+        facts |= {"uses_state": True} if self.local.has("has_state") else {}
         facts |= {"is_settled": True} if is_safe else {}
         self.heartbeat.amend(grouping.round, **facts)
         spares = self.heartbeat.latest[1] if self.heartbeat.latest else []
@@ -165,11 +165,11 @@ class Member:
         is_due = time.monotonic() > self._grown_at + _GROW_EVERY
         if has_room and is_due and any(spare.reached == grouping.round for spare in spares):
             self._grown_at = time.monotonic()
-            self.crew.tell("grow")
+            self.local.tell("grow")
 
     def _is_broken(self, view: View, grouping: Grouping) -> bool:
         """Keepers that have yet to meet cannot tell that a host is lost."""
-        is_young = grouping.uses_state and not (grouping.is_settled or self.crew.has("is_safe"))
+        is_young = grouping.uses_state and not (grouping.is_settled or self.local.has("is_safe"))
         has_lost = grouping.is_broken or grouping.refused or set(grouping.seats) - view.running()
         if not (is_young and has_lost):
             self._broken_since = None
@@ -192,14 +192,14 @@ class Member:
     def _regroup(self) -> None:
         assert self.grouping
         request, ranks = self._await_requests(), self._ranks()
-        for keeper in self.crew.keepers.values():
+        for keeper in self.local.keepers.values():
             if keeper.request and keeper.slots:
                 job, number = keeper.status["job"], self.grouping.round
                 name = f"{number}-{keeper.request['commit']}"
                 size = self._group.workers[0].world_size
                 self._commits.hold(handover.Commit(name, job, number, size), keeper.slots)
                 keeper.close_slots()
-        report, asking = self._report(), self.crew.requests()
+        report, asking = self._report(), self.local.requests()
         self._ask(
             replace(
                 report,
@@ -215,16 +215,16 @@ class Member:
     def _await_requests(self) -> dict[str, Any]:
         """Returns the one that has lost the fewest ranks. Keepers that it has lost are killed."""
         deadline, ranks = time.monotonic() + _SLOWEST_KEEPER, self._ranks()
-        requests = self.crew.requests()
+        requests = self.local.requests()
         while True:
-            requests |= self.crew.requests()
+            requests |= self.local.requests()
             request = min(requests.values(), key=lambda request: len(request["leaving"]))
             lost = request["leaving"] if request["reason"] == "Lost" else []
-            silent = [local for local in self.crew.living() if local not in requests]
+            silent = [local for local in self.local.living() if local not in requests]
             if all(ranks[local] in lost for local in silent) or time.monotonic() > deadline:
-                self.crew.kill(silent)
+                self.local.kill(silent)
                 return request
-            self.crew.hear(_LOOK_EVERY)
+            self.local.hear(_LOOK_EVERY)
 
     def _ask(self, report: Report) -> None:
         assert self.grouping
@@ -244,15 +244,15 @@ class Member:
         if isinstance(outcome, Evicted):
             say("the job has gone on without this host")
             self._release()
-            self.crew.dismiss()
+            self.local.dismiss()
             raise OutOfTheJobError
         say(f"the job cannot go on: {outcome.why}")
         self.is_refused = True
         if not self.is_holding:
             self._release()
-        if self.crew.living() and not self.crew.requests():
+        if self.local.living() and not self.local.requests():
             raise OutOfTheJobError
-        self.crew.tell("refuse")
+        self.local.tell("refuse")
 
     def _admit(self, grouping: Grouping) -> tuple[handover.Plan, dict[str, str]]:
         plan = handover.plan([host.offer for host in grouping.hosts])
@@ -266,7 +266,7 @@ class Member:
         self.is_holding = plan.commit is not None
         own = dict.fromkeys(handover.VARIABLES) | given
         torchruns = self.launch.variables_in(grouping, self._name, agreed.port)
-        self.crew.seat({rank: own | torchruns[rank] for rank in torchruns}, grouping.progress)
+        self.local.seat({rank: own | torchruns[rank] for rank in torchruns}, grouping.progress)
         self.launch.note_pids()
         self.begin(grouping)
         if plan.reason and self._name == news.speaker(grouping):
@@ -279,7 +279,7 @@ class Member:
         """Stays until the job no longer needs the state that this host holds."""
         deadline = time.monotonic() + _LONGEST_HANDOVER
         is_needed = self._admit(grouping)[0].commit is not None
-        self.crew.dismiss()
+        self.local.dismiss()
         with contextlib.suppress(NoAnswerError):
             while is_needed and time.monotonic() < deadline:
                 view = self._rendezvous.read()

@@ -212,7 +212,7 @@ class Regrouping:
         rendezvous, topic = self._rendezvous, f"{grouping.round}/ready"
         port = self._open_store() if grouping.seats[0] == self._name else 0
         rendezvous.post(f"{topic}/{self._name}", port)
-        ports, deadline = {self._name: port}, time.monotonic() + rendezvous.patience
+        ports, deadline = {self._name: port}, time.monotonic() + rendezvous.timeout
         names = {host.name for host in grouping.hosts}
         while True:
             ports |= rendezvous.fetch(topic, names.difference(ports))

@@ -108,11 +108,11 @@ class View:
 
 
 class Rendezvous:
-    """Each call raises `NoAnswerError` after `patience` seconds."""
+    """Each call raises `NoAnswerError` after `timeout` seconds."""
 
-    def __init__(self, handler: Any, token: str, patience: float) -> None:
+    def __init__(self, handler: Any, token: str, timeout: float) -> None:
         self.name, self.settings = repr(handler._this_node), handler.settings
-        self.patience = patience
+        self.timeout = timeout
         #: Stands in for the record of a round that torchrun has made, until a host writes it.
         self.unwritten: Grouping | None = None
         self._store, self._backend = handler._store, handler._state_holder._backend
@@ -178,7 +178,7 @@ class Rendezvous:
     def _bounded(self, call: Callable[[float], Result]) -> Result:
         """A call to a store whose host has vanished waits for as long as TCP tries."""
         results: queue.SimpleQueue[Result | Exception] = queue.SimpleQueue()
-        deadline = time.monotonic() + self.patience
+        deadline = time.monotonic() + self.timeout
 
         def run() -> None:
             try:
@@ -188,7 +188,7 @@ class Rendezvous:
 
         threading.Thread(target=run, name="rankwatch-store", daemon=True).start()
         try:
-            result = results.get(timeout=self.patience)
+            result = results.get(timeout=self.timeout)
         except queue.Empty:
             raise NoAnswerError("the rendezvous's store does not answer") from None
         if isinstance(result, Exception):

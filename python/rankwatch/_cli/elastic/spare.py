@@ -7,9 +7,9 @@ import time
 from dataclasses import asdict, replace
 
 from ..._util.warn import fail, say
-from .crew import Crew
 from .grouping import Grouping, Host, Spare
 from .heartbeat import Heartbeat
+from .local_keepers import LocalKeepers
 from .rendezvous import Rendezvous, View
 
 _LOOK_EVERY = 0.01
@@ -19,8 +19,10 @@ _CONNECT_TIMEOUT, _CONNECT_EVERY = 1.0, 3.0
 
 
 class Standby:
-    def __init__(self, rendezvous: Rendezvous, heartbeat: Heartbeat, crew: Crew, host: Host):
-        self._rendezvous, self._heartbeat, self._crew = rendezvous, heartbeat, crew
+    def __init__(
+        self, rendezvous: Rendezvous, heartbeat: Heartbeat, local: LocalKeepers, host: Host
+    ):
+        self._rendezvous, self._heartbeat, self._local = rendezvous, heartbeat, local
         self._posted = Spare(host)
         self._tried_at = -_CONNECT_EVERY
         self._post(self._posted)
@@ -31,11 +33,11 @@ class Standby:
         heartbeat = self._heartbeat
         ran_at = known_at = time.monotonic()
         while True:
-            self._crew.hear(_LOOK_EVERY)
-            if len(self._crew.living()) < self._posted.host.size:
+            self._local.hear(_LOOK_EVERY)
+            if len(self._local.living()) < self._posted.host.size:
                 sys.exit("rankwatch: a keeper of this spare has ended, so it leaves")
             if heartbeat.silence() > (
-                self._rendezvous.patience if heartbeat.error else read_timeout
+                self._rendezvous.timeout if heartbeat.error else read_timeout
             ):
                 sys.exit("rankwatch: the rendezvous's store has gone, so this spare leaves")
             if heartbeat.latest is None:
@@ -62,7 +64,7 @@ class Standby:
 
     def _prepare(self, grouping: Grouping, script_folder: str) -> None:
         spare = self._posted
-        is_done = self._crew.import_ahead(grouping.imports, script_folder)
+        is_done = self._local.import_ahead(grouping.imports, script_folder)
         if is_done and grouping.uses_state and not spare.is_warm:
             spare = replace(spare, is_warm=True)
         has_room = len(grouping.seats) < self._rendezvous.settings.max_nodes

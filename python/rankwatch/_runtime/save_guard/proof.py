@@ -149,8 +149,8 @@ class _Evidence:
 
 def are_untouched(contents: list[Any] | None) -> bool:
     """On a tainted rank. ``None`` stands for tensors that cannot be listed."""
-    notice, damage = _native.notice(), _native.damage()
-    if notice is None or damage is None:
+    info, damage = _native.fault_info(), _native.damage()
+    if info is None or damage is None:
         return False
     call, ranges, on_gpu = damage
     if steps.may_have_used(call) or _native.context_is_dead(False):
@@ -159,7 +159,7 @@ def are_untouched(contents: list[Any] | None) -> bool:
         return True
     try:
         damaged = [Span(*pair) for pair in ranges]
-        return contents is not None and _Evidence(notice[0], call, damaged, on_gpu).proves(contents)
+        return contents is not None and _Evidence(info[0], call, damaged, on_gpu).proves(contents)
     except Exception as error:
         if delivery.is_fault(error) or is_from_a_handler(error):
             raise

@@ -123,7 +123,7 @@ def _guard(writer: _Writer, args: tuple[Any, ...], kwargs: dict[str, Any], calle
     if contents and sys.modules["torch"].is_storage(contents[0]):
         return False
     is_file, kept = True, None
-    if writer.files_only or _native.notice():
+    if writer.files_only or _native.fault_info():
         is_file, kept = files.look_at(target)
     if writer.files_only and not is_file:
         return False

@@ -16,7 +16,7 @@ from .held import Held, Memory
 from .planning import Holder, Plan
 
 #: A holder may hear of the round later than this host has, and admits no one until then.
-_PATIENCE = 30.0
+_TIMEOUT = 30.0
 _LARGEST_INDEX = 256 << 20
 
 
@@ -94,7 +94,7 @@ class Fetcher:
         self, rank: int, holders: list[Holder], name: str, offset: int | None, length: int
     ) -> Memory:
         left, why = list(holders), "it has been released"
-        deadline, pause = time.monotonic() + _PATIENCE, 0.005
+        deadline, pause = time.monotonic() + _TIMEOUT, 0.005
         while left and not self.held.is_dropped:
             for holder in list(left):
                 try:

@@ -22,7 +22,7 @@ from .held import Memory
 from .planning import Commit
 
 #: For the other hosts to come, and for a draft to grow.
-_PATIENCE = 60.0
+_TIMEOUT = 60.0
 _PAUSE = 0.05
 
 
@@ -94,14 +94,14 @@ class _Share:
 
     def _await_all_claims(self) -> bool:
         """False if the others have made the save without this host."""
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         while missing := set(map(str, range(self._commit.world_size))) - set(self._claimed()):
             if self._is_saved():
                 return False
             if time.monotonic() > deadline:
                 raise StateError(
                     f"no host has come to {self._folder} with the state of rank "
-                    f"{min(map(int, missing))} in {_PATIENCE:.0f} s."
+                    f"{min(map(int, missing))} in {_TIMEOUT:.0f} s."
                 )
             time.sleep(_PAUSE)
         return True
@@ -130,7 +130,7 @@ class _Share:
         while "0" in self._claimed():
             before, size = size, sum(draft.size() for draft in drafts.listed(self._folder))
             if size != before:
-                deadline = time.monotonic() + _PATIENCE
+                deadline = time.monotonic() + _TIMEOUT
             elif time.monotonic() > deadline:
                 break
             time.sleep(_PAUSE * 5)

@@ -47,7 +47,7 @@ class Allocator:
         if not self._wants_copies:
             self._give_back(slot, unmap)
             try:
-                _grow_patiently(written, self.capacity)
+                _grow_with_retries(written, self.capacity)
             except MemoryError:
                 self.capacity = before
                 raise
@@ -115,7 +115,7 @@ def _grow(descriptors: list[int], size: int) -> None:
         ) from None
 
 
-def _grow_patiently(descriptors: list[int], size: int) -> None:
+def _grow_with_retries(descriptors: list[int], size: int) -> None:
     deadline = time.monotonic() + _GIVING_BACK
     while time.monotonic() < deadline and not _native.fault_is_open():
         with contextlib.suppress(MemoryError):

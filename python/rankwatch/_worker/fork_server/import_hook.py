@@ -78,7 +78,7 @@ class ImportHook:
 
 
 def _be_replaced(why: str) -> NoReturn:
-    _native.tell_misfit(why)
+    _native.tell_preload_unusable(why)
     while True:
         threading.Event().wait()
 

@@ -19,13 +19,13 @@ _BEAT_EVERY = 0.5
 _LOOK_EVERY = 0.05
 
 
-def start(keeper: socket.socket, state_dir: Path, patience: float, lease: str | None) -> None:
-    """A detached saver has `patience` seconds alone. Only rank 0's is given a `lease`."""
+def start(keeper: socket.socket, state_dir: Path, timeout: float, lease: str | None) -> None:
+    """A detached saver has `timeout` seconds alone. Only rank 0's is given a `lease`."""
 
     def watch() -> None:
         try:
             if _outlives(keeper):
-                deadline = time.monotonic() + patience
+                deadline = time.monotonic() + timeout
                 while time.monotonic() < deadline and (lease is None or _holds(state_dir, lease)):
                     time.sleep(_LOOK_EVERY)
         finally:

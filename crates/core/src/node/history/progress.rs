@@ -52,7 +52,8 @@ impl Progress {
 
     pub fn number_of(&self, commit_id: CommitId) -> Option<u64> {
         let (anchor, number) = self.anchors.iter().rfind(|(anchor, _)| *anchor <= commit_id)?;
-        let is_same_series = (anchor.round, anchor.era) == (commit_id.round, commit_id.era);
+        let is_same_series =
+            (anchor.round, anchor.generation) == (commit_id.round, commit_id.generation);
         is_same_series.then(|| number + commit_id.count - anchor.count)
     }
 
@@ -71,7 +72,7 @@ mod tests {
     use super::*;
 
     fn id(round: u32, count: u64) -> CommitId {
-        CommitId { round, era: 0, count }
+        CommitId { round, generation: 0, count }
     }
 
     #[test]

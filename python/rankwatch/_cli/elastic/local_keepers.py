@@ -13,7 +13,7 @@ from .line import SPARE, Keeper, Line
 _LEAVING = 15.0
 
 
-class Crew:
+class LocalKeepers:
     def __init__(self, line: Line, context: Any) -> None:
         """`context` is torchrun's, which has started the keepers."""
         self._line, self._context = line, context
