@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use rankwatch_core::protocol::replay::{NanSource, ReplayNote, Step};
+use rankwatch_core::protocol::replay::{Gradients, NanSource, ReplayNote, Step};
 use rankwatch_core::protocol::worker_message::FromWorker;
 use rankwatch_core::types::cause::Cause;
 use rankwatch_core::types::commit::{Resolution, Slot};
+use rankwatch_core::types::ranks::Rank;
+use rankwatch_core::types::replicas::ReplicaSet;
 use rankwatch_worker::commits::{self, CommitState};
 use rankwatch_worker::{fault, keeper, threads};
 
@@ -54,6 +56,19 @@ fn end_commit(origin: u64, last: bool, written: bool) {
 #[pyfunction]
 fn report_non_finite(what: String, sharded: bool) {
     fault::report(Cause::NonFinite { what, sharded });
+}
+
+/// As `ReplicaSet` in `_state/memory/replicas.py`.
+type Declared = (u64, Vec<Rank>, bool, bool, Vec<String>, Vec<(u64, u64)>);
+
+#[pyfunction]
+fn tell_replicas(sets: Vec<Declared>) {
+    let sets = sets.into_iter().map(|(key, members, is_trained, is_averaged, names, spans)| {
+        let members = members.into_iter().collect();
+        let spans = spans.into_iter().map(|(start, end)| start..end).collect();
+        ReplicaSet { key, members, is_trained, is_averaged, names, spans }
+    });
+    keeper::tell(&FromWorker::Replicas(sets.collect()));
 }
 
 /// See [`rankwatch_core::protocol::replay::ReplayConfig`].
@@ -111,11 +126,16 @@ fn tell_nan_source(source: Option<(u64, String)>) {
     tell_note(ReplayNote::NanSource(source.map(|(order, place)| NanSource { order, place })));
 }
 
+#[pyfunction]
+fn tell_gradients(through: u64, first_bad: Option<u64>, has_recovered: bool) {
+    tell_note(ReplayNote::Gradients(Gradients { through, first_bad, has_recovered }));
+}
+
 export!(
     functions: [
         tell_state_made, tell_commit_wait, await_count, free_slot, begin_commit, end_commit,
         report_non_finite, replay_config, tell_resumed, tell_training_begins, tell_step,
-        tell_nan_source,
+        tell_nan_source, tell_gradients, tell_replicas,
     ],
     classes: [ReplayConfig],
 );

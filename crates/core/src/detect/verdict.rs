@@ -167,6 +167,7 @@ fn summary(view: &JobView, claim: &Claim) -> String {
             format!("{headline}: {what}{}; where it began is unknown", finders.unwrap_or_default())
         }
         Cause::NonFinite { what, .. } => format!("{headline}: {what}"),
+        Cause::Diverged(divergence) => format!("{headline}: {}", divergence.describe()),
         Cause::Left { waiting, counts, .. } => {
             let counts = list(counts.iter().map(|(count, ranks)| format!("{ranks}: {count}")));
             let counts =

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::protocol::peer_message::Message;
+use crate::protocol::peer_message::{Decision, Message};
 use crate::protocol::view::JobView;
 use crate::protocol::worker_message::{Commit, ToWorker};
 use crate::recovery::Snapshot;
@@ -33,8 +33,9 @@ impl Node {
             }
         }
         let exchanges = exchanges.into_values().collect();
-        let vote =
-            Vote { commit_id, ranks: 1, sum, origin: Some(origin), last, reach: self.reach() };
+        let (origin, reach) = (Some(origin), self.reach());
+        let vote = Vote { commit_id, ranks: 1, sum, replicas: 0, origin, last, reach };
+        self.replicas.begin_commit();
         self.commits.begin(Snapshot { vote, call_id, places, exchanges });
     }
 
@@ -62,7 +63,7 @@ impl Node {
             self.ask();
         } else {
             self.commits.seal();
-            self.vote_if_due();
+            self.digest();
         }
     }
 
@@ -79,11 +80,11 @@ impl Node {
         self.vote_if_due();
     }
 
-    fn vote_if_due(&mut self) {
+    pub(super) fn vote_if_due(&mut self) {
         let Some(vote) = self.commits.take_vote(self.rank, self.world_size) else { return };
         match commit::parent(self.rank) {
             Some(parent) => self.send(parent, Message::Vote(vote)),
-            None if vote.sum == 0 => self.count(vote),
+            None if vote.sum == 0 && vote.replicas == 0 => self.count(vote),
             None => self.ask(),
         }
     }
@@ -98,6 +99,9 @@ impl Node {
     pub(super) fn accept(&mut self, count: Count) {
         if !self.commits.accept(count) {
             return;
+        }
+        if self.commits.good() == Some(count) {
+            self.replicas.note_good_commit();
         }
         // A sidecar cannot hold the launcher back until the save is done, but its worker can.
         let holds_worker =
@@ -134,6 +138,7 @@ impl Node {
         &mut self,
         view: &JobView,
         agreed: bool,
+        decision: &mut Decision,
     ) -> Option<CommitDecision> {
         let latest = view.commits.latest?;
         if !self.covers_all(view) {
@@ -148,9 +153,14 @@ impl Node {
         let whole = view.commits.votes.get(&latest).filter(|vote| vote.ranks == self.world_size);
         // A cancel that has spoiled an uneven commit is known by the query after the first.
         let seen = self.commits.note_whole_everywhere(whole.map(|vote| vote.commit_id));
+        let mut void_before = latest;
         match whole {
             Some(vote) if vote.sum == 0 || (agreed && seen == Some(vote.commit_id)) => {
-                self.count(*vote);
+                if vote.replicas == 0 {
+                    self.count(*vote);
+                } else if !self.review_replicas(view, decision) {
+                    void_before.count += 1;
+                }
             }
             Some(vote) if self.attempt.fault.is_none() && seen != Some(vote.commit_id) => {
                 self.ask()
@@ -159,7 +169,7 @@ impl Node {
         }
         Some(CommitDecision {
             latest: self.commits.latest(),
-            void_before: Some(latest),
+            void_before: Some(void_before),
             paused: false,
         })
     }

@@ -1,5 +1,6 @@
 //! What goes into a node, and what comes out.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -60,6 +61,8 @@ pub enum Event {
     LauncherDied,
     /// The seal of [`Node::awaited_seal`](super::Node::awaited_seal) is in its slot.
     Sealed,
+    /// The answer to [`Action::Digest`]: one for each span, or none if the slot cannot be read.
+    Digested(CommitId, Vec<u64>),
     /// How many slots have real memory.
     SlotsReady(u8),
     /// The answer to [`Action::Copy`]: the holder has confirmed it.
@@ -110,6 +113,12 @@ pub enum Action {
     },
     /// Hand the commit to the launcher, which starts new keepers on the hosts that it has.
     Regroup(Regroup),
+    /// Read these bytes of the slot, and answer with [`Event::Digested`].
+    Digest {
+        commit_id: CommitId,
+        slot: Slot,
+        spans: Vec<Range<u64>>,
+    },
     /// Other ranks' copies of this commit may now arrive, and refer to this slot.
     Pin {
         commit_id: CommitId,

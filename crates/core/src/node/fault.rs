@@ -205,6 +205,7 @@ impl Node {
         (self.attempt.tallies, self.attempt.doubts) = Default::default();
         (self.attempt.worker.formations, self.attempt.worker.in_flight) = Default::default();
         self.attempt.judge = Default::default();
+        self.attempt.steps.gradients = None;
         self.attempt.worker.backend_error = None;
     }
 

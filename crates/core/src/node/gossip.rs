@@ -210,6 +210,7 @@ impl Node {
             .commits
             .into_iter()
             .for_each(|commit_decision| self.follow_commit_decision(commit_decision));
+        decision.replicas.into_iter().for_each(|review| self.follow_review(review, from.is_none()));
         if let Some(fault) = decision.fault {
             self.note_who_decides(from.is_none());
             self.follow_fault_decision(fault, from.is_none());

@@ -18,6 +18,7 @@ mod latecomers;
 mod moment;
 mod queries;
 mod replay;
+mod replicas;
 mod restart;
 mod saves;
 mod stalls;
@@ -40,7 +41,7 @@ use crate::protocol::peer_message::{QueryId, Question};
 use crate::protocol::status::WaitRatio;
 use crate::protocol::view::Lost;
 use crate::protocol::worker_message::{FaultNumber, FromWorker, ToWorker};
-use crate::recovery::{Commits, Copies, LastSave, Preemption, Restarts, Saves};
+use crate::recovery::{Commits, Copies, LastSave, Preemption, Replicas, Restarts, Saves};
 use crate::types::cause::is_stop_signal;
 use crate::types::config::JobConfig;
 use crate::types::ranks::Rank;
@@ -111,6 +112,7 @@ pub struct Node {
     auto_timeout: AutoTimeout,
 
     commits: Commits,
+    replicas: Replicas,
     copies: Copies,
     saves: Saves,
     preemption: Preemption,
@@ -143,6 +145,7 @@ impl Node {
             warned: BTreeSet::new(),
             auto_timeout: AutoTimeout::default(),
             commits: Commits::default(),
+            replicas: Replicas::default(),
             copies: Copies::default(),
             saves: Saves::default(),
             preemption: Preemption::default(),
@@ -152,6 +155,8 @@ impl Node {
     }
 
     fn begin_attempt(&mut self) {
+        self.commits.begin_attempt();
+        self.replicas.begin_attempt(self.open_divergence());
         let health = self.attempt.health.after_a_restart();
         (self.journal, self.attempt) =
             (Journal::default(), Attempt { health, ..Attempt::default() });
@@ -222,6 +227,7 @@ impl Node {
             Event::Signalled(_) => {}
             Event::LauncherDied => self.lose_launcher(),
             Event::Sealed => self.seal(),
+            Event::Digested(commit_id, digests) => self.note_digests(commit_id, digests),
             Event::SlotsReady(slots) => self.copies.set_slots(slots),
             Event::Copied(commit_id) => self.confirm_copy(self.rank, commit_id),
             Event::Holding(commit_id, rank) => self.copies.hold(commit_id, rank),

@@ -255,6 +255,8 @@ impl Node {
         view.commits.held.extend(self.holdings());
         if query.question.status {
             self.draw_for_status(&mut view);
+        } else {
+            self.draw_replicas(&mut view);
         }
         self.links.draw(self.now, self.config.unreachable, &mut view);
         self.journal.draw(self.now, &me, self.config.timeout, &mut view);
@@ -315,7 +317,7 @@ impl Node {
         self.attempt.planned =
             conclusion.again.map(|(pause, question)| (self.now + pause, question));
         let mut decision = conclusion.decision;
-        decision.commits = self.commit_decision(view, conclusion.agreed);
+        decision.commits = self.commit_decision(view, conclusion.agreed, &mut decision);
         self.save_early_for_the_lost(view);
         self.decide_on_replay(view, &mut decision);
         let restarts = decision.over && self.decide_on_restart(view, &mut decision);

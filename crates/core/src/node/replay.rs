@@ -2,8 +2,8 @@
 
 use crate::protocol::peer_message::{Decision, Fate, FaultDecision};
 use crate::protocol::replay::{
-    Evidence, Finding, NanEvidence, NanSource, Occurrence, Progress, ReplayConfig, ReplayDecision,
-    ReplayNote, Skip, Step,
+    Evidence, Finding, FirstNan, Gradients, NanEvidence, NanSource, Occurrence, Progress,
+    ReplayConfig, ReplayDecision, ReplayNote, Skip, Step,
 };
 use crate::protocol::view::{JobView, Lost, Trait};
 use crate::protocol::worker_message::Commit;
@@ -23,6 +23,7 @@ pub(super) struct Steps {
     before: Mark,
     step: Option<Step>,
     nan_source: Option<NanSource>,
+    pub gradients: Option<Gradients>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -66,6 +67,7 @@ impl Node {
             ReplayNote::Begins { call_id } => steps.latest = Mark { call_id, commits: None },
             ReplayNote::Step(step) => steps.step = Some(step),
             ReplayNote::NanSource(source) => steps.nan_source = source,
+            ReplayNote::Gradients(gradients) => steps.gradients = Some(gradients),
         }
     }
 
@@ -112,6 +114,9 @@ impl Node {
             Cause::CudaError(_) => reached.by_gpu,
             // It is always found at the next commit.
             Cause::NonFinite { .. } => Progress { calls: 0, ..reached.by_gpu },
+            Cause::Diverged(_) => {
+                Progress { commits: self.commits.counted(), ..Progress::default() }
+            }
             _ => reached.by_script,
         };
         let step = steps.step.clone().filter(|step| has_failed || (is_nan && !step.is_finite));
@@ -120,7 +125,8 @@ impl Node {
             source,
             batches: steps.step.as_ref().map(|step| step.batches.clone()).unwrap_or_default(),
         });
-        if nan.is_some() {
+        let first_nan = if is_nan { self.first_nan(own) } else { FirstNan::default() };
+        if nan.is_some() || first_nan.earliest.is_some() {
             view.hosts.add(self.identity.host.clone(), &RankSet::one(self.rank));
         }
         view.replay = Evidence {
@@ -129,7 +135,27 @@ impl Node {
             progress: has_failed.then_some(progress),
             step: step.map(|step| (step, self.rank)),
             nan,
+            first_nan,
         };
+    }
+
+    fn first_nan(&self, own: Option<&Cause>) -> FirstNan {
+        let me_if = |holds: bool| if holds { RankSet::one(self.rank) } else { RankSet::default() };
+        let (gradients, is_finite) =
+            (self.attempt.steps.gradients, self.commits.has_sealed_a_later_one());
+        let holders = match own {
+            Some(Cause::NonFinite { what, .. }) if !is_finite => self.replicas.holders_of(what),
+            _ => None,
+        };
+        FirstNan {
+            watched: me_if(gradients.is_some()),
+            through: gradients.map(|seen| seen.through),
+            earliest: gradients.and_then(|seen| Some((seen.first_bad?, me_if(true)))),
+            recovered: me_if(gradients.is_some_and(|seen| seen.has_recovered)),
+            finders: me_if(matches!(own, Some(Cause::NonFinite { .. }))),
+            holders: holders.cloned().unwrap_or_default(),
+            finite: me_if(is_finite),
+        }
     }
 
     /// On the leader, before the restart is decided.
@@ -161,6 +187,14 @@ impl Node {
                 (may_skip && self.config.max_skips > 0).then(|| self.skip(view, &claim.cause));
             describe_recurrence(&mut incident, view, times, skip.as_ref());
             finding.skip = skip.and_then(Result::ok);
+        }
+        let replayed = view.replay.nan.as_ref().filter(|_| times > 1);
+        let replayed = replayed.map(|nan| (nan.ranks.clone(), nan.source.place.clone()));
+        let source = replayed.or_else(|| view.replay.first_nan.source(self.world_size));
+        if let Some((ranks, place)) = source.filter(|_| claim.cause.kind() == "non_finite") {
+            let found = incident.summary.trim_end_matches("; where it began is unknown");
+            incident.summary = format!("{found}; it began on {ranks}, {place}");
+            incident.blame(&ranks, &view.hosts);
         }
         let announced = self.attempt.fault.as_ref().filter(|fault| fault.is_announced());
         let announced = announced.and_then(|fault| fault.incident.as_ref()?.outcome);
@@ -216,6 +250,9 @@ impl Node {
         if cause.is_a_mismatch() || matches!(cause, Cause::Deadlock(_) | Cause::Left { .. }) {
             return Err("the ranks may have been in different steps".to_owned());
         }
+        if matches!(cause, Cause::Diverged(_)) {
+            return Err("no batch makes replicas differ".to_owned());
+        }
         match &view.replay.step {
             Some((step, _)) => step.skip.clone(),
             None => Err("the failing rank has no loader in a State to advance".to_owned()),
@@ -251,7 +288,7 @@ impl Node {
         self.rewrite(passed);
     }
 
-    fn rewrite(&mut self, reports: Vec<Report>) {
+    pub(super) fn rewrite(&mut self, reports: Vec<Report>) {
         for (name, incident) in reports {
             if self.speaks() {
                 self.actions.push(Action::Report { name, incident, announce: false, page: false });
@@ -279,6 +316,7 @@ fn kind_and_line(view: &JobView, claim: &Claim) -> Option<String> {
         Cause::Died { exit: exit @ Exit::Status(_), .. } => Some(exit.to_string()),
         Cause::Died { exit, .. } => culprits_line().map(|line| format!("{exit} {line}")),
         Cause::NonFinite { .. } | Cause::Left { .. } => Some(String::new()),
+        Cause::Diverged(_) => Some(claim.culprits.to_string()),
         Cause::Mismatch { .. }
         | Cause::SplitsMismatch { .. }
         | Cause::GroupMismatch { .. }
@@ -319,17 +357,4 @@ fn describe_recurrence(
         batches.map(|(rank, batches)| format!("In that step, rank {rank} took {batches}."));
     let recurrence = format!("This fault has come {times} times at this place.{what_follows}");
     incident.details.splice(..0, [recurrence].into_iter().chain(batches));
-    if let Some(nan) = &view.replay.nan {
-        blame(incident, view, nan);
-    }
-}
-
-/// A `non_finite` has no culprit until a replay has shown where it began.
-fn blame(incident: &mut Incident, view: &JobView, nan: &NanEvidence) {
-    let found = incident.summary.trim_end_matches("; where it began is unknown");
-    incident.summary = format!("{found}; it began on {}, {}", nan.ranks, nan.source.place);
-    incident.culprits = nan.ranks.clone();
-    let hosts = view.hosts.iter().filter(|(_, ranks)| ranks.overlaps(&nan.ranks));
-    incident.culprit_hosts = hosts.map(|(host, _)| host.clone()).collect();
-    incident.cohorts.sort_by_key(|cohort| !cohort.ranks.overlaps(&nan.ranks));
 }

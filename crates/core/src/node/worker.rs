@@ -129,6 +129,7 @@ impl Node {
             FromWorker::Unfixable => worker.unfixable = true,
             FromWorker::StateMade => self.commits.note_state(),
             FromWorker::GivesUpCopies => self.give_up_copies(),
+            FromWorker::Replicas(sets) => self.replicas.declare(sets),
             FromWorker::Commit(commit) => {
                 self.mark_commit(&commit);
                 self.hear_commit(commit);
@@ -206,6 +207,9 @@ impl Node {
         let pause = match cause {
             _ if self.attempt.fault.is_some() => Duration::ZERO,
             _ if self.is_stopping() && cause.follows_from_a_stop() => timers::STOP_SIGNAL_DELAY,
+            Cause::NonFinite { ref what, .. } if self.replicas.holders_of(what).is_some() => {
+                timers::NON_FINITE_DELAY
+            }
             Cause::Died { exit: Exit::ABORT, .. } if in_all_to_all => {
                 timers::ALL_TO_ALL_ABORT_DELAY
             }
@@ -297,7 +301,9 @@ impl Node {
         let worker = &self.attempt.worker;
         let (alive, phase) = (worker.exit.is_none(), self.phase_has_time());
         // A dying worker that holds much memory is slow to go, but its status is known.
-        let ended = worker.reaped_at.is_some() && worker.held.is_none();
+        // The job must not restart or end before its last commit has had the chance to count.
+        let is_read = self.commits.awaited_digests().is_none();
+        let ended = worker.reaped_at.is_some() && worker.held.is_none() && is_read;
         let traits = [
             (Trait::Ended, ended),
             (Trait::Exiting, worker.exiting && !ended),

@@ -3,6 +3,7 @@
 pub mod census;
 pub mod peer_message;
 pub mod replay;
+pub mod replicas;
 pub mod status;
 pub(crate) mod tally;
 pub mod view;

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::replay::{ReplayDecision, RestartPlan};
+use crate::protocol::replicas::Review;
 use crate::protocol::tally::Tally;
 use crate::protocol::view::JobView;
 use crate::protocol::worker_message::FaultNumber;
@@ -198,6 +199,7 @@ pub struct Decision {
     pub fault: Option<FaultDecision>,
     pub replay: Option<ReplayDecision>,
     pub commits: Option<CommitDecision>,
+    pub replicas: Option<Review>,
     /// The hosts that are to check themselves.
     pub check_hosts: Vec<String>,
     pub regroup: Option<Regroup>,

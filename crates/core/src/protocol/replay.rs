@@ -84,6 +84,65 @@ pub struct NanSource {
     pub place: String,
 }
 
+/// What a worker has seen of its gradients before their reduction, since the last good commit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gradients {
+    /// The last reduction that it has looked at. All ranks give one the same number.
+    pub through: u64,
+    pub first_bad: Option<u64>,
+    /// A whole step after that one was finite, so it may have done no harm.
+    pub has_recovered: bool,
+}
+
+/// What shows where a NaN began with no replay.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct FirstNan {
+    /// The ranks that have told of their gradients.
+    pub watched: RankSet,
+    /// The lowest [`Gradients::through`].
+    pub through: Option<u64>,
+    /// The earliest [`Gradients::first_bad`], and the ranks that have it.
+    pub earliest: Option<(u64, RankSet)>,
+    pub recovered: RankSet,
+    /// The ranks whose commit was not finite.
+    pub finders: RankSet,
+    /// The ranks that had equal replicas of what those have found.
+    pub holders: RankSet,
+    /// The ranks whose commit was finite.
+    pub finite: RankSet,
+}
+
+impl FirstNan {
+    fn merge(&mut self, other: Self) {
+        self.watched |= &other.watched;
+        self.through = self.through.into_iter().chain(other.through).min();
+        match (&mut self.earliest, other.earliest) {
+            (Some((ours, ranks)), Some((theirs, more))) if *ours == theirs => *ranks |= &more,
+            (Some((ours, _)), Some((theirs, _))) if *ours < theirs => {}
+            (_, Some(theirs)) => self.earliest = Some(theirs),
+            (_, None) => {}
+        }
+        self.recovered |= &other.recovered;
+        self.finders |= &other.finders;
+        self.holders |= &other.holders;
+        self.finite |= &other.finite;
+    }
+
+    /// The ranks on which it began and a place in words, if that is proven.
+    pub fn source(&self, world_size: u32) -> Option<(RankSet, String)> {
+        let others = &self.holders - &self.finders;
+        if self.finders.len() == 1 && !others.is_empty() && others.is_subset(&self.finite) {
+            return Some((self.finders.clone(), format!("since it is still finite on {others}")));
+        }
+        let (reduction, ranks) = self.earliest.as_ref()?;
+        let all = RankSet::all(world_size);
+        let is_first = self.watched == all && self.through >= Some(*reduction);
+        let place = "in a gradient before its reduction".to_owned();
+        (is_first && *ranks != all && !ranks.overlaps(&self.recovered))
+            .then(|| (ranks.clone(), place))
+    }
+}
+
 /// The part of a job view that is about the open fault's step.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Evidence {
@@ -96,6 +155,7 @@ pub struct Evidence {
     /// Of the failed ranks, the earliest, and the lowest rank that was in it.
     pub step: Option<(Step, Rank)>,
     pub nan: Option<NanEvidence>,
+    pub first_nan: FirstNan,
 }
 
 /// The ranks that saw a NaN soonest.
@@ -114,6 +174,7 @@ impl Evidence {
         self.progress = self.progress.max(other.progress);
         self.step = self.step.take().into_iter().chain(other.step).min();
         self.nan = self.nan.take().into_iter().chain(other.nan).reduce(NanEvidence::merge);
+        self.first_nan.merge(other.first_nan);
     }
 }
 
@@ -143,4 +204,6 @@ pub enum ReplayNote {
     Step(Step),
     /// `None` takes it back: the weights have stayed finite.
     NanSource(Option<NanSource>),
+    /// Sent before the stack sample for a `non_finite`.
+    Gradients(Gradients),
 }

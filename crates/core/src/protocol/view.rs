@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::protocol::census::Census;
 use crate::protocol::replay::Evidence;
+use crate::protocol::replicas::ReplicaView;
 use crate::types::call::{COMMITS, CallPosition, Channel, Group, GroupId, Op, Signature, Splits};
 use crate::types::cause::{Claim, Origin, Raised};
 use crate::types::commit::Poll;
@@ -60,6 +61,7 @@ pub struct JobView {
     /// Only for ranks that are blamed or have failed, since no two hosts would merge.
     pub hosts: Cohorts<String>,
     pub commits: Poll,
+    pub replicas: ReplicaView,
     /// Only for a status: the percentage of time that ranks spend waiting.
     pub wait_ratios: Cohorts<u8>,
     /// Only for a status, too.
@@ -278,6 +280,7 @@ impl JobView {
         merge_maps(&mut self.latecomers, other.latecomers, |a, b| *a |= &b);
         self.hosts.merge(other.hosts);
         self.commits.merge(other.commits);
+        self.replicas.merge(other.replicas);
         self.wait_ratios.merge(other.wait_ratios);
         self.census.merge(other.census);
         self.replay.merge(other.replay);

@@ -12,6 +12,7 @@ use crate::types::config::Policy;
 use crate::types::duration::Limit;
 use crate::types::formations::Formation;
 use crate::types::ranks::{Rank, RankSet};
+use crate::types::replicas::ReplicaSet;
 use crate::types::stack::{Stack, StackSample};
 
 /// The variable that names a worker's socket. The first byte on it brings the descriptors of the
@@ -97,6 +98,8 @@ pub enum FromWorker {
     SlotsReady(u8),
     /// There is no memory for copies, for good. Asks for a [`ToWorker::SlotsInUse`].
     GivesUpCopies,
+    /// What the commits from the next one on hold that other ranks must have too.
+    Replicas(Vec<ReplicaSet>),
     Commit(Commit),
     Replay(ReplayNote),
     /// Whether a thread waits for its last commit to count.

@@ -26,6 +26,8 @@ struct Pending {
 enum Stage {
     Spoiled,
     Copying,
+    /// It is sealed, and the keeper reads its replicas.
+    Digesting,
     Whole,
     Voted,
 }
@@ -43,6 +45,8 @@ pub struct Commits {
     call_id: u64,
     latest: Option<Count>,
     pending: Option<Pending>,
+    /// The worker's last commit that was sealed.
+    sealed: Option<CommitId>,
     /// The worker's last commit, if it was skipped.
     skipped: Option<CommitId>,
     /// The slot that the worker was told to use next.
@@ -126,7 +130,30 @@ impl Commits {
     }
 
     pub fn seal(&mut self) {
+        self.pending.iter_mut().for_each(|pending| pending.stage = Stage::Digesting);
+        self.sealed = self.pending().map(|snapshot| snapshot.vote.commit_id);
+    }
+
+    /// Whether a commit after the good one has been sealed here, and so was finite.
+    pub fn has_sealed_a_later_one(&self) -> bool {
+        self.sealed > self.good_id()
+    }
+
+    pub fn begin_attempt(&mut self) {
+        self.sealed = None;
+    }
+
+    pub fn awaited_digests(&self) -> Option<(CommitId, Slot)> {
+        let pending = self.pending.as_ref().filter(|pending| pending.stage == Stage::Digesting)?;
+        Some((pending.snapshot.vote.commit_id, pending.slot))
+    }
+
+    pub fn note_digested(&mut self) {
         self.pending.iter_mut().for_each(|pending| pending.stage = Stage::Whole);
+    }
+
+    pub fn set_share_of_replicas(&mut self, share: u64) {
+        self.pending.iter_mut().for_each(|pending| pending.snapshot.vote.replicas = share);
     }
 
     pub fn spoil(&mut self) {
@@ -221,6 +248,7 @@ mod tests {
             commit_id,
             ranks: 1,
             sum: 0,
+            replicas: 0,
             origin: Some(0),
             last: false,
             reach: Default::default(),
@@ -242,6 +270,7 @@ mod tests {
         begin(&mut commits, 2);
         assert_eq!(commits.take_vote(1, 2), None);
         commits.seal();
+        commits.note_digested();
         commits.note_vote(1, vote(1));
         assert_eq!(commits.take_vote(0, 2), None);
         commits.note_vote(1, vote(2));

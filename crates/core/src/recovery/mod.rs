@@ -7,6 +7,7 @@ mod copies;
 mod last_save;
 mod preemption;
 mod replays;
+mod replicas;
 mod restarts;
 mod saves;
 
@@ -15,5 +16,6 @@ pub use copies::{Copies, Pinned, candidates};
 pub use last_save::{LastSave, LastSaveStep};
 pub use preemption::Preemption;
 pub use replays::Report;
+pub use replicas::Replicas;
 pub use restarts::{MOST_OCCURRENCES, Restarts};
 pub use saves::Saves;

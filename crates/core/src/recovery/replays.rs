@@ -105,6 +105,21 @@ impl Replays {
         }
     }
 
+    /// Changes an incident whose replay is under way. It is written with its verdict.
+    pub fn amend(&mut self, name: &str, change: impl FnOnce(&mut Incident)) {
+        if let Some(failure) = self.unpassed.iter_mut().find(|failure| failure.report.0 == name) {
+            change(&mut failure.report.1);
+            // Its replay has passed after all.
+            failure.has_recurred = false;
+        }
+    }
+
+    /// The job goes on past this fault, with that verdict. Returns its incident if that is news.
+    pub fn close(&mut self, name: &str, verdict: Replay) -> Option<Report> {
+        let index = self.unpassed.iter().position(|failure| failure.report.0 == name)?;
+        self.unpassed.remove(index).give(verdict)
+    }
+
     /// So many commits have counted. Returns the incidents that have changed.
     pub fn note_commits(&mut self, commits: u64) -> Vec<Report> {
         let is_passed =

@@ -121,6 +121,7 @@ impl Restarts {
             };
             let what = match claim.cause {
                 Cause::NonFinite { .. } => "the step after the same commit was not finite".into(),
+                Cause::Diverged(_) => "the same ranks diverged after the same commit".into(),
                 Cause::Exception(_) => same("exception"),
                 _ => same("fault"),
             };

@@ -9,6 +9,7 @@ use crate::types::call::{CallPosition, Signature};
 use crate::types::duration::show;
 use crate::types::formations::GroupName;
 use crate::types::ranks::{Cohorts, Rank, RankSet};
+use crate::types::replicas::Divergence;
 use crate::types::stack::{self, Stack};
 use crate::types::text::first_line;
 
@@ -165,6 +166,7 @@ pub enum Cause {
         what: String,
         sharded: bool,
     },
+    Diverged(Divergence),
     /// `why` is what its check found.
     Unhealthy {
         host: String,
@@ -191,6 +193,7 @@ impl Cause {
             Self::Timeout { .. } => "timeout",
             Self::Stall { .. } => "stall",
             Self::NonFinite { .. } => "non_finite",
+            Self::Diverged(_) => "diverged",
             Self::Unhealthy { .. } => "unhealthy",
         }
     }
@@ -314,6 +317,7 @@ impl Claim {
             Cause::Mismatch { position, .. } => format!("ranks disagree on call #{}", position.seq),
             Cause::Stall { idle, .. } => format!("nothing has advanced for {}", show(*idle)),
             Cause::NonFinite { .. } => "the trained state is no longer finite".to_owned(),
+            Cause::Diverged(_) => "replicas that were equal no longer are".to_owned(),
             Cause::Unhealthy { host, .. } => format!("{host}, the host of {who}, is unhealthy"),
             Cause::Deadlock(_) => "ranks wait for each other".to_owned(),
             Cause::Timeout { call, waiting, waited, late } => {

@@ -40,6 +40,8 @@ pub struct Vote {
     pub ranks: u32,
     /// Zero for the whole job if all ranks made the same calls before the commit.
     pub sum: u64,
+    /// Likewise, if all their replicas are equal.
+    pub replicas: u64,
     /// Names the save that the ranks began from. `None` if they began from different ones.
     pub origin: Option<u64>,
     /// Each of them waits in this commit, and can stop there.
@@ -73,6 +75,7 @@ impl Vote {
     pub fn add(&mut self, other: &Self) {
         self.ranks = self.ranks.saturating_add(other.ranks);
         self.sum = self.sum.wrapping_add(other.sum);
+        self.replicas = self.replicas.wrapping_add(other.replicas);
         self.origin = self.origin.filter(|_| self.origin == other.origin);
         self.last &= other.last;
         self.reach.add(other.reach);

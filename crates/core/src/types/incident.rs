@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::types::cause::Origin;
-use crate::types::ranks::RankSet;
+use crate::types::ranks::{Cohorts, RankSet};
 use crate::types::stack::{self, Stack};
 use crate::types::text::printable;
 
@@ -122,6 +122,14 @@ pub fn file_name(job: &str, attempt: u32, fault: u32) -> String {
 }
 
 impl Incident {
+    /// Names culprits that have been found since the alarm.
+    pub fn blame(&mut self, culprits: &RankSet, hosts: &Cohorts<String>) {
+        self.culprits = culprits.clone();
+        let hosts = hosts.iter().filter(|(_, ranks)| ranks.overlaps(culprits));
+        self.culprit_hosts = hosts.map(|(host, _)| host.clone()).collect();
+        self.cohorts.sort_by_key(|cohort| !cohort.ranks.overlaps(culprits));
+    }
+
     /// The few lines that a host prints when the verdict is in.
     pub fn announcement(&self) -> Vec<String> {
         let hosts = match self.culprit_hosts.as_slice() {

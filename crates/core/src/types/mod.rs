@@ -10,6 +10,7 @@ pub mod health;
 pub(crate) mod idle;
 pub mod incident;
 pub mod ranks;
+pub mod replicas;
 pub mod stack;
 pub mod text;
 pub(crate) mod timers;

@@ -105,6 +105,8 @@ pub const HEARTBEAT_STOPPED: Duration = Duration::from_millis(500);
 pub const STOP_SIGNAL_WINDOW: Duration = Duration::from_secs(60);
 /// How long the end of a stopped worker is kept back, for the signal to reach the other ranks.
 pub const STOP_SIGNAL_DELAY: Duration = Duration::from_millis(100);
+/// How long a NaN in a replica is kept back, for the other ranks to show whether they have it.
+pub const NON_FINITE_DELAY: Duration = Duration::from_millis(250);
 /// How long an abort is kept back, for a query to find a mismatch behind it.
 pub const ABORT_DELAY: Duration = Duration::from_millis(30);
 /// The same, where that takes the split sizes of ranks that may not have arrived yet.

@@ -372,7 +372,7 @@ impl<'a> Cluster<'a> {
                 self.files.insert(name, *incident);
             }
             Action::Say(_) | Action::Status(_) | Action::FindLatecomers => {}
-            Action::Census(_) | Action::Record(_) => {}
+            Action::Census(_) | Action::Record(_) | Action::Digest { .. } => {}
             Action::Restart => {
                 assert!(worker.exit.is_some(), "rank {rank} restarts beside its old worker");
                 keeper.open.clear();

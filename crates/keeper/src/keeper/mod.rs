@@ -1,6 +1,7 @@
 //! The keeper's loop: it turns what happens into events for the node, and its actions into I/O.
 
 mod copying;
+mod digesting;
 mod family;
 mod log;
 mod monitor;
@@ -30,6 +31,7 @@ use rankwatch_core::node::{Action, Event, Node, Outcome};
 use rankwatch_core::protocol::status::Status;
 use rankwatch_core::protocol::worker_message::{FromWorker, ToWorker};
 use rankwatch_core::types::cause::Exit;
+use rankwatch_core::types::commit::CommitId;
 use rankwatch_core::types::ranks::Rank;
 use rankwatch_core::types::stack::{Stack, StackSample};
 
@@ -83,6 +85,7 @@ enum WorkerNews {
     LifeLockFreed,
     Sampled(StackSample),
     Latecomers(Vec<(Rank, Stack)>),
+    Digested(CommitId, Vec<u64>),
 }
 
 pub struct Keeper {
@@ -351,6 +354,9 @@ impl Keeper {
             News::Worker(_, WorkerNews::Latecomers(found)) => {
                 self.node.handle_logged(Event::Latecomers(found))
             }
+            News::Worker(_, WorkerNews::Digested(commit_id, digests)) => {
+                self.node.handle_logged(Event::Digested(commit_id, digests));
+            }
             News::Turn(decision) => self.take_turn(decision),
             News::Rebuilt { number, rank, slot } => self.start_saver(number, rank, slot),
             News::Monitor(news) => self.hear_monitor(news),
@@ -505,6 +511,7 @@ impl Keeper {
                 self.hear_host_check();
             }
             Action::Regroup(regroup) => self.ask_to_regroup(regroup),
+            Action::Digest { commit_id, slot, spans } => self.digest(commit_id, slot, spans),
             Action::Pin { commit_id, slot } => self.pin(commit_id, slot),
             Action::Copy { commit_id, to, .. } => self.copy(commit_id, to),
             Action::Release { keep } => self.copies.release(&keep),

@@ -7,12 +7,13 @@ use rankwatch_core::node::Figures;
 use rankwatch_core::types::ranks::Rank;
 
 /// These are served from the start: `increase()` misses the fault with which a series begins.
-const KINDS: [&str; 14] = [
+const KINDS: [&str; 15] = [
     "comm_error",
     "cuda_error",
     "deadlock",
     "declared",
     "died",
+    "diverged",
     "exception",
     "left",
     "mismatch",

@@ -3,6 +3,7 @@
 pub mod cgroup;
 pub mod children;
 pub mod clock;
+pub mod digests;
 pub mod liveness;
 pub mod memory;
 pub mod or_log;
