@@ -6,7 +6,7 @@ import signal
 import subprocess
 
 import pytest
-from support.elastic_jobs import ElasticJob, serve_a_store
+from support.elastic_jobs import TRAINING, ElasticJob, serve_a_store, serve_etcd
 from support.hosts import Hosts
 from support.jobs import RANKWATCH, TIMEOUT, environment_for
 from support.saved import saved_step
@@ -113,6 +113,61 @@ def test_an_unhealthy_host_hands_over_and_a_second_loss_ends_in_a_save(network, 
     assert job.status("node2") == job.status("node0") == 1
     assert job.said("this host is unhealthy") and job.said("too few spares wait")
     assert saved_step(job.folder / "state") >= job.of_attempt("step", 1)[-1]["step"] - 2
+
+
+def test_with_etcd_rank_0s_host_is_replaced(network, launch):
+    network.build(4)
+    serve_etcd(network, "node0")
+    job = launch("--restarts=1", "--nnodes=2", "--rdzv-backend=etcd-v2", "--rdzv-endpoint=node0")
+    job.add("node1", "node2")
+    lost, survivor = job.trains(0)
+    job.add("node3")
+    job.says(WARM)
+    network.power_off(lost)
+    assert job.trains(1) == ["node3", survivor] and job.redone(1) <= 2
+    job.stop()
+    assert [job.status(host) for host in (survivor, "node3")] == [0, 0]
+    assert [note["is_exact"] for note in job.notes("done")] == [True, True]
+
+
+def test_a_state_that_is_gone_from_both_its_hosts_comes_from_the_save(network, launch):
+    network.build(4)
+    options = ["--restarts=1", "--state-dir=state", "--save-every=1s", "--nnodes=1:4"]
+    job = launch(*options, "--rdzv-endpoint=node0", "--rdzv-conf=last_call_timeout=90")
+    job.add("node0", "node1", "node2", "node3")
+    assert job.trains(0) == ["node0", "node1", "node2", "node3"]
+    job.until((job.folder / "state/latest").exists, "a save")
+    # Each is the other's holder.
+    network.power_off("node1", "node3")
+    assert job.trains(1) == ["node0", "node2"]
+    assert len(job.said("so the job goes back to its last save")) == 1
+    (step,) = {note["step"] for note in job.of_attempt("resumed", 1)}
+    assert step > 0 and {note["ranks"] for note in job.of_attempt("resumed", 1)} == {4 * step}
+    job.stop()
+    assert [job.status(host) for host in ("node0", "node2")] == [0, 0]
+
+
+def test_a_script_with_no_state_starts_over_and_a_host_that_was_cut_off_returns(network, launch):
+    network.build(4)
+    serve_a_store(network, "node0")
+    stateless = "types.SimpleNamespace(commit=lambda: None, "
+    body = "import types\n" + TRAINING.replace("rankwatch.State(", stateless)
+    options = ["--restarts=2", "--max-restarts=1", "--nnodes=2", "--rdzv-endpoint=node0"]
+    job = launch(*options, body=body)
+    job.add("node1", "node2")
+    job.trains(0)
+    job.add("node3")
+    job.says("waits as a spare")
+    pair = "{{ {node1}, {node2} }}".format(**network.addresses)
+    network.drop(f"ip saddr {pair} ip daddr {pair}")
+    (loser,) = {"node1", "node2"} - set(job.trains(1))
+    job.says("waits as a spare", times=2)
+    network.power_off("node3")
+    assert sorted(job.trains(2)) == ["node1", "node2"]
+    assert {note["step"] for note in job.notes("resumed")} == {0}
+    job.stop()
+    assert job.status(loser) == 0
+    assert [note["is_exact"] for note in job.notes("done")] == [True, True]
 
 
 def test_the_drill_loses_a_host(tmp_path):

@@ -3,7 +3,10 @@
 import subprocess
 import sys
 
+import pytest
+
 from .host_jobs import PEER_PORTS, HostsJob
+from .hosts import need
 from .jobs import RANKWATCH, environment_for, eventually
 
 #: At two ranks, the order in which gradients are added makes no difference, so one process can
@@ -62,6 +65,16 @@ signal.pause()
 
 def serve_a_store(network, host):
     network.serve(host, sys.executable, "-c", _SERVE)
+
+
+def serve_etcd(network, host):
+    need("etcd")
+    pytest.importorskip("etcd")
+    url = f"http://{network.addresses[host]}:2379"
+    options = [f"--listen-client-urls={url}", f"--advertise-client-urls={url}"]
+    network.serve(host, "etcd", "--enable-v2", "--data-dir=etcd", *options)
+    log = network.folder / "daemons.log"
+    eventually(lambda: "ready to serve client requests" in log.read_text(), "etcd to start")
 
 
 class ElasticJob(HostsJob):

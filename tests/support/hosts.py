@@ -96,12 +96,12 @@ class Hosts:
         words = self._run("switch", "nft list ruleset", capture_output=True).stdout.split()
         return sum(int(count) for word, count in itertools.pairwise(words) if word == "packets")
 
-    def cut_off(self, host):
-        self.drop(f"iifname {host}", f"oifname {host}")
+    def cut_off(self, *hosts):
+        self.drop(*(f"{side} {host}" for host in hosts for side in ("iifname", "oifname")))
 
-    def power_off(self, host):
-        self.cut_off(host)
-        self._empty([self._holders[host]])
+    def power_off(self, *hosts):
+        self.cut_off(*hosts)
+        self._empty([self._holders[host] for host in hosts])
 
     def _empty(self, holders):
         """Kills what runs beside these holders, all of which was started through `on`."""

@@ -269,9 +269,10 @@ class Member:
         self.local.seat({rank: own | torchruns[rank] for rank in torchruns}, grouping.progress)
         self.launch.note_pids()
         self.begin(grouping)
-        if plan.reason and self._name == news.speaker(grouping):
+        if grouping.uses_state and not self.is_holding and self._name == news.speaker(grouping):
+            reason = plan.reason or "no commit is whole on the hosts that are left"
             start = "its last save" if os.environ.get("RANKWATCH_STATE_DIR") else "the start"
-            say(f"warning: {plan.reason}, so the job goes back to {start}")
+            say(f"warning: {reason}, so the job goes back to {start}")
         start = ", from the last commit" if self.is_holding else ""
         news.announce(grouping, self._name, self._settings.restarts, start)
 

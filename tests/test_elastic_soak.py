@@ -1,0 +1,88 @@
+"""Hosts are lost at random moments, one after the other. `LOSSES=100` makes it a long run."""
+
+import contextlib
+import os
+import random
+import time
+
+import pytest
+from support import training
+from support.elastic_jobs import ElasticJob, serve_a_store
+from support.hosts import Hosts
+from support.slots import on_ranks
+
+pytestmark = pytest.mark.slow
+
+LOSSES = int(os.environ.get("LOSSES", 3))
+SIZE = 3
+TRAINING = """
+import training
+host = os.uname().nodename
+note("started", host=host, attempt=attempt)
+init(connect=False)
+values = training.make(os.environ["HOW"])
+state = rankwatch.State(**values)
+note("resumed", step=state.step, attempt=attempt, host=host)
+with contextlib.suppress(rankwatch.Fault):
+    while True:
+        training.learn(values)
+        stop = torch.tensor([int((folder / "stop").exists())])
+        dist.all_reduce(stop)
+        state.step += 1
+        note("step", step=state.step, attempt=attempt)
+        state.commit()
+        if stop:
+            break
+        time.sleep(0.3)
+    note("done", step=state.step, weights=training.fingerprint(state.model))
+"""
+
+
+def latest_attempt(job):
+    return max(note["attempt"] for note in job.notes("started"))
+
+
+@pytest.mark.parametrize("how", ["ddp", "fsdp"])
+def test_the_weights_are_those_of_an_undisturbed_run(tmp_path, how):
+    options = [f"--restarts={2 * LOSSES}", f"--nnodes={SIZE}", "--rdzv-endpoint=node0"]
+    options += ["--unreachable=2s", "--state-dir=state", "--save-every=1s"]
+    options += ["--rdzv-conf=keep_alive_interval=2"]
+    draw, idle = random.Random(how), [f"node{number}" for number in range(1, SIZE + 3)]
+    with contextlib.ExitStack() as stack:
+        network = stack.enter_context(contextlib.closing(Hosts(tmp_path)))
+        network.build(SIZE + 3)
+        serve_a_store(network, "node0")
+        job = ElasticJob(tmp_path / "job", network, *options, body=TRAINING, env={"HOW": how})
+        stack.callback(job.close)
+        job.add(*idle[:SIZE])
+        hosts, idle, spares = job.trains(0, steps=3), idle[SIZE:], 0
+
+        for number in range(LOSSES):
+            network.drop()
+            job.add(*idle)
+            job.says("has its imports done", times=(spares := spares + len(idle)))
+            time.sleep(draw.uniform(0, 0.5))
+            attempt, idle = latest_attempt(job) + 1, [draw.choice(hosts)]
+            network.power_off(idle[0])
+            # Now and then the spare goes too, while it takes over.
+            if number % 3 == 1:
+
+                def newcomers(attempt=attempt, hosts=hosts):
+                    return {note["host"] for note in job.of_attempt("started", attempt)} - {*hosts}
+
+                idle += job.until(newcomers, "the spare's start")
+                time.sleep(draw.uniform(0, 0.3))
+                network.power_off(idle[1])
+                attempt += 1
+            hosts = job.trains(attempt, steps=3)
+            assert job.redone(attempt) <= 2, f"at loss {number}"
+
+        network.drop()
+        job.stop()
+        assert not job.said("resuming from the save")
+        done = sorted(job.notes("done"), key=lambda note: note["rank"])
+
+    def undisturbed(_):
+        return training.fingerprint(training.train(training.make(how), done[0]["step"])["model"])
+
+    assert [note["weights"] for note in done] == on_ranks(SIZE, undisturbed)
