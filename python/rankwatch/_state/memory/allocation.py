@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ... import _native
-from .layout import GROWTH, round_up
 
 _PROC = Path("/proc")
 #: Every job needs at least two slots. A keeper passes two more, for copies on other hosts.
@@ -35,7 +34,7 @@ class Allocator:
         `slot` is the one to be written. `unmap` is called with any that is about to be emptied.
         """
         before = self.capacity
-        taken = self._grow_usual(round_up(size, GROWTH)) if size > self.capacity else 0
+        taken = self._grow_usual(size) if size > self.capacity else 0
         if self._wants_copies and not self._is_ready and _native.are_copies_wanted():
             self._grow_extra(taken)
         written = [self._descriptors[slot]]

@@ -9,7 +9,7 @@ import torch
 from ..adapters.given import Given
 from ..values.capture import Capturer
 from . import allocation, finite, gpu
-from .layout import HEADER, SEAL_SIZE, Layout
+from .layout import GROWTH, HEADER, SEAL_SIZE, Layout, round_up
 
 _FENCE = threading.Lock()
 
@@ -103,7 +103,7 @@ class Writer:
     def _reserve(self, size: int, slot: int) -> None:
         if size > self._allocator.capacity:
             self._slots.clear()
-        self._allocator.reserve(size, slot, self._unmap)
+        self._allocator.reserve(round_up(size, GROWTH), slot, self._unmap)
 
     def _unmap(self, slot: int) -> None:
         self._slots.pop(slot, None)
