@@ -7,8 +7,13 @@ use std::{fs, io};
 
 /// Where the types are that one keeper sends to another: the messages, and what the keeper itself
 /// puts around them. Relative to this crate.
-const SOURCES: [&str; 4] =
-    ["src", "../keeper/src/secure", "../keeper/src/copies", "../keeper/src/peers"];
+const SOURCES: [&str; 5] = [
+    "src",
+    "../keeper/src/secure",
+    "../keeper/src/copies",
+    "../keeper/src/handover",
+    "../keeper/src/peers",
+];
 
 fn hash(path: &Path, hasher: &mut impl Hasher) -> io::Result<()> {
     if path.is_dir() {

@@ -66,6 +66,9 @@ fn survives(seed: u64) -> bool {
         for action in node.poll() {
             reported |= matches!(action, Action::Report { announce: true, .. });
             finished |= matches!(action, Action::Finish(_));
+            if matches!(action, Action::CheckHost { .. }) {
+                node.handle(Event::HostChecked(None));
+            }
         }
         if finished {
             break;
