@@ -27,6 +27,8 @@ def message(event: dict[str, Any]) -> str | None:
         case "fault":
             place = f" on {hosts}" if hosts else ""
             return f"{event['kind']}{place}: {event['summary']}\n{outcome}\n{event['report']}"
+        case "straggler":
+            return f"straggler: {event['summary']}"
         case "resume" if event["commit"]:
             return f"training goes on from commit {event['commit']}"
         case "regroup":

@@ -3,6 +3,7 @@
 mod exec;
 mod options;
 mod place;
+mod restart;
 mod run;
 mod status;
 
@@ -77,6 +78,14 @@ enum Command {
         /// Print one JSON object, for scripts
         #[arg(long)]
         json: bool,
+    },
+    /// Stop a running job at a commit, and start its script again as it now is on disk
+    Restart {
+        /// The job's name, or its start, if several run on this host
+        job: Option<String>,
+        /// Let the script's settings win where they have changed, such as its learning rate
+        #[arg(long)]
+        resume_anyway: bool,
     },
     /// Show an incident
     Report {
@@ -157,6 +166,10 @@ fn carry_out(arguments: Vec<OsString>, installation: &Installation) -> Result<Ne
         Command::Run(options) => run::run(&options, theirs),
         Command::Exec(options) => exec::exec(&options, theirs, installation),
         Command::Status { job, json } => status::show(job.as_deref(), json).map(|()| Next::Exit(0)),
+        Command::Restart { job, resume_anyway } => {
+            let goes_on = restart::restart(&status::find(job.as_deref())?, resume_anyway)?;
+            Ok(Next::Exit((!goes_on).into()))
+        }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "rankwatch", &mut script);

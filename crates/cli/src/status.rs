@@ -42,7 +42,7 @@ pub fn show(job: Option<&str>, json: bool) -> Result<(), String> {
 }
 
 /// The keepers of the one job whose name begins with `wanted`, lowest rank first.
-fn find(wanted: Option<&str>) -> Result<Vec<StatusSocket>, String> {
+pub fn find(wanted: Option<&str>) -> Result<Vec<StatusSocket>, String> {
     let (keepers, silent) =
         StatusSocket::all().map_err(|error| format!("cannot look for jobs: {error}"))?;
     let mut jobs: BTreeMap<String, Vec<StatusSocket>> = BTreeMap::new();

@@ -29,6 +29,7 @@ struct Page {
     hosts: Vec<(String, u64)>,
     faults: Vec<Row>,
     faults_left_out: usize,
+    stragglers: Vec<(String, String)>,
     host_changes: Vec<(String, String)>,
 }
 
@@ -67,6 +68,9 @@ pub fn render(history: &History, summary: &Summary, to: &Path) -> Result<String,
         hosts: words::ranking(&summary.hosts, MOST_ROWS),
         faults: summary.faults.iter().rev().take(MOST_FAULTS).map(row).collect(),
         faults_left_out: summary.faults.len().saturating_sub(MOST_FAULTS),
+        stragglers: (summary.stragglers.iter().rev().take(MOST_ROWS))
+            .map(|found| (words::time(found.time), safe(found.summary, 400)))
+            .collect(),
         host_changes: changes
             .map(|change| (words::time(change.time), words::host_change(change)))
             .collect(),

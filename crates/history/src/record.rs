@@ -61,6 +61,10 @@ pub struct Record {
     pub restarts_used: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<i32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub place: Option<String>,
 
     #[serde(skip_serializing_if = "Option::is_none")]
     pub seconds: Option<Spent>,
@@ -94,6 +98,17 @@ impl Record {
             Milestone::Hosts(hosts) => ("hosts", Self { hosts: Some(hosts), ..common }),
             Milestone::Save { commit } => ("save", Self { saved_commit: commit, ..common }),
             Milestone::Warning(text) => ("warning", Self { summary: Some(mask(&text)), ..common }),
+            Milestone::Straggler(found) => {
+                let straggler = Self {
+                    summary: Some(mask(&found.summary)),
+                    ranks: Some(vec![found.rank]),
+                    hosts: Some(vec![found.host]),
+                    cost: Some((f64::from(found.cost) * 1000.0).round() / 1000.0),
+                    place: found.line.as_deref().map(mask),
+                    ..common
+                };
+                ("straggler", straggler)
+            }
             Milestone::Fault { name, incident } => {
                 let fault = Self {
                     summary: Some(mask(&incident.summary)),
@@ -112,8 +127,9 @@ impl Record {
                 let replay = replay.map(|replay| replay.name().to_owned());
                 ("outcome", Self { outcome, replay, report: report(&name), ..common })
             }
-            Milestone::Restart { restarts_used } => {
-                ("restart", Self { restarts_used: Some(restarts_used), ..common })
+            Milestone::Restart { is_on_request, restarts_used } => {
+                let reason = Some(if is_on_request { "requested" } else { "fault" }.to_owned());
+                ("restart", Self { reason, restarts_used: Some(restarts_used), ..common })
             }
             Milestone::Regroup { reason, leaving, hosts, restarts_used } => {
                 let reason = match reason {
@@ -155,7 +171,7 @@ impl Record {
 
     /// Whether it is worth a file to a job that would leave none.
     pub fn is_trouble(&self) -> bool {
-        self.event == "fault" || self.ranks.as_ref().is_some_and(|leaving| !leaving.is_empty())
+        self.event == "fault" || self.ranks.as_ref().is_some_and(|ranks| !ranks.is_empty())
     }
 
     /// The name of the incident's file. Hosts may keep it in different folders.

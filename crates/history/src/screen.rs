@@ -26,6 +26,10 @@ pub fn render(summary: &Summary, page: Option<&Path>) -> String {
     section(&mut lines, "Faults by kind", summary.kinds.len(), tally(&summary.kinds));
     section(&mut lines, "Faults by host", summary.hosts.len(), tally(&summary.hosts));
     section(&mut lines, "Faults, the newest first", summary.faults.len(), faults);
+    let stragglers = summary.stragglers.iter().rev();
+    let stragglers = stragglers
+        .map(|found| format!("{}  {}", words::time(found.time), safe(found.summary, 400)));
+    section(&mut lines, "Stragglers, the newest first", summary.stragglers.len(), stragglers);
     section(&mut lines, "Hosts, the newest change first", summary.host_changes.len(), changes);
     lines.push(String::new());
     lines.extend(words::notes(summary));

@@ -25,6 +25,9 @@ pub struct Summary<'a> {
     pub kinds: BTreeMap<&'a str, u64>,
     pub hosts: BTreeMap<&'a str, u64>,
     pub host_changes: Vec<HostChange<'a>>,
+    pub stragglers: Vec<Straggler<'a>>,
+    /// When `rankwatch restart` restarted a job.
+    pub requested_restarts: Vec<f64>,
     pub saves: u64,
     pub skipped_lines: u64,
 }
@@ -65,6 +68,31 @@ pub struct HostChange<'a> {
     pub joined: Vec<&'a str>,
 }
 
+#[derive(Serialize)]
+pub struct Straggler<'a> {
+    pub time: f64,
+    job: &'a str,
+    ranks: &'a [Rank],
+    hosts: &'a [String],
+    cost: Option<f64>,
+    place: Option<&'a str>,
+    pub summary: &'a str,
+}
+
+impl<'a> Straggler<'a> {
+    fn of(record: &'a Record) -> Option<Self> {
+        (record.event == "straggler").then(|| Self {
+            time: record.time,
+            job: &record.job,
+            ranks: record.ranks.as_deref().unwrap_or_default(),
+            hosts: record.hosts.as_deref().unwrap_or_default(),
+            cost: record.cost,
+            place: record.place.as_deref(),
+            summary: record.summary.as_deref().unwrap_or_default(),
+        })
+    }
+}
+
 const REGROUPED: &str = "regrouped";
 
 fn as_object<S: Serializer>(pairs: &[(&str, f64); 6], serializer: S) -> Result<S::Ok, S::Error> {
@@ -86,6 +114,11 @@ impl<'a> Summary<'a> {
             kinds: tally(faults.iter().map(|fault| fault.kind)),
             hosts: tally(blamed.map(String::as_str)),
             host_changes: host_changes(records()),
+            stragglers: records().filter_map(Straggler::of).collect(),
+            requested_restarts: records()
+                .filter(|record| record.reason.as_deref() == Some("requested"))
+                .map(|record| record.time)
+                .collect(),
             saves: records().filter(|record| record.event == "save").count() as u64,
             skipped_lines: history.skipped,
             jobs,

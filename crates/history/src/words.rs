@@ -56,11 +56,13 @@ pub fn host_change(change: &HostChange) -> String {
 
 pub fn headline(summary: &Summary) -> String {
     let (from, to) = summary.span();
+    let requests = summary.requested_restarts.len() as u64;
     let counts = [
         Some(count(summary.jobs.len() as u64, "job")),
         summary.commit.map(|commit| count(commit, "commit")),
         Some(count(summary.saves, "save")),
         Some(count(summary.faults.len() as u64, "fault")),
+        (requests > 0).then(|| count(requests, "requested restart")),
     ];
     let counts: Vec<_> = counts.into_iter().flatten().collect();
     format!("{}, from {} to {} UTC", counts.join(", "), time(from), time(to))
@@ -96,7 +98,7 @@ pub fn shares(summary: &Summary) -> Vec<Share> {
             "goodput" => "training that the run has kept",
             "start" => "from a job's launch until it trains",
             "detection" => "from a fault until its verdict",
-            "restart" => "from a verdict until training goes on",
+            "restart" => "from a verdict or a stop until training goes on",
             "redone" => "training that a fault undid",
             "commit" => "held up by commits and the last save",
             _ => "no job was running",

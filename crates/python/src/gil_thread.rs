@@ -117,6 +117,7 @@ fn run_attached(py: Python<'_>, gil_task: GilTask) {
     let outcome = match gil_task {
         GilTask::Deliver => module.call_method0("deliver"),
         GilTask::Look => module.call_method0("look"),
+        GilTask::Profile => module.call_method0("profile"),
         GilTask::Callbacks => module.call_method0("run_callbacks"),
         GilTask::Timeouts => module.call_method0("apply_timeouts"),
         GilTask::Endpoints => module.call_method0("read_endpoints"),

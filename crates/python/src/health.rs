@@ -22,6 +22,7 @@ pub fn serve(role: CheckerRole) -> io::Result<()> {
             requests.answer_with(|| watch.check())
         }
         CheckerRole::Compute(uuid) => requests.answer_with(|| gpu_check::compute(&uuid)),
+        CheckerRole::Throttling(uuid) => requests.answer_with(|| gpu_check::throttling(&uuid)),
         CheckerRole::Command(words) => requests.answer_with(|| health::run_host_check(&words)),
     }
 }

@@ -26,6 +26,16 @@ fn is_preempted() -> bool {
     preemption::poll()
 }
 
+#[pyfunction]
+fn take_restart_request() -> Option<u32> {
+    preemption::take_restart_request()
+}
+
+#[pyfunction]
+fn answer_restart_request(number: u32, refusal: Option<String>) {
+    preemption::answer_restart_request(number, refusal);
+}
+
 /// `None` if there is no answer yet. Otherwise why the job is refused, which is empty if it is not.
 #[pyfunction]
 fn await_state_dir(py: Python<'_>, seconds: f64) -> Option<String> {
@@ -42,6 +52,7 @@ fn await_last_save(py: Python<'_>, status: i32) -> i32 {
 export!(
     functions: [
         await_state_dir, await_last_save, watch_sigterm, spare_loader, preempt, is_preempted,
+        take_restart_request, answer_restart_request,
     ],
     classes: [],
 );

@@ -13,6 +13,7 @@ use pyo3::prelude::*;
 use rankwatch_core::protocol::worker_message::FromWorker;
 use rankwatch_core::types::duration;
 use rankwatch_core::types::stack::StackSample;
+use rankwatch_core::types::text::clip;
 use rankwatch_worker::{cuda, fault, gpu, keeper, threads, watchdog};
 
 use crate::faults::{PyStack, stack};
@@ -27,6 +28,7 @@ pub struct WorkerConfig {
     seconds_to_save: Option<f64>,
     resume: Option<u8>,
     resume_anyway: bool,
+    checks_settings: bool,
     spares_gpu_memory: bool,
 }
 
@@ -49,6 +51,7 @@ fn connect(
         seconds_to_save: config.time_to_save.map(|time| time.as_secs_f64()),
         resume: config.resume,
         resume_anyway: config.resume_anyway,
+        checks_settings: config.checks_settings,
         spares_gpu_memory: config.spares_gpu_memory,
     })
 }
@@ -123,6 +126,16 @@ fn send_stack_sample(
     keeper::tell(&FromWorker::Sampled(stack_sample));
 }
 
+/// `sources` has the text of each frame's line.
+#[pyfunction]
+fn send_profile_sample(frames: PyStack, sources: Vec<String>) {
+    let mut stack = stack(frames);
+    for (frame, source) in stack.iter_mut().zip(sources) {
+        frame.source = Some(clip(source.trim(), 200));
+    }
+    keeper::tell(&FromWorker::ProfileSample(stack));
+}
+
 #[pyfunction]
 fn waits_in_a_store(thread: u64) -> bool {
     rankwatch_worker::waits_in_a_store(thread)
@@ -176,6 +189,7 @@ export!(
         connect, is_watched, policy, is_blind, issuer, has_issued, enter_phase, leave_phase,
         set_debugging, send_stack_sample, waits_in_a_store, tell_unfixable, want_callbacks,
         tell_callbacks_done, tell_exiting, tell_preload_unusable, wind_down, await_gloo,
+        send_profile_sample,
     ],
     classes: [WorkerConfig],
 );

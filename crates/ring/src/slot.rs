@@ -1,10 +1,12 @@
 //! One call in the ring. Each change names the call's id, so a late one cannot hit the call
 //! that has taken the slot since.
 
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+use std::time::{Duration, Instant};
 
-use rankwatch_core::types::call::{Call, Progress, Status};
+use rankwatch_core::types::call::{Call, CallTimes, Progress, Status};
 
 use crate::record::{self, WORDS};
 
@@ -29,6 +31,10 @@ pub struct CallSlot {
     /// And here when it has finished.
     finished: AtomicU32,
     body: [AtomicU64; WORDS],
+    /// See [`CallTimes`]. In nanoseconds, and zero until then.
+    began_at: AtomicU64,
+    awaited_at: AtomicU64,
+    ended_at: AtomicU64,
 }
 
 fn has(state: u64, flag: Flag) -> bool {
@@ -41,6 +47,9 @@ impl CallSlot {
         fence(Release);
         for mark in [&self.started, &self.finished] {
             mark.store(!(call.call_id as u32), Relaxed);
+        }
+        for time in [&self.began_at, &self.awaited_at, &self.ended_at] {
+            time.store(0, Relaxed);
         }
         for (cell, word) in self.body.iter().zip(record::pack(call)) {
             cell.store(word, Relaxed);
@@ -78,16 +87,37 @@ impl CallSlot {
         }
         let words = std::array::from_fn(|index| self.body[index].load(Relaxed));
         let state = self.state.load(Acquire);
+        let progress = self.progress(state);
+        let is_timed = progress == Progress::Done && !has(state, Flag::OnStream);
         let status = Status {
-            progress: self.progress(state),
+            progress,
             blocked: has(state, Flag::Blocked),
             cancelled: has(state, Flag::Cancelled),
             bad_buffer: has(state, Flag::BadBuffer),
             stream: has(state, Flag::OnStream).then(|| self.stream.load(Relaxed)),
+            times: is_timed.then(|| self.times()).flatten(),
         };
         fence(Acquire);
         let call = record::unpack(call_id, words).filter(|_| self.call_id() == call_id)?;
         Some((call, status))
+    }
+
+    fn times(&self) -> Option<CallTimes> {
+        let [began, awaited, ended] =
+            [&self.began_at, &self.awaited_at, &self.ended_at].map(|time| {
+                Some(time.load(Relaxed)).filter(|time| *time > 0).map(Duration::from_nanos)
+            });
+        Some(CallTimes { began: began?, awaited, ended: ended? })
+    }
+
+    /// The first time counts.
+    fn note_time(&self, call_id: u64, time: &AtomicU64) {
+        static START: OnceLock<Instant> = OnceLock::new();
+        let state = self.state.load(Relaxed);
+        let is_timed = state >> CALL_ID_SHIFT == call_id && !has(state, Flag::OnStream);
+        if is_timed && time.load(Relaxed) == 0 {
+            time.store(START.get_or_init(Instant::now).elapsed().as_nanos() as u64 + 1, Relaxed);
+        }
     }
 
     /// Changes the state of a call that is open and not cancelled.
@@ -101,10 +131,18 @@ impl CallSlot {
 
     /// Moves the call on, unless another thread has moved it further.
     pub fn advance(&self, call_id: u64, progress: Progress) {
+        match progress {
+            Progress::Running => self.note_time(call_id, &self.began_at),
+            Progress::Done => self.note_time(call_id, &self.ended_at),
+            _ => {}
+        }
         self.change(call_id, |state| state & !PROGRESS | (state & PROGRESS).max(progress as u64));
     }
 
     pub fn set(&self, call_id: u64, flag: Flag, on: bool) {
+        if on && matches!(flag, Flag::Blocked) {
+            self.note_time(call_id, &self.awaited_at);
+        }
         self.change(call_id, |state| if on { state | flag as u64 } else { state & !(flag as u64) });
     }
 

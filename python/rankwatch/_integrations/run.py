@@ -62,8 +62,11 @@ def can_begin(model: Any, obstacle: str | None = None) -> bool:
 def describe(
     read: Callable[[Any], tuple[Settings, Settings]], trainer: Any, step: int, is_seeded: bool
 ) -> Training:
-    """Only a job that may meet a save, or leave the first one, needs its settings."""
-    settings, limits = read(trainer) if saves() and _worker_config().resume is None else ({}, {})
+    """After a fault's restart, the last commit has the settings already."""
+    config = _worker_config()
+    settings, limits = (
+        read(trainer) if config.resume is None or config.checks_settings else ({}, {})
+    )
     return Training(settings, limits, step, is_seeded)
 
 

@@ -3,6 +3,7 @@
 from . import events
 from .callbacks import run as run_callbacks
 from .delivery import deliver, new_fault, tell_in_flight
+from .profile import sample as profile
 from .stack_sample import look
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "deliver",
     "look",
     "new_fault",
+    "profile",
     "read_endpoints",
     "run_callbacks",
     "tell_in_flight",

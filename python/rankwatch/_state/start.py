@@ -1,5 +1,6 @@
 """Where a State begins: the last commit, the hosts' memory, a save, or the script's own values."""
 
+import contextlib
 import functools
 import os
 import time
@@ -13,11 +14,12 @@ import torch.distributed as dist
 from .. import _native
 from .._util.warn import say
 from .compare import settings, stale
-from .compare.review import CheckpointIsNewerError, Review, Setup
+from .compare.review import LAST_COMMIT, CheckpointIsNewerError, Review, Setup
 from .disk import drafts, lineage, restore
 from .handover import resume as handover
 from .handover.local import Ticket
 from .memory import from_memory
+from .memory.layout import Contents
 
 
 class Start:
@@ -32,7 +34,9 @@ class Start:
         #: While it is in doubt whether this job trains, its commits keep the save's setup.
         self._doubt: tuple[stale.Guard, bytes] | None = None
         ticket, folder, anyway = Ticket.take(), worker_config.state_dir, worker_config.resume_anyway
-        if worker_config.resume is not None:
+        if worker_config.resume is not None and worker_config.checks_settings:
+            self._start_edited(slots[worker_config.resume], values, anyway)
+        elif worker_config.resume is not None:
             self.name = from_memory.load(slots[worker_config.resume], values, self._take_notes)
         elif ticket is not None:
             self._take_over(ticket, folder, values, anyway)
@@ -40,6 +44,8 @@ class Start:
             if self.rank == 0:
                 drafts.sweep_all(folder)
             self._start_from(folder, values, anyway)
+        if "setup" not in self._notes:
+            self._notes["setup"] = Setup(values, self.rank, self._world_size).packed()
         # A resume passes through torch's allocator, whose cache other libraries cannot use.
         if worker_config.resume is not None or self.name:
             torch.cuda.empty_cache()
@@ -61,6 +67,18 @@ class Start:
 
     def _count_start(self, before: dict[str, Any], by: int = 1) -> None:
         self._notes["starts"] = lineage.Progress.of(before).starts + by
+
+    def _start_edited(self, slot: int, values: dict[str, Any], anyway: bool) -> None:
+        """After `rankwatch restart`, the script is compared with the last commit as with a save."""
+        setup = Setup(values, self.rank, self._world_size)
+        packed, review = setup.packed(), Review(setup, LAST_COMMIT, values, anyway)
+        self.name = Contents(slot).origin
+        with contextlib.suppress(CheckpointIsNewerError):
+            from_memory.load(slot, values, review)
+            review.finish()
+            if self.rank == 0 and (overridden := _overridden(setup, values)):
+                say(f"resuming from {LAST_COMMIT}{overridden}")
+        self._notes |= {**review.notes, "setup": packed}
 
     def _take_over(
         self, ticket: Ticket, folder: Path | None, values: dict[str, Any], anyway: bool

@@ -4,7 +4,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from .. import _native
-from .._runtime import api, sidecar
+from .._runtime import api, edits, sidecar
 
 if TYPE_CHECKING:
     from .adapters.loaders import Strays
@@ -53,12 +53,14 @@ class State:
     def commit(self) -> None:
         """Makes the values, as they are now, what the job resumes from. Every rank must call it.
 
-        Raises ``Fault`` if there is one, and ``SystemExit(143)`` where a preempted job stops.
+        Raises ``Fault`` if there is one, and ``SystemExit(143)`` where the job stops, as for a
+        preemption or ``rankwatch restart``.
         """
         if self._committer is not None and _native.is_watched():
             values = self._values()
             if self._variables is not None:
                 self._variables.check(values)
+            edits.answer_any_request()
             self._committer.commit(values)
             if self._strays is not None:
                 self._strays.check(values)

@@ -57,8 +57,11 @@ def _start_warm(keeper: socket.socket) -> None:
         from .fork_server import import_hook, server
 
         keeper, preloaded = server.serve(keeper)
-        link.connect(keeper)
-        sys.meta_path[:0] = [import_hook.ImportHook(preloaded), link.import_recorder()]
+        may_be_edited = link.connect(keeper).worker_config.checks_settings
+        sys.meta_path[:0] = [
+            import_hook.ImportHook(preloaded, may_be_edited),
+            link.import_recorder(),
+        ]
     except BaseException as error:
         # Neither the fork server nor a worker that nothing watches may go on to run the script.
         warn_once(f"the fork server has failed: {error!r}", on_each_rank=True)

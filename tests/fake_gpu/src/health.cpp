@@ -117,6 +117,16 @@ API int nvmlDeviceGetFieldValues(void*, int, FieldValue* value) {
   return result;
 }
 
+API int nvmlDeviceGetCurrentClocksThrottleReasons(void*, uint64_t* reasons) {
+  return ask_driver() ?: answer<uint64_t>(reasons, setting("throttle_reasons"));
+}
+
+API int nvmlDeviceGetClockInfo(void*, int, unsigned* mhz) {
+  return answer<unsigned>(mhz, setting("clock"));
+}
+
+API int nvmlDeviceGetMaxClockInfo(void*, int, unsigned* mhz) { return answer(mhz, 1980u); }
+
 // A set is the count of the Xids that it has passed.
 API int nvmlEventSetCreate(size_t** set) { return answer(set, new size_t); }
 API int nvmlEventSetFree(size_t* set) { return delete set, 0; }

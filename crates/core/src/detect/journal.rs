@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use crate::Time;
+use crate::detect::steps::Steps;
 use crate::protocol::view::{
     ChannelView, GroupView, History, JobView, Stance, Wait, Waiters, least,
 };
@@ -67,6 +68,7 @@ pub struct Journal {
     /// The groups that a timeout of the script's has closed. Their failures spoil nothing.
     given_up: Vec<GroupId>,
     has_committed: bool,
+    pub(crate) steps: Steps,
     pub gpu_wait: Option<GpuWait>,
     /// When the judge last excused this rank's waits.
     pub excused_at: Time,
@@ -102,6 +104,7 @@ impl Journal {
                 _ => open.since,
             });
         let open = Open { call, status, since };
+        self.steps.record(now, &call, status);
         let has_failed = status.progress == Progress::Failed && !self.is_given_up(&call);
         if status.cancelled || has_failed {
             self.spoiled = least(self.spoiled, Some(call.call_id));

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::detect::links::{Obstacle, Peer};
 use crate::protocol::census::Census;
 use crate::protocol::peer_message::{Message, Regroup, SaveError};
+use crate::protocol::restart::RestartNews;
 use crate::protocol::status::Status;
 use crate::protocol::worker_message::{FromWorker, ToWorker};
 use crate::types::cause::Exit;
@@ -73,6 +74,8 @@ pub enum Event {
     SaverEnded(Rank, Option<SaveError>),
     /// The answer to [`Action::CheckHost`], with what is wrong. A finding may also come later.
     HostChecked(Option<String>),
+    /// The answer to [`Action::CheckThrottling`]: a clause for each GPU that is throttled.
+    Throttling(Vec<String>),
     /// A host waits to join. A restart forgets this.
     GrowWanted,
     /// The answer to [`Action::Regroup`] if the job cannot go on.
@@ -111,6 +114,10 @@ pub enum Action {
         /// One keeper of a host also runs `--host-check`.
         runs_command: bool,
     },
+    /// Ask NVML about this rank's GPUs, and answer with [`Event::Throttling`].
+    CheckThrottling,
+    /// For those who have called [`Node::ask_to_restart`](super::Node::ask_to_restart).
+    RestartNews(RestartNews),
     /// Hand the commit to the launcher, which starts new keepers on the hosts that it has.
     Regroup(Regroup),
     /// Read these bytes of the slot, and answer with [`Event::Digested`].

@@ -94,6 +94,11 @@ impl Node {
             Message::LastSaveFailed(commit_id) => self.give_up_last_save(Some(from), commit_id),
             Message::Preempt => self.preempt(Some(from)),
             Message::Grow => self.grow(Some(from)),
+            Message::RestartWanted(request) => self.hear_request(Some(from), request),
+            Message::RestartRefused { number, why } => self.refuse_request(Some(from), number, why),
+            Message::WaitsWanted(number) => self.hear_waits_request(number),
+            Message::Waits(reply) => self.hear_waits(from, reply),
+            Message::Profile(pair) => self.profile(pair),
         }
     }
 

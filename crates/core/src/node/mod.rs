@@ -19,10 +19,12 @@ mod moment;
 mod queries;
 mod replay;
 mod replicas;
+mod request;
 mod restart;
 mod saves;
 mod stalls;
 mod status;
+mod stragglers;
 mod timeouts;
 mod worker;
 
@@ -36,12 +38,13 @@ use crate::detect::journal::Journal;
 use crate::detect::judge::Judge;
 use crate::detect::links::{Identity, Links, Peer};
 use crate::detect::query::Query;
+use crate::detect::stragglers::Search;
 use crate::detect::tally::Tallies;
 use crate::protocol::peer_message::{QueryId, Question};
 use crate::protocol::status::WaitRatio;
 use crate::protocol::view::Lost;
 use crate::protocol::worker_message::{FaultNumber, FromWorker, ToWorker};
-use crate::recovery::{Commits, Copies, LastSave, Preemption, Replicas, Restarts, Saves};
+use crate::recovery::{Commits, Copies, LastSave, Preemption, Replicas, Request, Restarts, Saves};
 use crate::types::cause::is_stop_signal;
 use crate::types::config::JobConfig;
 use crate::types::ranks::Rank;
@@ -77,7 +80,9 @@ struct Attempt {
     last_save: LastSave,
     health: health::Health,
     grouping: hosts::Grouping,
-    /// When the workers stopped at a commit for a host to join.
+    request: Request,
+    waits: stragglers::Gathering,
+    /// When the workers stopped at a commit, for a host to join or for a restart.
     stopped_at: Option<Time>,
     over: bool,
     finished: bool,
@@ -110,6 +115,7 @@ pub struct Node {
     decisions: BTreeMap<Rank, u64>,
     warned: BTreeSet<String>,
     auto_timeout: AutoTimeout,
+    stragglers: Search,
 
     commits: Commits,
     replicas: Replicas,
@@ -117,6 +123,8 @@ pub struct Node {
     saves: Saves,
     preemption: Preemption,
     restarts: Restarts,
+    /// The round in which a user has asked this keeper for a restart, until that has had its end.
+    asked_to_restart_in: Option<u32>,
     history: history::History,
 }
 
@@ -144,12 +152,14 @@ impl Node {
             decisions: BTreeMap::new(),
             warned: BTreeSet::new(),
             auto_timeout: AutoTimeout::default(),
+            stragglers: Search::default(),
             commits: Commits::default(),
             replicas: Replicas::default(),
             copies: Copies::default(),
             saves: Saves::default(),
             preemption: Preemption::default(),
             restarts: Restarts::default(),
+            asked_to_restart_in: None,
             history: history::History::default(),
         }
     }
@@ -233,6 +243,7 @@ impl Node {
             Event::Holding(commit_id, rank) => self.copies.hold(commit_id, rank),
             Event::SaverEnded(rank, error) => self.saver_ends(rank, error),
             Event::HostChecked(finding) => self.note_health(finding),
+            Event::Throttling(clauses) => self.note_throttling(clauses),
             Event::GrowWanted => self.grow(None),
             Event::RegroupRefused => self.note_refusal_to_regroup(),
             Event::StatusWanted => self.query_for_status(true),
@@ -255,7 +266,9 @@ impl Node {
             self.copy_if_due();
             self.save_if_due();
             self.release_exit_if_due();
+            self.follow_request();
             self.sample_wait_ratio();
+            self.look_for_stragglers();
             self.measure_usage_if_due();
             self.find_latecomers_if_due();
             self.end_worker_if_due();
@@ -270,14 +283,15 @@ impl Node {
         let busy = !self.attempt.queries.is_empty()
             || self.attempt.planned.is_some()
             || self.attempt.worker.held.is_some();
-        match &self.attempt.fault {
+        let tick = match &self.attempt.fault {
             Some(fault) if !fault.is_told() => timers::URGENT_TICK,
             _ if self.commits.is_copying() && self.attempt.worker.exit.is_none() => {
                 timers::URGENT_TICK
             }
             _ if busy => timers::BUSY_TICK,
             _ => timers::TICK,
-        }
+        };
+        tick.min(self.next_sample_in())
     }
 
     fn since(&self, then: Time) -> Duration {

@@ -234,7 +234,10 @@ impl Node {
         }
         let restarts = if self.may_restart_here(view) {
             let is_allowed = self.has_restarts_left() && finding.times < MOST_OCCURRENCES;
-            is_allowed || short_of_gpu_memory || finding.skip.is_some()
+            is_allowed
+                || self.restarts_on_request()
+                || short_of_gpu_memory
+                || finding.skip.is_some()
         } else {
             self.joined && self.may_regroup(view) && self.has_restarts_left()
         };

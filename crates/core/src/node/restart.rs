@@ -2,6 +2,7 @@
 
 use crate::protocol::peer_message::{Decision, RegroupReason};
 use crate::protocol::replay::RestartPlan;
+use crate::protocol::restart::RestartNews;
 use crate::protocol::view::{JobView, Trait};
 use crate::protocol::worker_message::{ToWorker, WorkerConfig};
 use crate::types::commit::Count;
@@ -27,6 +28,7 @@ impl Node {
     /// The first message for a new worker.
     pub fn welcome(&mut self, state_dir: Option<Vec<u8>>) -> ToWorker {
         let next = self.claim_free_slot();
+        let edit = self.untried_edit();
         let (round, config) = (self.restarts.round(), &self.config);
         let worker_config = WorkerConfig {
             report_dir: self.identity.report_dir.clone(),
@@ -38,7 +40,8 @@ impl Node {
             state_dir,
             time_to_save: config.time_to_save(),
             resume: self.commits.good_slot(),
-            resume_anyway: config.resume_anyway,
+            resume_anyway: config.resume_anyway || edit.is_some_and(|edit| edit.resume_anyway),
+            checks_settings: edit.is_some(),
             spares_gpu_memory: self.restarts.spares_gpu_memory(),
             replay: self.replay_config(),
             next,
@@ -67,6 +70,10 @@ impl Node {
             }
             return false;
         }
+        if !stopping && self.restarts_on_request() {
+            decision.over = false;
+            return true;
+        }
         if !stopping && self.was_short_of_gpu_memory(view, decision) {
             self.restarts.set_spares_gpu_memory(true);
             decision.over = false;
@@ -86,7 +93,8 @@ impl Node {
             incident.details.push(remark.clone());
             decision.remark = Some(remark);
         }
-        decision.over = !self.save_for_good();
+        let is_held = failed && !stopping && self.awaits_another_request(decision);
+        decision.over = !is_held && !self.save_for_good();
         false
     }
 
@@ -94,7 +102,7 @@ impl Node {
     fn reason_to_regroup(&self, view: &JobView, failed: bool) -> Option<RegroupReason> {
         if !view.with(Trait::Unhealthy).is_empty() {
             Some(RegroupReason::Unhealthy)
-        } else if !failed && self.attempt.stopped_at.is_some() {
+        } else if !failed && self.attempt.stopped_at.is_some() && !self.restarts_on_request() {
             Some(RegroupReason::Growing)
         } else {
             (!Self::is_steady(view)).then_some(RegroupReason::Lost)
@@ -124,12 +132,18 @@ impl Node {
             good.into_iter().for_each(|count| self.accept(count));
             self.restarts.set_spares_gpu_memory(spares_gpu_memory);
             self.restarts.adopt(plan, &mut self.config);
-            self.restart();
+            self.begin_round();
         }
         self.restarts.note_round_of(from, round);
     }
 
+    /// On the leader.
     pub(super) fn restart(&mut self) {
+        self.note_edit();
+        self.begin_round();
+    }
+
+    fn begin_round(&mut self) {
         self.drop_pending_commit();
         self.config.attempt += 1;
         self.restarts.begin_round(self.links.connected());
@@ -137,6 +151,8 @@ impl Node {
             self.flood(None, &news);
         }
         self.announce_restart();
+        self.stragglers.drop_suspicion();
+        self.tell_the_user(RestartNews::Restarting(self.commit_count()));
         self.actions.push(Action::Restart);
         self.begin_attempt();
     }
@@ -146,7 +162,10 @@ impl Node {
         if is_free || !self.speaks() {
             return;
         }
-        let restart = self.restarts.describe(&self.config);
+        let restart = match self.has_restarted_on_request() {
+            true => "restart on request".to_owned(),
+            false => self.restarts.describe(&self.config),
+        };
         let from = if self.commits.good().is_some() { ", from the last commit" } else { "" };
         self.actions.push(Action::Say(format!("{restart}{from}")));
         if !self.commits.are_in_use() && self.warned.insert("no State".to_owned()) {

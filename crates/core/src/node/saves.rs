@@ -148,7 +148,8 @@ impl Node {
     /// What a neighbour may have missed while its link was down.
     pub(super) fn news_of_saves(&self) -> Vec<Message> {
         let preempt = self.preemption.has_begun().then_some(Message::Preempt);
-        self.saves.news().into_iter().chain(preempt).collect()
+        let request = self.attempt.request.pending().map(Message::RestartWanted);
+        self.saves.news().into_iter().chain(preempt).chain(request).collect()
     }
 
     /// Called on rank 0 once no further commit can come. Says whether the job must wait.
@@ -262,7 +263,7 @@ impl Node {
     }
 
     pub(super) fn stop_at_commit(&mut self) {
-        if self.stop_to_grow() {
+        if self.stop_on_request() || self.stop_to_grow() {
             return;
         }
         self.preemption.reach_commit();

@@ -127,7 +127,12 @@ impl Node {
             }
             FromWorker::Refused => self.note_refusal(),
             FromWorker::Unfixable => worker.unfixable = true,
-            FromWorker::StateMade => self.commits.note_state(),
+            FromWorker::StateMade => {
+                self.commits.note_state();
+                self.attempt.request.can_be_met = true;
+            }
+            FromWorker::RefusesRestart(number, why) => self.refuse_request(None, number, why),
+            FromWorker::ProfileSample(stack) => self.note_profile_sample(&stack),
             FromWorker::GivesUpCopies => self.give_up_copies(),
             FromWorker::Replicas(sets) => self.replicas.declare(sets),
             FromWorker::Commit(commit) => {
@@ -168,7 +173,9 @@ impl Node {
         let (None, Some(exit)) = (self.attempt.worker.exit, exit) else { return };
         self.attempt.worker.exit = Some(exit);
         let ours = self.attempt.worker.killed || self.attempt.worker.terminated_at.is_some();
-        let was_to_stop = self.preemption.has_begun() || self.attempt.grouping >= Grouping::Growing;
+        let was_to_stop = self.preemption.has_begun()
+            || self.attempt.grouping >= Grouping::Growing
+            || self.attempt.request.has_reached_commit();
         let preempted = was_to_stop && (ours || exit == Exit::PREEMPTED);
         // Ray ends the processes that have done their work by force.
         let dismissed = self.config.sidecar && self.attempt.worker.retired;

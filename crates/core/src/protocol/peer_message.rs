@@ -6,8 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::protocol::replay::{ReplayDecision, RestartPlan};
 use crate::protocol::replicas::Review;
+use crate::protocol::restart::RestartRequest;
 use crate::protocol::tally::Tally;
 use crate::protocol::view::JobView;
+use crate::protocol::waits::{Pair, WaitsReply};
 use crate::protocol::worker_message::FaultNumber;
 use crate::types::call::{CallPosition, GroupId};
 use crate::types::cause::Claim;
@@ -84,6 +86,19 @@ pub enum Message {
     Preempt,
     /// Flooded: the workers are to stop at a commit, so that a host can join.
     Grow,
+    /// Flooded: the workers are to stop at a commit, and the script is to start again.
+    RestartWanted(RestartRequest),
+    /// Flooded: a rank will not stop for the request with this number.
+    RestartRefused {
+        number: u32,
+        why: String,
+    },
+    /// Down the tree of commits: asks for the waits since the last such message, which it counts.
+    WaitsWanted(u64),
+    /// Up it.
+    Waits(WaitsReply),
+    /// Down it: whose stacks are sampled from now on.
+    Profile(Option<Pair>),
 }
 
 impl Message {

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::protocol::restart::Edit;
 use crate::types::ranks::{Rank, RankSet};
 
 /// How far a rank had come.
@@ -47,6 +48,7 @@ pub type Skip = String;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RestartPlan {
     pub restarts_used: u32,
+    pub edit: Option<Edit>,
     pub skips: Vec<Skip>,
 }
 

@@ -108,6 +108,10 @@ pub enum FromWorker {
     HoldsGpuMemory(bool),
     /// SIGTERM has come, and is rankwatch's to handle.
     Preempted,
+    /// The script will not stop for the request to restart with this number, for this reason.
+    RefusesRestart(u32, String),
+    /// The answer to [`ToWorker::Profile`], with the text of the script's own lines.
+    ProfileSample(Stack),
     /// The fork server's imports do not fit this worker, for this reason. It waits to be replaced.
     PreloadUnusable(String),
     /// The script has put this secret in a variable.
@@ -148,6 +152,8 @@ pub struct WorkerConfig {
     pub resume: Option<Slot>,
     /// A save with other settings is no error.
     pub resume_anyway: bool,
+    /// The script may have been edited since the commit in `resume`.
+    pub checks_settings: bool,
     /// The GPU has run out of memory, so commits are to take none of it.
     pub spares_gpu_memory: bool,
     pub replay: ReplayConfig,
@@ -220,6 +226,10 @@ pub enum ToWorker {
     Preempt,
     /// The workers are to stop at a commit, and the job goes on with more of them.
     Grow,
+    /// They are to stop at a commit for the request to restart with this number, or no longer.
+    Restart(Option<u32>),
+    /// Asks for a [`FromWorker::ProfileSample`].
+    Profile,
     /// The answer to [`FromWorker::StateMade`]: the state folder may be read, or why not.
     StateDir(Result<(), String>),
     /// A sidecar's answer to [`FromWorker::Exiting`], once there is no save left to wait for.

@@ -8,6 +8,7 @@ mod last_save;
 mod preemption;
 mod replays;
 mod replicas;
+mod request;
 mod restarts;
 mod saves;
 
@@ -17,5 +18,6 @@ pub use last_save::{LastSave, LastSaveStep};
 pub use preemption::Preemption;
 pub use replays::Report;
 pub use replicas::Replicas;
+pub use request::Request;
 pub use restarts::{MOST_OCCURRENCES, Restarts};
 pub use saves::Saves;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use crate::Time;
 use crate::protocol::peer_message::Message;
 use crate::protocol::replay::{RestartPlan, Skip};
+use crate::protocol::restart::Edit;
 use crate::protocol::view::{JobView, Trait};
 use crate::recovery::replays::Replays;
 use crate::types::cause::{Cause, Claim};
@@ -25,6 +26,8 @@ pub struct Restarts {
     /// Neighbours whose messages are still about the round before.
     behind: BTreeSet<Rank>,
     pub replays: Replays,
+    /// The latest that `rankwatch restart` has brought.
+    pub edit: Option<Edit>,
     skips: Vec<Skip>,
     /// The last restart was made to leave a step out, and so used none.
     is_skipping: bool,
@@ -137,6 +140,7 @@ impl Restarts {
     /// Takes over what the leader has allowed.
     pub fn adopt(&mut self, plan: RestartPlan, config: &mut JobConfig) {
         (self.skips, config.restarts_used) = (plan.skips, plan.restarts_used);
+        self.edit = plan.edit;
     }
 
     pub fn begin_round(&mut self, neighbours: impl Iterator<Item = Rank>) {
@@ -156,7 +160,11 @@ impl Restarts {
 
     pub fn news(&self, good: Option<Count>, config: &JobConfig) -> Option<Message> {
         let (round, spares_gpu_memory) = (self.round, self.spares_gpu_memory);
-        let plan = RestartPlan { restarts_used: config.restarts_used, skips: self.skips.clone() };
+        let plan = RestartPlan {
+            restarts_used: config.restarts_used,
+            edit: self.edit,
+            skips: self.skips.clone(),
+        };
         (round > 0).then_some(Message::Restart { round, good, spares_gpu_memory, plan })
     }
 

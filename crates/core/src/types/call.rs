@@ -3,6 +3,8 @@
 mod signature;
 mod splits;
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use crate::types::duration::Limit;
@@ -139,11 +141,29 @@ pub struct Status {
     /// One of its buffers was not allocated memory.
     pub bad_buffer: bool,
     pub stream: Option<u64>,
+    /// Of a call that has run on the CPU, and is done.
+    pub times: Option<CallTimes>,
+}
+
+/// By the worker's own clock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CallTimes {
+    pub began: Duration,
+    /// When a thread began to wait for it.
+    pub awaited: Option<Duration>,
+    pub ended: Duration,
 }
 
 impl From<Progress> for Status {
     fn from(progress: Progress) -> Self {
-        Self { progress, blocked: false, cancelled: false, bad_buffer: false, stream: None }
+        Self {
+            progress,
+            blocked: false,
+            cancelled: false,
+            bad_buffer: false,
+            stream: None,
+            times: None,
+        }
     }
 }
 

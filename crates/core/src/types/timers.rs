@@ -91,6 +91,19 @@ pub const STANDSTILL_LOOK_INTERVAL: Duration = Duration::from_secs(5);
 /// How often a keeper notes whether its worker waits in a call, for `rankwatch status`.
 pub const WAIT_SAMPLE_INTERVAL: Duration = Duration::from_millis(45);
 
+// Stragglers
+
+/// How often at most the ranks' waits are compared.
+pub const MIN_WAITS_INTERVAL: Duration = Duration::from_millis(400);
+/// And in a large job, whose every rank adds to the reply.
+pub const WAITS_INTERVAL_PER_RANK: Duration = Duration::from_millis(2);
+/// How often at most a keeper samples the calls on a GPU, or its worker's stack.
+pub const MIN_SAMPLE_INTERVAL: Duration = Duration::from_millis(4);
+/// A shorter step on a GPU gets too few samples.
+pub const SHORTEST_GPU_STEP: Duration = Duration::from_millis(40);
+/// For how long a GPU's calls that may overlap with other work are left out, once steps are found.
+pub const FIRST_GPU_STEPS: Duration = Duration::from_secs(30);
+
 // The history
 
 /// How long the history goes without an entry: half of the job's age, within these limits.
@@ -134,6 +147,8 @@ pub const NO_STATE_WARNING_DELAY: Duration = Duration::from_secs(1800);
 pub const SIGTERM_WINDOW: Duration = Duration::from_secs(60);
 /// A launcher that waits this long after SIGTERM leaves time to reach a commit.
 pub const LONG_NOTICE: Duration = Duration::from_secs(20);
+/// How long a job with no state folder waits for an edited script that has failed to be mended.
+pub const MENDING_TIMEOUT: Duration = Duration::from_secs(600);
 /// This long with commits and no fault gives one restart back.
 pub const RESTART_EARNED: Duration = Duration::from_secs(3600);
 /// How long a keeper that does not answer is waited for, if it never counts as unreachable.

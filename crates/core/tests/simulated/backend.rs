@@ -28,6 +28,8 @@ pub struct Record {
     pub not_before: Time,
     pub started: bool,
     pub ends_at: Option<Time>,
+    pub began_at: Option<Time>,
+    pub awaited_at: Option<Time>,
 }
 
 #[derive(Default)]
@@ -113,7 +115,9 @@ impl Backend {
             }
             _ => return self.pick_source(now, workers, me, index),
         };
-        progress.inspect(|progress| workers[me as usize].set_progress(index, *progress)).is_some()
+        progress
+            .inspect(|progress| workers[me as usize].set_progress(now, index, *progress))
+            .is_some()
     }
 
     fn accept(&self, all: &[Worker], me: Rank, record: &Record, group: &Group) -> Option<Progress> {

@@ -6,9 +6,12 @@ use std::time::Duration;
 
 use rankwatch_core::Time;
 use rankwatch_core::detect::links::{Peer, neighbours};
+use rankwatch_core::detect::stragglers::Straggler;
+use rankwatch_core::node::history::Milestone;
 use rankwatch_core::node::{Action, Event, Node, Outcome};
 use rankwatch_core::protocol::peer_message::{Message, Regroup};
-use rankwatch_core::protocol::worker_message::{FaultInfo, ToWorker};
+use rankwatch_core::protocol::restart::RestartNews;
+use rankwatch_core::protocol::worker_message::{FaultInfo, FromWorker, ToWorker, WorkerConfig};
 use rankwatch_core::types::cause::{Claim, Exit};
 use rankwatch_core::types::commit::CommitId;
 use rankwatch_core::types::incident::Incident;
@@ -39,6 +42,8 @@ pub struct Keeper {
     pub regroup: Option<Regroup>,
     /// The commit in the slot that each later worker was given.
     pub resumed: Vec<Option<CommitId>>,
+    pub welcomes: Vec<WorkerConfig>,
+    pub restart_news: Vec<RestartNews>,
     pub faults_told: Vec<(Time, FaultInfo)>,
     /// For each fault, whether it was settled as clean.
     pub settled: Vec<bool>,
@@ -62,6 +67,7 @@ pub struct Cluster<'a> {
     /// Keeps every message, once it is `Some`.
     pub recording: Option<Vec<Message>>,
     pub warnings: Vec<String>,
+    pub stragglers: Vec<(Time, Straggler)>,
     /// What the first alarm between keepers said, and what the last decision made of it.
     pub first_claim: Option<Claim>,
     pub last_claim: Option<Claim>,
@@ -103,6 +109,8 @@ impl<'a> Cluster<'a> {
                 restarting: false,
                 regroup: None,
                 resumed: Vec::new(),
+                welcomes: Vec::new(),
+                restart_news: Vec::new(),
                 faults_told: Vec::new(),
                 settled: Vec::new(),
                 terminated_at: None,
@@ -123,6 +131,7 @@ impl<'a> Cluster<'a> {
             held: Vec::new(),
             announced: Vec::new(),
             warnings: Vec::new(),
+            stragglers: Vec::new(),
             first_claim: None,
             last_claim: None,
             rng: fastrand::Rng::with_seed(seed),
@@ -180,6 +189,7 @@ impl<'a> Cluster<'a> {
             worker.snapshots = last.snapshots.hand_on(&worker_config);
             let whole = |slot| worker.snapshots.slots[usize::from(slot)].expect("the slot is torn");
             keeper.resumed.push(worker_config.resume.map(whole));
+            keeper.welcomes.push(worker_config);
             (keeper.restarting, keeper.seen, keeper.open) = (false, 0, Vec::new());
         }
         self.world_due = Some(self.now);
@@ -203,6 +213,12 @@ impl<'a> Cluster<'a> {
 
     pub fn tell(&mut self, rank: Rank, event: Event) {
         self.post(self.now, rank, Some(event));
+    }
+
+    pub fn ask_to_restart(&mut self, rank: Rank, resume_anyway: bool) -> RestartNews {
+        let answer = self.keepers[rank as usize].node.ask_to_restart(resume_anyway);
+        self.run_keeper(rank);
+        answer
     }
 
     /// Sends a signal to a keeper, which passes it on to a worker that has no handler.
@@ -343,6 +359,10 @@ impl<'a> Cluster<'a> {
                 keeper.faults_told.push((self.now, info));
             }
             Action::Tell(ToWorker::Settled { clean, .. }) => keeper.settled.push(clean),
+            Action::Tell(ToWorker::Profile) => {
+                let sample = FromWorker::ProfileSample(worker.profile_sample(self.now));
+                self.tell(rank, Event::Worker(sample));
+            }
             Action::Tell(message) => {
                 if worker.snapshots.hear(&message) {
                     self.world_due = Some(self.now);
@@ -372,7 +392,14 @@ impl<'a> Cluster<'a> {
                 self.files.insert(name, *incident);
             }
             Action::Say(_) | Action::Status(_) | Action::FindLatecomers => {}
-            Action::Census(_) | Action::Record(_) | Action::Digest { .. } => {}
+            Action::Census(_) | Action::Digest { .. } => {}
+            Action::Record(entry) => {
+                if let Milestone::Straggler(straggler) = entry.milestone {
+                    self.stragglers.push((self.now, straggler));
+                }
+            }
+            Action::CheckThrottling => self.tell(rank, Event::Throttling(Vec::new())),
+            Action::RestartNews(news) => keeper.restart_news.push(news),
             Action::Restart => {
                 assert!(worker.exit.is_some(), "rank {rank} restarts beside its old worker");
                 keeper.open.clear();

@@ -16,7 +16,11 @@ pub struct Snapshots {
     pub calls_before: Vec<usize>,
     /// All ranks are to stop at the commit that has just counted.
     pub is_at_last: bool,
+    /// Its script does not compile.
+    pub refuses_restarts: bool,
     is_to_stop: bool,
+    restart_wanted: Option<u32>,
+    is_to_restart: bool,
     /// The last commit is one to stop at, if it is so on all ranks.
     may_be_last: bool,
     round: u32,
@@ -56,7 +60,12 @@ impl Snapshots {
         if written {
             (self.undecided, self.slots[usize::from(self.next)]) = (Some(commit_id), None);
         }
-        let last = self.is_to_stop;
+        if let Some(number) = self.restart_wanted.take() {
+            self.is_to_restart = !self.refuses_restarts;
+            let refusal = FromWorker::RefusesRestart(number, "SyntaxError".to_owned());
+            outbox.extend(self.refuses_restarts.then_some(Event::Worker(refusal)));
+        }
+        let last = self.is_to_stop || self.is_to_restart;
         let commit = Commit {
             commit_id,
             call_id: calls as u64,
@@ -99,6 +108,10 @@ impl Snapshots {
             }
             ToWorker::CommitsPaused => self.paused = true,
             ToWorker::Grow => self.is_to_stop = true,
+            ToWorker::Restart(number) => {
+                self.restart_wanted = number;
+                self.is_to_restart &= number.is_some();
+            }
             _ => return false,
         }
         true

@@ -6,8 +6,8 @@ use rankwatch_core::Time;
 use rankwatch_core::node::Event;
 use rankwatch_core::protocol::worker_message::FromWorker;
 use rankwatch_core::types::call::{
-    Call, CallPosition, Channel, FIRST_DIGEST, GpuWait, Group, GroupId, NO_DIGEST, Op, Progress,
-    Route, Signature, Status, UNNUMBERED,
+    Call, CallPosition, CallTimes, Channel, FIRST_DIGEST, GpuWait, Group, GroupId, NO_DIGEST, Op,
+    Progress, Route, Signature, Status, UNNUMBERED,
 };
 use rankwatch_core::types::cause::Exit;
 use rankwatch_core::types::stack::{Frame, StackSample};
@@ -92,6 +92,17 @@ impl Worker {
         }
     }
 
+    /// Its line is the same in each step: 1 in Python, 2 in a pause, and 3 in a call.
+    pub fn profile_sample(&self, now: Time) -> Vec<Frame> {
+        let frame = |line, function| vec![Frame::new("train.py", line, function)];
+        match self.threads[0].pause {
+            _ if now >= self.threads[0].busy_until => frame(3, "main"),
+            Some(Pause::In(function)) => frame(2, function),
+            Some(_) => frame(2, "main"),
+            None => frame(1, "main"),
+        }
+    }
+
     /// The next moment at which something here ends by itself.
     pub fn next_change(&self, now: Time) -> Option<Time> {
         let threads = self.threads.iter().map(|thread| thread.busy_until);
@@ -101,10 +112,16 @@ impl Worker {
         times.filter(|at| self.exit.is_none() && now < *at && *at < FOREVER).min()
     }
 
-    pub fn set_progress(&mut self, index: usize, progress: Progress) {
+    pub fn set_progress(&mut self, now: Time, index: usize, progress: Progress) {
         let record = &mut self.records[index];
         record.status.progress = progress;
         record.started |= matches!(progress, Progress::Running | Progress::Posted);
+        record.began_at = record.began_at.or((progress == Progress::Running).then_some(now));
+        if progress == Progress::Done && record.status.stream.is_none() {
+            let awaited = record.awaited_at;
+            record.status.times =
+                record.began_at.map(|began| CallTimes { began, awaited, ended: now });
+        }
         let call = record.call;
         if !progress.is_open() {
             record.status.blocked = false;
@@ -227,6 +244,8 @@ impl Worker {
                 .unwrap_or_default(),
             started: false,
             ends_at: None,
+            began_at: None,
+            awaited_at: None,
         });
         self.open.push(index);
         self.threads[thread].started.push_back(index);
@@ -239,10 +258,11 @@ impl Worker {
         if let Some(&index) =
             started.iter().find(|open| self.records[**open].status.stream.is_none())
         {
-            let status = &mut self.records[index].status;
+            let Record { status, began_at, awaited_at, .. } = &mut self.records[index];
+            awaited_at.get_or_insert(now);
             status.blocked = status.progress.is_open();
             if status.progress == Progress::Posted {
-                status.progress = Progress::Running;
+                (status.progress, *began_at) = (Progress::Running, Some(now));
             }
             return false;
         }

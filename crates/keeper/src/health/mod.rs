@@ -3,6 +3,7 @@
 mod checker;
 mod role;
 mod serve;
+mod throttling;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -20,6 +21,7 @@ use crate::sys::or_log::OrLog;
 use checker::Checker;
 pub use role::CheckerRole;
 pub use serve::{CheckRequests, run_host_check};
+use throttling::Throttling;
 
 /// The most that a checker of a GPU gets.
 const DRIVER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -40,6 +42,8 @@ pub enum HealthNews {
     Warning(String),
     /// Why the host is unhealthy, if it is.
     Checked(Option<String>),
+    /// A clause for each GPU that is throttled.
+    Throttling(Vec<String>),
 }
 
 /// Starts no process before there is a GPU to watch or a command to run.
@@ -54,6 +58,7 @@ pub struct HostCheck {
     failure: Option<String>,
     owes_an_answer: bool,
     owes_a_computation: bool,
+    throttling: Throttling,
 }
 
 impl HostCheck {
@@ -70,6 +75,7 @@ impl HostCheck {
             failure: None,
             owes_an_answer: false,
             owes_a_computation: false,
+            throttling: Throttling::default(),
         })
     }
 
@@ -101,6 +107,16 @@ impl HostCheck {
         }
     }
 
+    pub fn ask_about_throttling(&mut self) {
+        self.throttling.begin(self.gpus.iter().map(|uuid| {
+            let (role, wakes) =
+                (CheckerRole::Throttling(uuid.clone()), (&self.wakes.0, self.wakes.1));
+            let mut checker = Checker::start(&self.settings.program, role, wakes)?;
+            checker.ask(DRIVER_TIMEOUT);
+            Ok(checker)
+        }));
+    }
+
     /// A computation that fails gives an answer that nobody waits for.
     pub fn poll(&mut self) -> Vec<HealthNews> {
         let (mut news, was_healthy) = (Vec::new(), self.failure.is_none());
@@ -123,15 +139,17 @@ impl HostCheck {
             self.owes_an_answer = false;
             news.push(HealthNews::Checked(self.failure.clone()));
         }
+        news.extend(self.throttling.poll().map(HealthNews::Throttling));
         news
     }
 
     pub fn pids(&self) -> impl Iterator<Item = Pid> {
-        self.checkers.iter().map(|checker| checker.pid)
+        self.checkers.iter().chain(&self.throttling.checkers).map(|checker| checker.pid)
     }
 
     pub fn stop(&mut self) {
         self.checkers.clear();
+        self.throttling = Throttling::default();
     }
 
     fn checker(&mut self, role: CheckerRole) -> io::Result<&mut Checker> {

@@ -13,6 +13,8 @@ pub enum CheckerRole {
     Watch(String),
     /// Runs the known-answer computation on the GPU with this UUID.
     Compute(String),
+    /// Asks NVML whether the GPU with this UUID is throttled.
+    Throttling(String),
     /// Runs the program and arguments of `--host-check`.
     Command(Vec<OsString>),
 }
@@ -23,6 +25,7 @@ impl CheckerRole {
             Self::List => ("list", Vec::new()),
             Self::Watch(uuid) => ("watch", vec![uuid.into()]),
             Self::Compute(uuid) => ("compute", vec![uuid.into()]),
+            Self::Throttling(uuid) => ("throttling", vec![uuid.into()]),
             Self::Command(words) => ("command", words.clone()),
         };
         [MARK.into(), name.into()].into_iter().chain(rest).collect()
@@ -35,6 +38,7 @@ impl CheckerRole {
             (true, "list", []) => Some(Self::List),
             (true, "watch", [uuid]) => Some(Self::Watch(uuid.to_str()?.to_owned())),
             (true, "compute", [uuid]) => Some(Self::Compute(uuid.to_str()?.to_owned())),
+            (true, "throttling", [uuid]) => Some(Self::Throttling(uuid.to_str()?.to_owned())),
             (true, "command", words) => Some(Self::Command(words.to_vec())),
             _ => None,
         }
@@ -44,7 +48,7 @@ impl CheckerRole {
     pub(super) fn describe(&self) -> String {
         match self {
             Self::List => "the search for GPUs".to_owned(),
-            Self::Watch(uuid) => format!("NVML's check of {uuid}"),
+            Self::Watch(uuid) | Self::Throttling(uuid) => format!("NVML's check of {uuid}"),
             Self::Compute(uuid) => format!("the computation on {uuid}"),
             Self::Command(_) => "the --host-check command".to_owned(),
         }

@@ -28,6 +28,7 @@ use parking_lot::Mutex;
 use rankwatch_core::Time;
 use rankwatch_core::detect::links::{self, Peer};
 use rankwatch_core::node::{Action, Event, Node, Outcome};
+use rankwatch_core::protocol::restart::RestartNews;
 use rankwatch_core::protocol::status::Status;
 use rankwatch_core::protocol::worker_message::{FromWorker, ToWorker};
 use rankwatch_core::types::cause::Exit;
@@ -50,7 +51,7 @@ use crate::processes::usage::Usage;
 use crate::processes::worker::{Life, Worker};
 use crate::reporting::pager::Pager;
 use crate::reporting::reporter::{Reporter, Task};
-use crate::reporting::status_socket::{self, Greeting, Request};
+use crate::reporting::status_socket::{self, Greeting, Request, Requester};
 use crate::settings::{Settings, WorkerSource};
 use crate::sys::clock::{self, Clock};
 use crate::sys::memory::Memory;
@@ -122,6 +123,7 @@ pub struct Keeper {
     monitor: Monitor,
     pager: Arc<Mutex<Pager>>,
     status_wanted: Vec<Sender<Status>>,
+    requesters: Vec<Requester>,
     peers: Option<Peers>,
     ports: Option<RangeInclusive<u16>>,
     token: Vec<u8>,
@@ -206,6 +208,7 @@ impl Keeper {
             reporter: Reporter::start(report_dir, pager.clone())?,
             pager,
             status_wanted: Vec::new(),
+            requesters: Vec::new(),
             peers: None,
             ports,
             token: token.unwrap_or_default().into_vec(),
@@ -319,6 +322,7 @@ impl Keeper {
         for news in self.host_check.poll() {
             match news {
                 HealthNews::Warning(text) => self.reporter.submit(Task::Warn(text)),
+                HealthNews::Throttling(found) => self.node.handle_logged(Event::Throttling(found)),
                 HealthNews::Checked(why) => self.node.handle_logged(Event::HostChecked(why)),
             }
         }
@@ -369,6 +373,10 @@ impl Keeper {
                     command: self.worker.unreaped().map(procfs::command_line).unwrap_or_default(),
                 };
                 reply.send(greeting).or_log("greet a status request");
+            }
+            News::Asked(Request::Restart { resume_anyway, mut requester }) => {
+                let answer = self.node.ask_to_restart(resume_anyway);
+                self.requesters.extend(requester.tell(&answer).then_some(requester));
             }
             News::Asked(Request::Status(reply)) => {
                 self.status_wanted.push(reply);
@@ -510,6 +518,8 @@ impl Keeper {
                 self.host_check.begin(runs_command, self.node.config().unresponsive);
                 self.hear_host_check();
             }
+            Action::CheckThrottling => self.host_check.ask_about_throttling(),
+            Action::RestartNews(news) => self.requesters.retain_mut(|asker| asker.tell(&news)),
             Action::Regroup(regroup) => self.ask_to_regroup(regroup),
             Action::Digest { commit_id, slot, spans } => self.digest(commit_id, slot, spans),
             Action::Pin { commit_id, slot } => self.pin(commit_id, slot),
@@ -533,6 +543,8 @@ impl Keeper {
         if let Some((name, incident)) = outcome.incident.clone() {
             self.reporter.submit(Task::ErrorFile { name, incident, rank: self.node.me().rank });
         }
+        let ended = RestartNews::Ended { has_succeeded: outcome.exit == Exit::SUCCESS };
+        self.requesters.retain_mut(|asker| asker.tell(&ended));
         tracing::debug!(bytes = self.copies.bytes_sent(), "sent in copies");
         self.peers.take().into_iter().for_each(|peers| peers.leave(self.now));
         if let Some(link) = self.launch_line.as_mut().filter(|_| outcome.unsaved) {

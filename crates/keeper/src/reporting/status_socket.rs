@@ -1,4 +1,5 @@
-//! The local socket at which `rankwatch status` asks. Both ends check that the other is the user's.
+//! The local socket at which `rankwatch status` and `rankwatch restart` ask. Both ends check that
+//! the other is the user's.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::linux::net::SocketAddrExt;
@@ -8,6 +9,7 @@ use std::time::Duration;
 
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::geteuid;
+use rankwatch_core::protocol::restart::RestartNews;
 use rankwatch_core::protocol::status::Status;
 use rankwatch_core::types::ranks::Rank;
 use rankwatch_core::types::stack::Stack;
@@ -18,6 +20,11 @@ use serde::{Deserialize, Serialize};
 use crate::sys::or_log::OrLog;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
+
+/// After the greeting, one of these says what is wanted.
+const STATUS: u8 = b'?';
+const RESTART: u8 = b'r';
+const RESTART_ANYWAY: u8 = b'R';
 
 /// What a keeper says first.
 #[derive(Serialize, Deserialize)]
@@ -32,6 +39,17 @@ pub struct Greeting {
 pub enum Request {
     Greeting(Sender<Greeting>),
     Status(Sender<Status>),
+    Restart { resume_anyway: bool, requester: Requester },
+}
+
+/// A `rankwatch restart` that waits for news. The keeper never waits for it.
+pub struct Requester(UnixStream);
+
+impl Requester {
+    /// Says whether it listens on.
+    pub fn tell(&mut self, news: &RestartNews) -> bool {
+        write(&mut self.0, news).is_ok() && !news.is_final()
+    }
 }
 
 fn prefix() -> String {
@@ -54,8 +72,18 @@ pub fn open(ask: impl Fn(Request) + Send + 'static) -> io::Result<()> {
     let listener = UnixListener::bind_addr(&address)?;
     let serve = move |mut socket: UnixStream| -> io::Result<()> {
         answer(&mut socket, |reply| ask(Request::Greeting(reply)))?;
-        socket.read_exact(&mut [0])?;
-        answer(&mut socket, |reply| ask(Request::Status(reply)))
+        let mut wanted = [0];
+        socket.read_exact(&mut wanted)?;
+        match wanted[0] {
+            STATUS => answer(&mut socket, |reply| ask(Request::Status(reply))),
+            wanted @ (RESTART | RESTART_ANYWAY) => {
+                socket.set_nonblocking(true)?;
+                let (resume_anyway, requester) = (wanted == RESTART_ANYWAY, Requester(socket));
+                ask(Request::Restart { resume_anyway, requester });
+                Ok(())
+            }
+            _ => Err(io::ErrorKind::InvalidInput.into()),
+        }
     };
     let work = move || {
         for socket in listener.incoming() {
@@ -74,8 +102,11 @@ fn answer<T: Serialize + DeserializeOwned>(
 ) -> io::Result<()> {
     let (reply, replies) = mpsc::channel();
     ask(reply);
-    let reply = replies.recv_timeout(TIMEOUT).map_err(io::Error::other)?;
-    let mut line = serde_json::to_vec(&mask_fields(&reply)?)?;
+    write(socket, &replies.recv_timeout(TIMEOUT).map_err(io::Error::other)?)
+}
+
+fn write<T: Serialize + DeserializeOwned>(socket: &mut UnixStream, value: &T) -> io::Result<()> {
+    let mut line = serde_json::to_vec(&mask_fields(value)?)?;
     line.push(b'\n');
     socket.write_all(&line)
 }
@@ -108,10 +139,21 @@ impl StatusSocket {
     }
 
     pub fn status(&self) -> io::Result<Status> {
+        read(&mut self.ask(STATUS)?)
+    }
+
+    /// The news ends early if the keeper goes.
+    pub fn restart(&self, resume_anyway: bool) -> io::Result<impl Iterator<Item = RestartNews>> {
+        let mut socket = self.ask(if resume_anyway { RESTART_ANYWAY } else { RESTART })?;
+        socket.get_ref().set_read_timeout(None)?;
+        Ok(std::iter::from_fn(move || read(&mut socket).ok()))
+    }
+
+    fn ask(&self, wanted: u8) -> io::Result<BufReader<UnixStream>> {
         let mut socket = connect(&self.name)?;
         read::<Greeting>(&mut socket)?;
-        socket.get_mut().write_all(b"?")?;
-        read(&mut socket)
+        socket.get_mut().write_all(&[wanted])?;
+        Ok(socket)
     }
 }
 

@@ -170,6 +170,8 @@ fn obey(keeper: &Connection, order: ToWorker) {
         ToWorker::CommitsPaused => commits::pause(),
         ToWorker::Preempt => preemption::request(),
         ToWorker::Grow => preemption::stop_to_grow(),
+        ToWorker::Restart(number) => preemption::want_restart(number),
+        ToWorker::Profile => keeper.python.post(GilTask::Profile),
         ToWorker::StateDir(answer) => state_dir::hear_turn(answer),
         ToWorker::MayExit { saved } => state_dir::hear_last_save(saved),
     }

@@ -16,6 +16,8 @@ pub enum GilTask {
     Deliver,
     /// Send the keeper a stack sample.
     Look,
+    /// The same, for the search for a straggler.
+    Profile,
     /// Run the `on_fault` callbacks.
     Callbacks,
     /// Who owns the timeouts has changed.

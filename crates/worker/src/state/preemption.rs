@@ -3,7 +3,7 @@
 //! The handlers are native, so they work while a thread holds the GIL, and Python still sees the
 //! default action: a handler that the script sets later simply replaces them.
 
-use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering::Relaxed};
 
 use libc::{SIGTERM, c_int, c_void, siginfo_t};
 use rankwatch_core::protocol::worker_message::FromWorker;
@@ -13,6 +13,9 @@ use crate::sys::signals;
 
 static PREEMPTED: AtomicBool = AtomicBool::new(false);
 static GROWING: AtomicBool = AtomicBool::new(false);
+/// The number of a request to restart that the script has not seen yet, or zero.
+static RESTART_WANTED: AtomicU32 = AtomicU32::new(0);
+static RESTARTING: AtomicBool = AtomicBool::new(false);
 static REPORTED: AtomicBool = AtomicBool::new(false);
 /// No commit can come, as a fault is open or the keeper has gone.
 pub(crate) static IS_FUTILE: AtomicBool = AtomicBool::new(false);
@@ -64,6 +67,24 @@ pub fn stop_to_grow() {
     GROWING.store(true, Relaxed);
 }
 
+/// `None` takes the request back.
+pub fn want_restart(number: Option<u32>) {
+    RESTART_WANTED.store(number.unwrap_or_default(), Relaxed);
+    RESTARTING.fetch_and(number.is_some(), Relaxed);
+}
+
+pub fn take_restart_request() -> Option<u32> {
+    Some(RESTART_WANTED.swap(0, Relaxed)).filter(|number| *number > 0)
+}
+
+/// Unless there is a `refusal`, the script stops at a commit, with no time limit.
+pub fn answer_restart_request(number: u32, refusal: Option<String>) {
+    RESTARTING.store(refusal.is_none(), Relaxed);
+    if let Some(why) = refusal {
+        keeper::tell(&FromWorker::RefusesRestart(number, why));
+    }
+}
+
 /// Whether the script is to stop at a commit. A preemption is also passed on to the keeper, once.
 pub fn poll() -> bool {
     let preempted = PREEMPTED.load(Relaxed);
@@ -71,5 +92,5 @@ pub fn poll() -> bool {
         tracing::info!("preempted");
         keeper::tell(&FromWorker::Preempted);
     }
-    preempted || GROWING.load(Relaxed)
+    preempted || GROWING.load(Relaxed) || RESTARTING.load(Relaxed)
 }

@@ -14,6 +14,9 @@ from .schedules import Schedules
 from .settings import Change, Settings, listing
 from .weights import Likeness
 
+#: Stands for the save after `rankwatch restart`.
+LAST_COMMIT = "the last commit"
+
 
 @dataclasses.dataclass
 class Training:
@@ -145,6 +148,12 @@ class Review:
             if not causes.explain(change) and not (is_resized and change.name == "the data")
         ]
         if (refused or reasons) and not self._anyway:
+            if self._save == LAST_COMMIT:
+                raise StateError(
+                    f"the script has other settings than at the last commit: "
+                    f"{listing([*refused, *(reasons or [])])}. Undo that, or let the script's "
+                    "settings win with --resume-anyway, which `rankwatch restart` takes too."
+                )
             what = "the last commit is from another training run" if self._setup.training else ""
             raise StateError(
                 f"{what or 'the save is from a job with other settings'}: "

@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from ... import _native
 from ..._runtime.import_notes import is_an_import, origin_of
+from ..._util.stacks import encodable
 from .preload import Batch, Preload
 
 #: Compiled code reads such variables as it is loaded, where that cannot be recorded.
@@ -26,7 +27,9 @@ _READ_NATIVELY = tuple(
 
 
 class ImportHook:
-    def __init__(self, preloaded: Preload) -> None:
+    def __init__(self, preloaded: Preload, may_be_edited: bool) -> None:
+        if may_be_edited and (file := preloaded.changed_file()):
+            _be_replaced(f"{encodable(file)} has changed since it was first imported")
         self._batches = list(preloaded.batches)
         self._set_by_imports = {name for batch in self._batches for name in batch.writes}
         self._lock = threading.Lock()

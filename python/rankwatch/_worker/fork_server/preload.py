@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
+from ..._runtime.edits import file_of
 from ..._runtime.import_notes import HOOKS, PACKAGES, Note, completed, origin_of, package_of
 
 _CUDA_NOT_INITIALIZED = 3
@@ -34,6 +35,17 @@ class Preload:
     def __init__(self) -> None:
         self.batches: list[Batch] = []
         self._before = self._tops = _loaded()
+        self._versions: dict[str, tuple[int, int] | None] = {}
+        self._note_versions()
+
+    def changed_file(self) -> str | None:
+        """One whose module is loaded here as it no longer is on disk."""
+        return next((file for file, was in self._versions.items() if _version(file) != was), None)
+
+    def _note_versions(self) -> None:
+        for module in list(sys.modules.values()):
+            if (file := file_of(module)) and file not in self._versions and os.path.isabs(file):
+                self._versions[file] = _version(file)
 
     def dependencies(self) -> set[str]:
         """The other top-level modules that have come along."""
@@ -58,6 +70,7 @@ class Preload:
             if note.module == HOOKS:
                 module.watchable_classes()
         self._tops = _loaded()
+        self._note_versions()
         batch.packages = {name: origin_of(name) for name in (self._tops - before) & PACKAGES}
         if package in batch.packages or not self.batches:
             self.batches.append(batch)
@@ -86,6 +99,14 @@ def can_fork() -> bool:
 
 def _loaded() -> set[str]:
     return set(map(package_of, list(sys.modules)))
+
+
+def _version(file: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
 
 
 def _set_environ(variables: dict[str, str]) -> None:

@@ -1,5 +1,6 @@
 //! What a node hands to its keeper for the history.
 
+use crate::detect::stragglers::Straggler;
 use crate::protocol::peer_message::RegroupReason;
 use crate::types::cause::Exit;
 use crate::types::incident::{Incident, Outcome, Replay};
@@ -37,6 +38,7 @@ pub enum Milestone {
         commit: Option<u64>,
     },
     Warning(String),
+    Straggler(Straggler),
     /// With the name of the incident's file.
     Fault {
         name: String,
@@ -49,6 +51,7 @@ pub enum Milestone {
         replay: Option<Replay>,
     },
     Restart {
+        is_on_request: bool,
         restarts_used: u32,
     },
     Regroup {

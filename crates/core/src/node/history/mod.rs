@@ -145,8 +145,9 @@ impl Node {
         if self.config.started_millis == 0 {
             self.config.started_millis = (self.unix_time * 1000.0) as u64;
         }
-        let has_stopped =
-            self.commits.good().is_some_and(|good| good.resolution == Resolution::Last);
+        let has_stopped = self.commits.good().is_some_and(|good| {
+            good.resolution == Resolution::Last && good.commit_id.round == self.restarts.round()
+        });
         let is_leaving = self.attempt.worker.exiting && self.commits.are_in_use();
         let is_over = (has_stopped || is_leaving) && self.attempt.fault.is_none();
         self.history.ledger.advance(self.unix_time, is_over);
@@ -155,6 +156,9 @@ impl Node {
             self.record(Milestone::Start { world_size: self.world_size });
         }
         self.follow_training();
+        if self.attempt.request.has_reached_commit() {
+            self.history.ledger.halt();
+        }
         self.follow_fault(has_restarted);
         if self.preemption.has_begun()
             && !std::mem::replace(&mut self.history.has_recorded_preemption, true)
@@ -228,7 +232,10 @@ impl Node {
                 self.end_attempt(false);
                 self.conclude(Outcome::Restarting);
                 self.history.open_fault = None;
-                self.record(Milestone::Restart { restarts_used: self.config.restarts_used });
+                self.record(Milestone::Restart {
+                    is_on_request: self.has_restarted_on_request(),
+                    restarts_used: self.config.restarts_used,
+                });
             }
             Action::Regroup(regroup) => self.follow_regrouping(regroup),
             Action::Finish(outcome) if self.attempt.grouping != Grouping::Asked => {

@@ -1,6 +1,7 @@
 //! The checks of a GPU. They run in processes of their own, since the driver may hang them.
 
 mod known_answer;
+mod throttling;
 mod watch;
 
 use rankwatch_core::types::health::{Finding, Grade};
@@ -8,6 +9,7 @@ use rankwatch_core::types::health::{Finding, Grade};
 use super::driver;
 
 pub use known_answer::compute;
+pub use throttling::throttling;
 pub use watch::Watch;
 
 /// If this passes, its text is the UUIDs of the visible GPUs, with spaces between them.
