@@ -59,7 +59,7 @@ def test_steps_that_recur_are_left_out_on_all_ranks(run):
     # DDP's calls for its buckets may set the first occurrence apart until the third.
     assert set(course(job)[3:]) == {(5, "restarting", "recurred")}
     first, second = job.incidents[:2]
-    assert (first["culprits"], second["culprits"]) == ([], [1])
+    assert first["culprits"] == second["culprits"] == [1]
     assert "it began on rank 1, in the input of model (Dist" in second["summary"]
     assert "(samples 112, 113)" in second["details"][1]
 

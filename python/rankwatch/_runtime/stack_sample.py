@@ -4,7 +4,7 @@ import linecache
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 
 from .. import _native
@@ -18,6 +18,9 @@ _FOREIGN = {
     "mpi4py": ("MPI", False),
     "horovod": ("Horovod", False),
 }
+
+#: Each may tell the keeper what it must know before the sample, which ends its wait for evidence.
+before_sending: list[Callable[[], None]] = []
 
 #: Threads that never make a call, by the function that they run.
 _BYSTANDERS = (
@@ -119,7 +122,7 @@ def look() -> None:
     frames.pop(threading.get_ident(), None)
     handled = handled_in(issuer)
     kernels = (name for module, (name, gpu) in _FOREIGN.items() if gpu and module in sys.modules)
-    _native.send_stack_sample(
+    sample = (
         stacks.of_frame(frame),
         type(handled).__name__ if handled else None,
         all(_is_bystander(other) or _joins(other, issuer) for other in frames.values()),
@@ -127,3 +130,7 @@ def look() -> None:
         next(kernels, None),
         any(map(_waits_for_a_loader, frames.values())),
     )
+    # These may let go of the GIL, and the script would then move on.
+    for tell in before_sending:
+        tell()
+    _native.send_stack_sample(*sample)

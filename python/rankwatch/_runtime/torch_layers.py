@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from .._util.patching import after_import, wrap
-from . import delivery
+from . import data_parallel, delivery
 
 #: By module: the functions that catch every exception and raise one of their own in its place.
 _DISGUISERS = {
@@ -24,6 +24,7 @@ _DISGUISERS = {
 
 
 def install() -> None:
+    data_parallel.install()
     for name in _DISGUISERS:
         after_import(name, _let_faults_through)
     # Dynamo would trace into the wrappers of torch's functions, and break the graph at each line.

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import hashlib
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,14 @@ from typing import Any
 import torch
 
 from .. import _native
-from .._runtime import delivery, link, preemption, taint
+from .._runtime import delivery, link, preemption, stack_sample, taint
 from .._util.warn import warn_once
-from .adapters import objects
+from .adapters import norms, objects, unreduced
 from .adapters.given import Given
 from .adapters.loaders.steps import Steps
 from .disk import lock, restore
 from .errors import StateError
-from .memory import finite, snapshot
+from .memory import finite, replicas, snapshot
 from .replay import Replay
 from .start import Start
 
@@ -49,6 +50,12 @@ class Committer:
         self._probes = folder if start.rank == 0 and self._worker_config.epoch is None else None
         self._is_hooked = False
         self._replay: Replay | None = None
+        self._replicas = replicas.Planner()
+        self._gradients = unreduced.Watch()
+        self._gradients.follow(values)
+        stack_sample.before_sending[:] = [
+            functools.partial(_tell_of_gradients, self._gradients.log)
+        ]
         _native.tell_resumed(start.commits)
 
     def follow(self, values: dict[str, Any], steps: Steps) -> None:
@@ -62,19 +69,25 @@ class Committer:
         try:
             captured = self._writer.capture(values, self._start.notes())
             _await_count()
+            _forget_if_good(self._gradients.log)
             last = _native.is_preempted()
             if (slot := _native.free_slot()) is not None:
                 self._writer.write(captured, slot, seal)
+                if (sets := self._replicas.news(captured)) is not None:
+                    _native.tell_replicas(sets)
                 written = True
         except finite.NonFinite as error:
             _native.report_non_finite(error.name, error.sharded)
         finally:
             _native.end_commit(self._origin_id, last, written)
-        if not written:
+        if written:
+            self._gradients.log.note_commit()
+        else:
             _native.await_echo()
             _raise_any_fault()
         if last:
             _await_count()
+        self._gradients.follow(values)
         if self._replay is not None:
             self._replay.note_commit()
         if self._writer.is_overlapped and not self._is_hooked:
@@ -141,6 +154,18 @@ def _await_count() -> None:
             "the ranks have resumed from different saves, or only some have found one. The "
             "--state-dir must be one folder that all hosts share."
         )
+
+
+def _forget_if_good(log: norms.Log) -> None:
+    if _native.await_count(0) == "good":
+        log.note_good_commit()
+
+
+def _tell_of_gradients(log: norms.Log) -> None:
+    if (info := _native.fault_info()) and info[1] == "non_finite" and _native.fault_is_open():
+        _forget_if_good(log)
+        if seen := log.seen():
+            _native.tell_gradients(*seen)
 
 
 def _before_step(*_: object) -> None:

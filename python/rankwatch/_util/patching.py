@@ -91,19 +91,19 @@ def _apply_late(patch: Patch, module: ModuleType) -> None:
 
 class _Finder:
     def __init__(self) -> None:
-        self.patches: dict[str, Patch] = {}
+        self.patches: dict[str, list[Patch]] = {}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        patch = self.patches.pop(name, None)
-        if patch is None:
+        patches = self.patches.pop(name, None)
+        if patches is None:
             return None
         try:
             specs = (finder.find_spec(name, path, target) for finder in sys.meta_path)
             spec = next(filter(None, specs), None)
         finally:
-            self.patches[name] = patch
+            self.patches[name] = patches
         if spec is None or spec.loader is None:
             return spec
         loader: Any = spec.loader
@@ -113,7 +113,8 @@ class _Finder:
             execute(module)
             if module.__name__ == name:
                 loader.exec_module = execute
-                _apply(patch, module)
+                for patch in patches:
+                    _apply(patch, module)
 
         loader.exec_module = exec_module
         return spec
@@ -126,6 +127,6 @@ def after_import(name: str, patch: Patch) -> None:
     if name in sys.modules:
         _apply_late(patch, sys.modules[name])
         return
-    _finder.patches[name] = patch
+    _finder.patches.setdefault(name, []).append(patch)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)

@@ -28,6 +28,7 @@ _steps = 0
 _has_hidden_steps = False
 _optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _forwards: weakref.WeakKeyDictionary[Any, Forward] = weakref.WeakKeyDictionary()
+_reductions: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 _version = operator.attrgetter("_version")
 
 
@@ -88,6 +89,8 @@ def _after_forward(real: Any, ddp: Any) -> Any:
 
 
 def _note_forward(ddp: Any) -> None:
+    if ddp.require_backward_grad_sync and sys.modules["torch"].is_grad_enabled():
+        _reductions[ddp] = reductions(ddp) + 1
     if (versions := _versions(ddp)) is not None:
         _forwards[ddp] = Forward(_native.last_call(), _steps, versions)
 
@@ -109,6 +112,21 @@ def _versions(ddp: Any) -> int | None:
         return sum(map(_version, _weights(ddp)))
     except (AttributeError, RuntimeError):  # Tensors made in inference mode have no version.
         return None
+
+
+def count() -> int:
+    """How many optimizer steps have begun."""
+    return _steps
+
+
+def stepped() -> set[int]:
+    """The ids of the optimizers that have begun a step."""
+    return set(_optimizers)
+
+
+def reductions(ddp: Any) -> int:
+    """How many of its forward passes have prepared for a reduction of the gradients."""
+    return _reductions.get(ddp, 0)
 
 
 def owners() -> list[Any]:

@@ -7,7 +7,7 @@ import collections
 import contextlib
 import logging
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -46,24 +46,64 @@ class Trained(NamedTuple):
     begins_finite: bool
 
 
+class Survey(NamedTuple):
+    #: With their names, by their ids. Frozen ones are among them.
+    parameters: dict[int, tuple[str, Any]]
+    optimizers: list[tuple[str, Any]]
+    ddps: list[Any]
+
+
 def find(values: dict[str, Any]) -> list[Trained]:
     """Each tensor once, with the parameters first."""
+    search = _search_parameters(values)
+    for name, optimizer in search.optimizers:
+        search.add_state(name, optimizer)
+    return search.found
+
+
+def survey(values: dict[str, Any]) -> Survey:
+    search = _search_parameters(values)
+    parts = (part for module in search.modules for part in module.modules())
+    ddps = [part for part in parts if isinstance(part, torch.nn.parallel.DistributedDataParallel)]
+    named = {
+        key: (search.names.get(key) or search.frozen[key], one)
+        for key, one in search.offered.items()
+        if isinstance(one, torch.nn.Parameter)
+    }
+    return Survey(named, search.optimizers, ddps)
+
+
+def state_of(name: str, optimizer: Any) -> Iterator[tuple[Any, str, Any, Any]]:
+    """Each tensor of its state, after its parameter, the start of its name, and its key."""
+    if not isinstance(state := getattr(optimizer, "state", None), dict):
+        return
+    numbers = {id(parameter): number for number, parameter in enumerate(_parameters(optimizer))}
+    for owner, entries in state.items():
+        label = owner if isinstance(owner, str) else numbers.get(id(owner))
+        if label is not None:
+            prefix = f"{name}.state.{label}."
+            for key, tensor in _tensors(entries):
+                yield owner, prefix, key, tensor
+
+
+def _search_parameters(values: dict[str, Any]) -> "_Search":
     search = _Search()
     search.walk(values)
-    groups = [(name, one, _parameters(one)) for name, one in search.optimizers]
-    for name, _, parameters in groups:
-        for number, parameter in enumerate(parameters):
+    for name, optimizer in search.optimizers:
+        for number, parameter in enumerate(_parameters(optimizer)):
             if id(parameter) not in search.names:
+                search.offered[id(parameter)] = parameter
                 search.add(search.frozen.get(id(parameter), f"{name}.params.{number}"), parameter)
-    for name, optimizer, parameters in groups:
-        search.add_state(name, optimizer, parameters)
-    return search.found
+    return search
 
 
 class _Search:
     def __init__(self) -> None:
         self.found: list[Trained] = []
         self.optimizers: list[tuple[str, Any]] = []
+        self.modules: list[Any] = []
+        #: The leaf tensors, trained or not, by id.
+        self.offered: dict[int, Any] = {}
         #: Of the tensors that have been found, by id.
         self.names: dict[int, str] = {}
         #: Likewise, of those that are trained only if an optimizer has them.
@@ -84,6 +124,7 @@ class _Search:
                 self._offer(name, value)
                 continue
             if issubclass(kind, torch.nn.Module):
+                self.modules.append(value)
                 for key, parameter in value.named_parameters(name):
                     self._offer(key, parameter)
                 if kind.state_dict is torch.nn.Module.state_dict:
@@ -106,8 +147,10 @@ class _Search:
 
     def _offer(self, name: str, tensor: Any) -> None:
         if not tensor.requires_grad:
+            self.offered[id(tensor)] = tensor
             self.frozen.setdefault(id(tensor), name)
         elif tensor.is_leaf and id(tensor) not in self.names:
+            self.offered[id(tensor)] = tensor
             self.add(name, tensor)
 
     def add(
@@ -127,23 +170,14 @@ class _Search:
             for suffix, part in _parts(tensor):
                 self.found.append(Trained(name + suffix, part, sharded, parameter, begins_finite))
 
-    def add_state(self, name: str, optimizer: Any, parameters: list[Any]) -> None:
+    def add_state(self, name: str, optimizer: Any) -> None:
         if sharded := zero.is_zero(optimizer):
             optimizer = getattr(optimizer, "optim", None)
-            parameters = _parameters(optimizer)
-        state, is_stock = getattr(optimizer, "state", None), _is_stock(optimizer)
-        if not isinstance(state, dict):
-            return
-        numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
-        for owner, entries in state.items():
-            label = owner if isinstance(owner, str) else numbers.get(id(owner))
-            if label is None:
-                continue
-            prefix, parameter = f"{name}.state.{label}.", self.names.get(id(owner))
-            for key, tensor in _tensors(entries):
-                if key != "step" and id(tensor) not in self.names:
-                    begins_finite = is_stock or key in _MOMENTS
-                    self.add(f"{prefix}{key}", tensor, sharded, parameter, begins_finite)
+        is_stock = _is_stock(optimizer)
+        for owner, prefix, key, tensor in state_of(name, optimizer):
+            if key != "step" and id(tensor) not in self.names:
+                parameter, begins_finite = self.names.get(id(owner)), is_stock or key in _MOMENTS
+                self.add(f"{prefix}{key}", tensor, sharded, parameter, begins_finite)
 
 
 def _is_stock(optimizer: Any) -> bool:
