@@ -28,7 +28,6 @@ SETTLING = 3.0
 
 TORCHRUN = ["torch.distributed.run", "--max-restarts=1000"]
 FT_LAUNCHER = ["nvidia_resiliency_ext.fault_tolerance.launcher", "--max-restarts=1000"]
-FT_LAUNCHER += ["--ft-workload-check-interval=5"]  # It wants some setting. This is a default.
 ALERT = ["--monitor-interval=0.01"]
 #: Forks the workers from the launcher, which has imported torch. With this, ft_launcher 0.4.1
 #: fails at the first death, and torchrun's workers cannot initialise CUDA.
