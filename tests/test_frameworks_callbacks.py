@@ -113,6 +113,21 @@ def test_other_ways_to_train_resume_exactly(start, tmp_path, name):
     assert bool(job.said("only a script's first training run")) == ("stages" in recipe)
 
 
+def test_a_run_that_max_steps_has_ended_goes_on_in_its_epoch_if_it_is_extended(start, tmp_path):
+    jobs = Trainings(start, tmp_path, "lightning", ranks=1, callback=True, tiny=True)
+    option = f"--state-dir={tmp_path}/state"
+    recipe = {"arguments": {"max_steps": 7}, "mishaps": [["end", 7, 0, "kill"]]}
+    first = jobs.run(option, "--restarts=1", launcher="exec", **recipe)
+    assert (first.statuses, resumed_after(first), len(first.notes("train"))) == ([0], [7], 14)
+    assert len(first.notes("epoch")) == 2
+
+    longer = jobs.run(option, launcher="exec", arguments={"max_steps": 12})
+    assert (longer.statuses, resumed_after(longer)) == ([0], [7])
+    expected = jobs.undisturbed(arguments={"max_steps": 12})
+    assert longer.results == expected.results
+    assert longer.notes("epoch") == expected.notes("epoch")[1:]
+
+
 @both
 def test_a_save_resumes_on_fewer_ranks_and_not_into_another_run(start, tmp_path, framework):
     workers = {"trainer": {"arguments": {"dataloader_num_workers": 1}}}

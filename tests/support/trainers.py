@@ -25,7 +25,7 @@ class Trainings:
         if not all(map(importlib.util.find_spec, [package, "transformers"])):
             pytest.skip(f"{package} is not installed")
         self._start, self._folder, self._framework = start, folder, framework
-        self._backend, self._recipe = backend, {"ranks": ranks, **recipe}
+        self._backend, self._recipe = backend, {"ranks": ranks, "framework": framework, **recipe}
 
     def start(self, *options, launcher="run", env=None, **recipe):
         recipe = self._recipe | recipe
@@ -36,8 +36,9 @@ class Trainings:
         variables["TQDM_DISABLE"] = "1"
         # Lightning starts its second rank late, and that rank's imports can be slow.
         variables["RANKWATCH_WARN_AFTER"] = "never"
+        script = recipe.get("script", f"with_{self._framework}")
         return self._start(
-            (SCRIPTS / f"with_{self._framework}.py").read_text(),
+            (SCRIPTS / f"{script}.py").read_text(),
             *options,
             prelude="",
             launcher=launcher,

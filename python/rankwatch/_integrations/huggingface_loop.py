@@ -11,7 +11,7 @@ from transformers.trainer_callback import ExportableState
 
 from .._state.adapters.loaders.gaps import Ledger, Pass
 from .._state.adapters.loaders.steps import TrainerSteps
-from . import run, settings
+from . import run, settings, sharding
 from .overrides import Overrides
 from .position import Position
 
@@ -44,7 +44,7 @@ _LOOP = "_rankwatch_loop"
 def begin(trainer: Any, is_seeded: bool) -> None:
     if loop := vars(trainer).get(_LOOP):
         loop.close()  # Its run failed before the first epoch.
-    if not run.can_begin(trainer.model_wrapped, _obstacle(trainer)):
+    if not run.can_begin(_obstacle(trainer) or sharding.obstacle(trainer.model_wrapped, [])):
         return
     # A checkpoint that the script resumes from may leave no epoch in which to redo a step.
     if trainer.state.global_step < trainer.state.max_steps:
@@ -80,7 +80,9 @@ class Loop:
         limits = _picked(trainer.args, ("max_steps", "num_train_epochs"))
         step = trainer.state.global_step
         training = run.describe(settings.of_huggingface, trainer, step, is_seeded)
-        self._run = run.Run(objects, _NAMES, training, limits, trainer.args.train_batch_size)
+        accelerator, batch = trainer.accelerator, trainer.args.train_batch_size
+        sharded = sharding.Sharding(trainer.model_wrapped, lambda: not accelerator.sync_gradients)
+        self._run = run.Run(objects, sharded, _NAMES, training, limits, batch)
         self._ledger = Ledger("the training data")
         self._steps = TrainerSteps(self._ledger)
         self._steps.size = trainer.args.gradient_accumulation_steps
@@ -224,6 +226,7 @@ class Loop:
                 break
         if hasattr(self, "_position"):
             self._commit(ended=True)
+            self._run.close()
 
     def _catch_up(self) -> None:
         if self._is_behind:

@@ -10,16 +10,20 @@ import sys
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from .._state.compare import weights
 from .._util.warn import warn_once
-from . import run, settings
+from . import run, settings, sharding
 from .lightning_metrics import Metrics
 from .lightning_skips import Skips
 from .overrides import Overrides
 from .position import Position
 
 _NAMES = ("progress", "moments", "data", "datamodule", "callbacks", "metrics")
+#: After a run that has ended within an epoch, each of these holds two values: that of the end, and
+#: that from before the hooks for the epoch's end, from which a longer run goes on.
+_TWOFOLD = ("moments", "datamodule", "callbacks", "metrics")
 #: The attribute of the trainer's loader that says where its latest iterator stands.
 _POSITION = "_rankwatch_position"
 #: The trainer's attribute from the set-up of a `fit()` to its end.
@@ -45,7 +49,8 @@ def prepare(trainer: Any, overrides: Overrides) -> None:
 
 def begin(trainer: Any, overrides: Overrides) -> bool:
     """Says whether this run makes commits."""
-    if not run.can_begin(trainer.strategy.model, _obstacle(trainer)):
+    others = list(_modules_of_callbacks(trainer).values())
+    if not run.can_begin(_obstacle(trainer) or sharding.obstacle(trainer.strategy.model, others)):
         return False
     _warn_of_checkpoint_hooks(trainer)
     Loop(trainer, overrides)
@@ -106,8 +111,17 @@ class Loop:
         # A loader that is made anew may have had another batch size in the epoch that resumes.
         is_steady = not trainer.reload_dataloaders_every_n_epochs
         batch = getattr(first_loader, "batch_size", None) if is_steady else None
-        self._run = run.Run(objects, _NAMES, training, limits, batch)
+        sharded = sharding.Sharding(trainer.strategy.model, self._epoch._should_accumulate)
+        self._run = run.Run(objects, sharded, _NAMES, training, limits, batch)
+        self._choose_end_or_cut()
+        #: The values and the rates from the moment at which a limit cut the epoch short.
+        self._cut: tuple[dict[str, Any], run.Rates] | None = None
         self._skips: Skips = getattr(trainer, _SKIPS)
+        size = trainer.accumulate_grad_batches
+        if sharded.engine is not None and size > 1 and trainer.num_training_batches % size != 0:
+            self._skips.steps.obstacle = (
+                "DeepSpeed accumulates gradients across the end of an epoch"
+            )
         if self._fit._data_fetcher.length is None and all(
             map(_is_stateful, self._position.loaders)
         ):
@@ -115,11 +129,21 @@ class Loop:
         self._run.follow(self._skips.steps, (self._run.saved["progress"] or {}).get("ledger"))
         self._is_behind = self._run.is_resumed
         overrides.wrap(self._epoch, "advance", self._advance)
+        overrides.wrap(self._fit, "on_advance_end", self._end_epoch)
         overrides.wrap(self._fit, "on_run_end", self._end)
         if self._run.is_resumed:
             self._put_back()
             ended = self._run.has_ended and self._run.is_warm
             trainer.should_stop = ended and self._run.saved["progress"]["should_stop"]
+
+    def _choose_end_or_cut(self) -> None:
+        saved, limit = self._run.saved, self._trainer.max_steps
+        if cut := (saved["progress"] or {}).get("cut"):
+            is_over = 0 <= limit <= cut["step"] or (self._run.has_ended and self._run.is_warm)
+            for name in _TWOFOLD:
+                saved[name] = saved[name] and saved[name][0 if is_over else 1]
+            if not is_over:
+                saved["progress"] = cut
 
     @property
     def _position(self) -> Position:
@@ -144,9 +168,22 @@ class Loop:
         }
 
     def _commit(self, ended: bool) -> None:
-        trainer, position, fetcher = self._trainer, self._position, self._fit._data_fetcher
-        if not self._run.is_due(trainer.global_step, ended):
+        step = self._trainer.global_step
+        if not self._run.is_due(step, ended):
             return
+        values = self._values(ended)
+        if self._cut is None:
+            self._run.commit(step, ended, **values)
+            return
+        (cut, rates), final_rates = self._cut, self._run.take_rates()
+        values |= {name: [values[name], cut[name]] for name in _TWOFOLD} | {"data": cut["data"]}
+        values["progress"]["cut"] = cut["progress"] | {"step": step}
+        self._run.put_rates_back(rates)
+        self._run.commit(step, ended, **values)
+        self._run.put_rates_back(final_rates)
+
+    def _values(self, ended: bool) -> dict[str, Any]:
+        trainer, position, fetcher = self._trainer, self._position, self._fit._data_fetcher
         progress = {
             "counters": {name: counter.state_dict() for name, counter in self._counters().items()},
             "stepped": self._epoch._batches_that_stepped,
@@ -162,16 +199,14 @@ class Loop:
                 fetcher.batches,
                 fetcher.done,
             )
-        self._run.commit(
-            trainer.global_step,
-            ended,
-            progress=progress,
-            moments=position.moments(),
-            data=data,
-            datamodule=trainer.datamodule.state_dict() if trainer.datamodule else None,
-            callbacks={callback.state_key: callback.state_dict() for callback in trainer.callbacks},
-            metrics=self._metrics.take(),
-        )
+        return {
+            "progress": progress,
+            "moments": position.moments(),
+            "data": data,
+            "datamodule": trainer.datamodule.state_dict() if trainer.datamodule else None,
+            "callbacks": {one.state_key: one.state_dict() for one in trainer.callbacks},
+            "metrics": self._metrics.take(),
+        }
 
     def _put_back(self) -> None:
         trainer, saved = self._trainer, self._run.saved
@@ -225,7 +260,7 @@ class Loop:
     def _advance(self, real: Any, fetcher: Any) -> None:
         if self._is_behind and self._run.saved["progress"]["taken"] is not None:
             self._catch_up(fetcher)
-        self._is_behind = False
+        self._is_behind, self._cut = False, None
         self._commit(ended=False)
         position, progress = self._position, self._epoch.batch_progress.total
         self._skips.begin_batch(fetcher, position.taken)
@@ -235,10 +270,21 @@ class Loop:
             position.count(before)
         self._skips.steps.end()
 
+    def _end_epoch(self, real: Any) -> None:
+        """Lightning ends an epoch that a limit has cut short as it ends a whole one."""
+        if not self._is_behind and not self._epoch._num_ready_batches_reached():
+            values = self._values(ended=False)
+            values = pytree.tree_map_only(torch.Tensor, lambda one: one.detach().clone(), values)
+            if self._fit._can_stop_early:
+                values["progress"]["should_stop"] = False
+            self._cut = values, self._run.take_rates()
+        real()
+
     def _end(self, real: Any) -> None:
         saved = self._run.saved
         if not self._is_behind:
             self._commit(ended=True)
+            self._run.close()
         else:
             if saved["metrics"]:
                 self._metrics.put_back(saved["metrics"])

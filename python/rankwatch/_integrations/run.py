@@ -14,11 +14,12 @@ from .._state.compare.settings import Settings
 from .._state.errors import StateError
 from .._state.state import State
 from .._util.warn import say, warn_once
+from .sharding import Sharding
 
 #: Of the keywords and what they hold, which a save keeps.
 _FORMAT = 1
-#: Their `state_dict` gathers from all ranks, or leaves the sharded part out.
-_UNKEPT = {"DeepSpeedEngine": "DeepSpeed", "FullyShardedDataParallel": "FSDP1"}
+#: The settings of each parameter group that a hook may change, and each scheduler's state.
+Rates = tuple[list[dict[str, Any]], list[Any]]
 
 _begun = False
 
@@ -39,14 +40,11 @@ def has_begun() -> bool:
     return _begun
 
 
-def can_begin(model: Any, obstacle: str | None = None) -> bool:
-    """Whether this run is to make commits. `model` is in its wrapper."""
+def can_begin(obstacle: str | None) -> bool:
+    """Whether this run is to make commits."""
     global _begun
     if not is_wanted():
         return False
-    kinds = (kind.__name__ for kind in type(model).__mro__)
-    if sharder := next((_UNKEPT[kind] for kind in kinds if kind in _UNKEPT), None):
-        obstacle = f"it cannot keep the state of {sharder}"
     # Were a later run to take the State over, a restart would load it into the first.
     if _begun:
         obstacle = "only a script's first training run has them"
@@ -86,6 +84,7 @@ class Run:
     def __init__(
         self,
         objects: dict[str, Any],
+        sharding: Sharding,
         names: tuple[str, ...],
         training: Training,
         limits: dict[str, Any],
@@ -94,6 +93,7 @@ class Run:
         size = dist.get_world_size() if dist.is_initialized() else 1
         self._header: dict[str, Any] = {"format": _FORMAT, "size": size}
         self._header |= {"limits": limits, "batch": batch}
+        self._sharding, objects = sharding, sharding.adapt(objects)
         self._optimizers, self._schedulers = objects["optimizers"], objects["schedulers"]
         self._state = State(**objects, run=training, **dict.fromkeys(names))
         self.saved = {name: getattr(self._state, name) for name in names}
@@ -101,14 +101,14 @@ class Run:
         self.is_resumed = then is not None
         #: The last commit came after the last epoch, under the same limits.
         self.has_ended = False
-        self._last: tuple[int, bool] | None = None
-        self._objects, self._has_begun = objects, False
+        self._last: tuple[int, int, bool] | None = None
+        self._objects, self._has_begun, self._has_committed = objects, False, False
         if then is not None:
             self._check(then)
             self._old_size, self._old_batch = then["size"], then.get("batch", batch)
             self.has_ended = then["ended"] and then["limits"] == limits
-            self._last = (then["step"], self.has_ended)
-            self._rates = copy.deepcopy(self._take_rates())
+            self._last = (then["step"], sharding.steps, self.has_ended)
+            self._rates = self.take_rates()
             if not dist.is_initialized() or dist.get_rank() == 0:
                 say(f"training resumes after step {then['step']}")
 
@@ -143,20 +143,21 @@ class Run:
         batches = samples // (self._header["size"] * (self._header["batch"] or 1))
         return int(batches // per_step * per_step)
 
-    def _take_rates(self) -> tuple[list[dict[str, Any]], list[Any]]:
+    def take_rates(self) -> Rates:
         groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
         plain = [
             {key: value for key, value in group.items() if isinstance(value, float | tuple)}
             for group in groups
         ]
-        return plain, [scheduler.state_dict() for scheduler in self._schedulers]
+        return copy.deepcopy((plain, [scheduler.state_dict() for scheduler in self._schedulers]))
 
-    def put_rates_back(self) -> None:
-        """Undoes what hooks did on running a second time for the epoch that resumes."""
+    def put_rates_back(self, rates: Rates | None = None) -> None:
+        """By default, undoes what hooks did on running a second time for the epoch that resumes."""
+        plain, states = rates or self._rates
         groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-        for group, rates in zip(groups, self._rates[0], strict=False):
-            group.update(rates)
-        for scheduler, state in zip(self._schedulers, self._rates[1], strict=True):
+        for group, settings in zip(groups, plain, strict=False):
+            group.update(settings)
+        for scheduler, state in zip(self._schedulers, states, strict=True):
             scheduler.load_state_dict(state)
 
     def is_due(self, step: int, ended: bool = False) -> bool:
@@ -164,13 +165,17 @@ class Run:
         if not self._has_begun:
             self._has_begun = True
             _native.tell_training_begins()
+        now = (step, self._sharding.steps, ended)
         if self._last is None and not ended:
-            self._last = (step, ended)
-        return self._last != (step, ended)
+            self._last = now
+        return self._last != now and not self._sharding.holds_gradients
 
     def commit(self, step: int, ended: bool, **values: Any) -> None:
-        self._last = (step, ended)
+        self._last, self._has_committed = (step, self._sharding.steps, ended), True
         vars(self._state).update(values, run={**self._header, "step": step, "ended": ended})
         self._state.commit()
-        if ended and self._state._committer is not None:
+
+    def close(self) -> None:
+        """After the last commit."""
+        if self._has_committed and self._state._committer is not None:
             self._state._committer.close()

@@ -12,6 +12,7 @@ import torch
 
 from .._state.compare import weights
 from .._state.compare.settings import Settings, fields_of, is_incidental, is_limit, plain
+from .sharding import engine_of
 
 #: Training arguments that say what is logged, evaluated or saved, or how fast it goes.
 _FREE_ARGUMENTS = re.compile(
@@ -20,7 +21,7 @@ _FREE_ARGUMENTS = re.compile(
     r"|^(do_(train|predict)|include_(num_input_tokens_seen|for_metrics)|skip_memory_metrics"
     r"|prediction_loss_only|enable_jit_checkpoint|use_cpu|ignore_data_skip|parallelism_config"
     r"|restore_callback_states_from_checkpoint|dataloader_(prefetch_factor|multiprocessing_context)"
-    r"|fsdp|fsdp_config|(val|test)_batch_size)$"
+    r"|deepspeed|fsdp|fsdp_config|(val|test)_batch_size)$"
 )
 #: These may change rounding or what workers draw, and often follow from the machine.
 _MINOR_ARGUMENTS = re.compile(
@@ -51,6 +52,7 @@ def of_huggingface(trainer: Any) -> tuple[Settings, Settings]:
     found["the dataset's length"] = _length(trainer.train_dataset)
     found["the data"] = _digest([trainer.train_dataset])
     found |= _named("data_collator.", trainer.data_collator, "mlm", "mlm_probability", "max_length")
+    _add_deepspeed(engine_of(trainer.model_wrapped), found, limits)
     return found | _of_model(trainer.model), limits
 
 
@@ -82,7 +84,23 @@ def of_lightning(trainer: Any) -> tuple[Settings, Settings]:
             found[f"loader {number}.shuffle"] = _shuffles(getattr(loader, "sampler", None))
         found["each dataset's length and batch size"] = sizes
         found["the data"] = _digest([getattr(loader, "dataset", None) for loader in loaders])
+    _add_deepspeed(engine_of(trainer.strategy.model), found, limits)
     return found | _of_model(module), limits
+
+
+def _add_deepspeed(engine: Any, found: Settings, limits: Settings) -> None:
+    """What its config says of the result. The optimizer shows its own settings."""
+    if engine is None:
+        return
+    found |= {
+        "deepspeed.stage": plain(engine.zero_optimization_stage()),
+        "deepspeed.gradient_clipping": plain(engine.gradient_clipping()),
+        "deepspeed.data_types": plain(engine.get_data_types()),
+        "deepspeed.loss_scale": plain(engine.loss_scale()),
+        "deepspeed.optimizer": type(engine.optimizer.optimizer).__name__,
+    }
+    for name, value in _flat("deepspeed.scheduler", engine.scheduler_params() or {}).items():
+        (limits if is_limit(name) else found)[name] = value
 
 
 def _named(prefix: str, owner: Any, *names: str) -> Settings:
@@ -105,8 +123,8 @@ def _of_model(model: Any) -> Settings:
     found: Settings = {"the trained parameters": sum(p.requires_grad for p in model.parameters())}
     seen: set[int] = set()
     for path, module in model.named_modules(prefix="model"):
-        # Compiling and checkpointing wrap modules, and change no result.
-        path = re.sub(r"\._(orig_mod|checkpoint_wrapped_module)", "", path)
+        # Compiling, checkpointing and FSDP1 wrap modules, and change no result.
+        path = re.sub(r"\._(orig_mod|checkpoint_wrapped_module|fsdp_wrapped_module)", "", path)
         adapters = vars(module).get("peft_config")
         configs = {"config": vars(module).get("config")}
         configs |= {f"adapter {name}": one for name, one in _as_dict(adapters).items()}

@@ -13,6 +13,7 @@ from .. import _native
 from .._runtime import delivery, link, preemption, stack_sample, taint
 from .._util.warn import warn_once
 from .adapters import norms, objects, unreduced
+from .adapters.deepspeed import ZeroOptimizer
 from .adapters.given import Given
 from .adapters.loaders.steps import Steps
 from .disk import lock, restore
@@ -111,6 +112,8 @@ class Committer:
         atexit.register(_finish_copy, self._writer)
         for value in values.values():
             for candidate in (value, *objects.children(value).values()):
+                if isinstance(candidate, ZeroOptimizer):
+                    candidate = candidate.optimizer
                 # Accelerate's wrapper is an Optimizer that takes no hooks.
                 is_optimizer = isinstance(candidate, torch.optim.Optimizer)
                 if is_optimizer and "_optimizer_step_pre_hooks" in vars(candidate):

@@ -37,6 +37,7 @@ class Module(L.LightningModule):
         self.optimizers().param_groups[0]["weight_decay"] += float(torch.rand(())) / 10
 
     def on_train_epoch_end(self):
+        self.optimizers().param_groups[0]["weight_decay"] *= float(torch.rand(()))
         metrics = {name: float(value) for name, value in self.trainer.callback_metrics.items()}
         recipe.note("epoch", number=self.current_epoch, metrics=metrics)
 

@@ -1,12 +1,13 @@
 """Reads one rank's part of a value without the script's code, and without its tensors yet."""
 
 import collections
+import math
 from typing import Any, NamedTuple
 
 import torch
 
 from ..._format import Saved
-from ..._state.adapters import wrappers
+from ..._state.adapters import flat, wrappers
 from ..._state.adapters.objects import Path
 from ..._state.disk.outline import Name, Placeholder, PlaceholderUnpacker
 from ..._state.disk.records import Reader
@@ -94,6 +95,8 @@ class Part:
 
     def _inside(self, value: Any) -> dict[str, Any]:
         value = self._follow(value)
+        if isinstance(value, Saved) and value.kind == flat.WEIGHTS:
+            return _shaped(value.state)
         if isinstance(value, Saved | Placeholder):
             value = value.state
         if type(value) in (list, tuple):
@@ -104,6 +107,10 @@ class Part:
         """Containers of plain values, `Piece`s and `Call`s."""
         is_made = id(value) in self._made
         value, owner = self._follow(value), None
+        if isinstance(value, Saved) and value.kind == flat.WEIGHTS:
+            weights = names.Weights(self._plain(_shaped(value.state), where))
+            weights.buffers = set(value.state["buffers"])
+            return weights
         if isinstance(value, Saved):
             value, owner = value.state, value
         if isinstance(value, dict):
@@ -153,6 +160,15 @@ class Part:
             )
             return names.early_layout(kind, state, [inner])
         return names.early_layout(kind, state, [])
+
+
+def _shaped(state: dict[str, Any]) -> dict[str, Any]:
+    """Under FSDP1 and ZeRO stage 3, each rank holds one run of a parameter's memory."""
+    held = dict(state["held"])
+    for key, (shape, stride, start) in state["places"].items():
+        placing = Placing((math.prod(shape),), (1,), (start,), (), None, [])
+        held[key] = Call(torch.as_strided, (held[key]._replace(placing=placing), shape, stride))
+    return held
 
 
 class _Unreadable(NamedTuple):

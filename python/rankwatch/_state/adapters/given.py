@@ -17,7 +17,7 @@ from torch.utils.data import Dataset, Sampler
 
 from ..errors import NotKept
 from ..serialize import attributes, tensors
-from . import loaders, modules
+from . import flat, loaders, modules
 from .objects import ATOMS, Path, dotted, is_stateful
 
 _SEQUENCES = (list, tuple, collections.deque)
@@ -127,7 +127,10 @@ class Given:
 
     def _note(self, entry: Entry, value: Any, parent: Entry) -> None:
         if isinstance(value, torch.Tensor):
-            if isinstance(value, torch.nn.Parameter) or (value.requires_grad and value.is_leaf):
+            is_leaf = isinstance(value, torch.nn.Parameter) or (
+                value.requires_grad and value.is_leaf
+            )
+            if is_leaf and not flat.is_partition(value):
                 key = dotted(entry.name)
                 while key in self.leaves:  # As with the keys 1 and "1".
                     key += "'"

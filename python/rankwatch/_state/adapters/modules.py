@@ -23,7 +23,7 @@ _DTYPE = operator.attrgetter("dtype")
 _UNSEEN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
-def _parts(root: Any) -> dict[str, Any]:
+def by_prefix(root: Any) -> dict[str, Any]:
     """Each module by the prefix of its keys. An inner one wins over its wrapper."""
     return {
         "".join(f"{step}." for step in name.split(".") if step and step not in _UNSEEN): module
@@ -55,7 +55,7 @@ class Baseline:
     """A module as State was given it."""
 
     def __init__(self, root: Any) -> None:
-        parts = _parts(root)
+        parts = by_prefix(root)
         parameters = _held(parts, "_parameters")
         self.kinds = [type(module) for module in parts.values()]
         self.training = {prefix: module.training for prefix, module in parts.items()}
@@ -81,7 +81,7 @@ class Watch:
         self._list()
 
     def _list(self) -> None:
-        self._parts = _parts(self.root)
+        self._parts = by_prefix(self.root)
         everything = list(self.root.modules())
         self._modules = everything
         self._child_tables = [module._modules for module in everything]
@@ -174,14 +174,14 @@ def _split(key: str) -> tuple[str, str]:
 
 
 def parameters(root: Any) -> dict[str, Any]:
-    return _held(_parts(root), "_parameters") if isinstance(root, torch.nn.Module) else {}
+    return _held(by_prefix(root), "_parameters") if isinstance(root, torch.nn.Module) else {}
 
 
 def put_back(root: Any, record: dict[str, Any]) -> None:
     """Before its `load_state_dict`, which needs tensors of the right shapes."""
     if not isinstance(root, torch.nn.Module):
         return
-    parts = _parts(root)
+    parts = by_prefix(root)
     modes = {prefix: module.training for prefix, module in parts.items()} | record["training"]
     for prefix, module in parts.items():
         if module.training != modes[prefix]:

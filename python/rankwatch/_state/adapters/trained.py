@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..serialize import shards
-from . import objects, zero
+from . import flat, objects, zero
 
 #: An object's attributes may lead to a dataset, or to the whole program.
 _MOST_VISITS = 500
@@ -109,6 +109,8 @@ class _Search:
         #: Likewise, of those that are trained only if an optimizer has them.
         self.frozen: dict[int, str] = {}
         self._dtensor = shards.dtensor_class()
+        #: The names of the shards of FSDP1 and ZeRO, whose optimizer state is sharded too.
+        self._flat: set[str] = set()
 
     def walk(self, values: dict[str, Any]) -> None:
         """Breadth first, so that a tensor gets its shortest name."""
@@ -164,6 +166,9 @@ class _Search:
         self.names[id(tensor)] = name
         if type(tensor) is self._dtensor:
             tensor, sharded = tensor._local_tensor, True
+        elif flat.is_shard(tensor) or parameter in self._flat:
+            tensor, sharded = flat.local(tensor), True
+            self._flat.add(name)
         if type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested:
             self.found.append(Trained(name, tensor, sharded, parameter, begins_finite))
         else:
@@ -186,7 +191,10 @@ def _is_stock(optimizer: Any) -> bool:
 
 def _parameters(optimizer: Any) -> list[Any]:
     groups = getattr(optimizer, "param_groups", None) or ()
-    return [parameter for group in groups for parameter in group["params"]]
+    found = [parameter for group in groups for parameter in group["params"]]
+    # Between its steps, ZeRO stage 3 takes its partitions out of the groups.
+    state = getattr(optimizer, "state", None)
+    return found or list(filter(flat.is_shard, state if isinstance(state, dict) else ()))
 
 
 def _tensors(value: Any, depth: int = 4) -> list[tuple[Any, Any]]:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ..adapters import flat
+from ..adapters.flat_weights import FlatWeights
 from ..adapters.wrappers import uncompiled
 
 #: For each tensor: its shape, the sum of its bits, and a few of its numbers.
@@ -35,13 +37,17 @@ def find(values: dict[str, Any], optimizers: Iterable[Any]) -> dict[str, Any]:
     found = {id(tensor): (path, tensor) for path, tensor in _walk(values, "", 4)}
     trained = (p for one in optimizers for group in one.param_groups for p in group["params"])
     for number, parameter in enumerate(trained):
-        found.setdefault(id(parameter), (f"parameter {number}", parameter))
+        # Such a shard may mix drawn weights with constant ones, and the model has its numbers.
+        if not flat.is_shard(parameter):
+            found.setdefault(id(parameter), (f"parameter {number}", parameter))
     return dict(found.values())
 
 
 def _walk(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
     if isinstance(value, torch.nn.Module):
         yield from ((f"{path}.{name}", tensor) for name, tensor in value.named_parameters())
+    elif isinstance(value, FlatWeights):
+        yield from ((f"{path}.{name}", tensor) for name, tensor in value.shards().items())
     elif isinstance(value, torch.Tensor):
         if value.is_floating_point():
             yield path, value
@@ -55,9 +61,9 @@ def take(tensors: dict[str, Any]) -> Prints:
     for path, tensor in tensors.items():
         local = getattr(tensor, "_local_tensor", tensor)
         if is_readable(local) and not local.is_complex():
-            flat = local.detach().reshape(-1)
-            samples = flat[:: max(len(flat) // _SAMPLES, 1)][:_SAMPLES].float().nan_to_num(0, 0, 0)
-            fingerprints[path] = [list(local.shape), checksum(flat), samples.tolist()]
+            row = local.detach().reshape(-1)
+            samples = row[:: max(len(row) // _SAMPLES, 1)][:_SAMPLES].float().nan_to_num(0, 0, 0)
+            fingerprints[path] = [list(local.shape), checksum(row), samples.tolist()]
     return fingerprints
 
 
@@ -71,9 +77,9 @@ def is_readable(tensor: Any) -> bool:
     )
 
 
-def checksum(flat: Any) -> int:
+def checksum(row: Any) -> int:
     """A sum of integers is the same on any device, and in any order."""
-    bits = flat.contiguous().view(_INTEGERS.get(flat.element_size(), torch.int32))
+    bits = row.contiguous().view(_INTEGERS.get(row.element_size(), torch.int32))
     return int(sum(chunk.sum(dtype=torch.int64) for chunk in bits.split(_CHUNK)))
 
 

@@ -5,12 +5,14 @@ from typing import Any
 import torch
 
 from ..._format import Saved
-from ..adapters import generators, loaders
+from ..adapters import flat, generators, loaders
 from ..adapters.objects import Path, children, dotted, step
 from ..adapters.wrappers import uncompiled
 from ..errors import MismatchError
 from .refill import AFRESH
 from .resume import Live
+
+_FLAT = {flat.WEIGHTS, flat.OPTIMIZER}
 
 
 class Resizer:
@@ -47,6 +49,11 @@ class Resizer:
         """`saved`, with `AFRESH` in the place of what belongs to one rank."""
         below = self._below.get(path, set())
         differs = bool(below) or path in self._differing
+        if isinstance(saved, Saved) and {saved.kind, type(live).__name__} & _FLAT:
+            raise MismatchError(
+                f"{dotted(path)} is sharded by FSDP1 or DeepSpeed ZeRO, so it cannot be resharded "
+                "for another world size"
+            )
         if isinstance(saved, Saved) and isinstance(live, torch.nn.Module):
             self._check_module(live, path, below)
             return saved
