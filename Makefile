@@ -4,6 +4,8 @@ VENV ?= .venv
 CONDA ?= micromamba
 JOBS ?= 2
 CORE ?= core and not gpu
+ARCH = $(shell uname -m)
+PROFILE = release
 
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find crates python -type f ! -name '*.pyc' ! -name '*.so')
@@ -14,6 +16,7 @@ PYTEST = -m pytest --numprocesses=$(JOBS)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo dist install lint test test-core test-conda test-full test-gpu bench bench-gpu
+.PHONY: test-dist test-arm64
 
 demo: install
 	$(VENV)/bin/rankwatch drill recovery
@@ -21,23 +24,33 @@ demo: install
 
 install: $(VENV)/.installed
 
-# One wheel for every Python, which needs this machine's glibc or a later one, and an sdist.
-dist: dist/.built
-
 $(VENV)/.tools: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --upgrade '$(TORCH)' --requirement requirements-dev.txt
 	touch $@
 
-dist/.built: $(SOURCES) | $(VENV)/.tools
-	rm -rf dist
-	$(VENV)/bin/maturin build --release --locked --interpreter $(VENV)/bin/python --out dist
-	$(VENV)/bin/maturin sdist --out dist
+# The wheel that the tests use needs this machine's glibc or a later one, and takes no zig to build.
+build/.built: $(SOURCES) | $(VENV)/.tools
+	rm -rf build
+	$(VENV)/bin/maturin build --release --locked --interpreter $(VENV)/bin/python --out build
+	$(VENV)/bin/maturin sdist --out build
 	touch $@
 
-$(VENV)/.installed: dist/.built $(VENV)/.tools
-	$(PIP) --force-reinstall --no-deps dist/*.whl
+$(VENV)/.installed: build/.built $(VENV)/.tools
+	$(PIP) --force-reinstall --no-deps build/*.whl
 	touch $@
+
+.venv-dist/.tools: requirements-dist.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+dist test-dist test-arm64: export PATH := $(abspath .venv-dist/bin):$(PATH)
+
+# The sdist, and one wheel for every Python and for glibc 2.28 or later.
+dist: .venv-dist/.tools
+	.ci/build-wheel $(ARCH) dist --profile $(PROFILE)
+	maturin sdist --out dist
 
 lint: $(VENV)/.tools
 	cargo fmt --check
@@ -64,8 +77,8 @@ test-core: install
 	touch $@
 
 # This build has no NCCL for the fake GPU to stand under.
-test-conda: dist/.built .venv-conda/.tools
-	.venv-conda/bin/python -m pip install --quiet --force-reinstall --no-deps dist/*.whl
+test-conda: build/.built .venv-conda/.tools
+	.venv-conda/bin/python -m pip install --quiet --force-reinstall --no-deps build/*.whl
 	.venv-conda/bin/python $(PYTEST) --ignore=tests/fake_gpu -m 'core and not gpu and not slow'
 
 # Also the slow tests, such as the launchers, frameworks and soaks, and the core on the oldest torch
@@ -78,6 +91,24 @@ test-full: test
 	$(MAKE) test-core VENV=.venv-newest TORCH=torch CORE='core and not gpu and slow'
 	$(MAKE) test-core VENV=.venv-oldest TORCH='torch==2.8.*'
 	$(MAKE) test-conda
+
+# These two run that wheel on glibc 2.28. TESTS holds other arguments for pytest.
+test-dist test-arm64: TESTS = @tests/wheel-tests.txt
+TEST_WHEEL = CONDA=$(CONDA) TORCH='$(TORCH)' .ci/test-wheel
+
+test-dist: dist
+	$(TEST_WHEEL) x86_64 --numprocesses=$(JOBS) $(TESTS)
+
+.venv-cross/.tools:
+	$(CONDA) create --quiet --yes --prefix $(abspath $(@D)) --override-channels --channel conda-forge \
+		'rust>=1.88' rust-std-aarch64-unknown-linux-gnu gxx_impl_linux-aarch64 \
+		sysroot_linux-aarch64=2.28 qemu-execve-aarch64
+	touch $@
+
+CROSS = PATH="$(abspath .venv-cross/bin):$$PATH"
+test-arm64: .venv-cross/.tools
+	$(CROSS) TARGET_GCC=aarch64-conda-linux-gnu-gcc $(MAKE) dist ARCH=aarch64
+	$(CROSS) $(TEST_WHEEL) aarch64 --numprocesses=$(JOBS) $(TESTS)
 
 # GPU_PYTHON names a Python that already has rankwatch, torch, torchdata and pytest-xdist.
 test-gpu:

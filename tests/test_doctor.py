@@ -9,10 +9,10 @@ import pytest
 import torch
 from rankwatch._cli.doctor import oom
 from support.jobs import RANKWATCH
-from support.seccomp import denying
+from support.seccomp import PROCESS_VM_READV, denying
 
 # Runs a command for which process_vm_readv fails. After EPERM, py-spy would try /proc instead.
-WITHOUT_PTRACE = denying(310, "EACCES")
+WITHOUT_PTRACE = denying(PROCESS_VM_READV, "EACCES")
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from support.seccomp import PROCESS_VM_READV, PTRACE
 
 STUCK = """
     import ctypes
@@ -43,12 +44,13 @@ def test_a_stuck_rank_is_named_and_not_those_who_wait(run, hang):
         assert job.cohort(1)["loaders"][0][-1]["line"] == job.line("# in the loader")
 
 
-FORBID_PTRACE = """
+FORBID_PTRACE = f"""
 import ctypes, os, struct, sys
 
 # A seccomp filter, as in a container: ptrace and process_vm_readv give EPERM.
 ALLOW, EPERM = 0x7FFF0000, 0x50001
-steps = [(0x20, 0, 0, 0), (0x15, 2, 0, 101), (0x15, 1, 0, 310), (6, 0, 0, ALLOW), (6, 0, 0, EPERM)]
+steps = [(0x20, 0, 0, 0), (0x15, 2, 0, {PTRACE}), (0x15, 1, 0, {PROCESS_VM_READV})]
+steps += [(6, 0, 0, ALLOW), (6, 0, 0, EPERM)]
 program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
 libc = ctypes.CDLL(None)
 assert libc.prctl(38, 1, 0, 0, 0) == 0

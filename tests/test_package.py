@@ -1,6 +1,7 @@
-"""What `make dist` builds, and the repository itself, install and work outside the checkout."""
+"""What `make install` builds, and the repository itself, install and work outside the checkout."""
 
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -15,8 +16,8 @@ ROOT = Path(__file__).parent.parent
 
 
 def built(pattern):
-    found = list(ROOT.glob(f"dist/{pattern}"))
-    assert len(found) == 1, "run `make dist` first"
+    found = list(ROOT.glob(f"build/{pattern}"))
+    assert len(found) == 1, "run `make install` first"
     return found[0]
 
 
@@ -66,7 +67,8 @@ def clean(tmp_path):
 
 def test_the_wheel_fits_every_python_and_holds_the_whole_package():
     wheel = built("*.whl")
-    assert re.fullmatch(r"rankwatch-[\d.]+-cp310-abi3-manylinux_2_\d+_x86_64\.whl", wheel.name)
+    tags = rf"cp310-abi3-manylinux_2_\d+_{platform.machine()}"
+    assert re.fullmatch(rf"rankwatch-[\d.]+-{tags}\.whl", wheel.name)
     sources = [path for path in (ROOT / "python").rglob("*") if path.suffix in (".py", ".pyi")]
     wanted = {str(path.relative_to(ROOT / "python")) for path in sources}
     wanted |= {"rankwatch/py.typed", "rankwatch/_native.abi3.so"}
@@ -92,6 +94,7 @@ def test_a_drill_runs_from_the_wheel_with_no_rust(clean):
     clean.assert_a_drill_passes()
 
 
+@pytest.mark.slow
 def test_a_drill_runs_from_a_git_url(clean, tmp_path):
     # The files as they are now, so that nothing older is left in the shared target folder.
     repository = tmp_path / "rankwatch.git"

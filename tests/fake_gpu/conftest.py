@@ -14,7 +14,8 @@ import pytest
 
 HERE = Path(__file__).parent
 COMPILE = [
-    *("g++", "-std=gnu++17", "-O1", "-Wall", "-Wextra", "-pthread", "-shared", "-fPIC"),
+    os.environ.get("FAKE_GPU_CXX", "g++"),
+    *("-std=gnu++17", "-O1", "-Wall", "-Wextra", "-pthread", "-shared", "-fPIC"),
     *("-fvisibility=hidden", "-Wl,-soname,libcuda.so.1"),
 ]
 

@@ -1,5 +1,9 @@
 """Makes one system call fail for a command and its children."""
 
+import platform
+
+PTRACE, PROCESS_VM_READV = (117, 270) if platform.machine() == "aarch64" else (101, 310)
+
 
 def denying(number, error):
     """A script that runs its arguments as a command. `error` is a name in `errno`."""

@@ -44,10 +44,10 @@ def nccl_classes() -> tuple[type, ...]:
 def watchable_classes() -> tuple[type, ...]:
     """The backend classes whose calls the hooks see."""
     version = tuple(int(part) for part in torch.__version__.split(".")[:2])
-    if version < OLDEST or platform.machine() != "x86_64":
+    if version < OLDEST or platform.machine() not in ("x86_64", "aarch64"):
         warn_once(
             f"torch {torch.__version__} on {platform.machine()} is not supported (2.8 or later on "
-            "x86-64 is), so collectives run as on stock PyTorch"
+            "x86-64 or arm64 is), so collectives run as on stock PyTorch"
         )
         return ()
     if version > NEWEST:

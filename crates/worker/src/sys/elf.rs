@@ -10,7 +10,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use goblin::elf::dynamic::{
     DT_JMPREL, DT_PLTRELSZ, DT_RELA, DT_RELACOUNT, DT_RELASZ, DT_STRTAB, DT_SYMTAB,
 };
-use goblin::elf::reloc::{R_X86_64_64, R_X86_64_GLOB_DAT, R_X86_64_JUMP_SLOT};
+#[cfg(target_arch = "aarch64")]
+use goblin::elf::reloc::{
+    R_AARCH64_ABS64 as ABSOLUTE, R_AARCH64_GLOB_DAT as GLOB_DAT, R_AARCH64_JUMP_SLOT as JUMP_SLOT,
+};
+#[cfg(not(target_arch = "aarch64"))]
+use goblin::elf::reloc::{
+    R_X86_64_64 as ABSOLUTE, R_X86_64_GLOB_DAT as GLOB_DAT, R_X86_64_JUMP_SLOT as JUMP_SLOT,
+};
 use goblin::elf64::reloc::{Rela, r_sym, r_type};
 use libc::{Elf64_Phdr, Elf64_Sym};
 
@@ -31,7 +38,7 @@ pub struct Import {
     lazy: bool,
 }
 
-/// Nothing on other processors: the hooks rely on how x86-64 passes arguments.
+/// Nothing on other processors: the hooks rely on how x86-64 and arm64 pass arguments.
 pub fn loaded() -> Vec<Object> {
     unsafe extern "C" fn collect(
         info: *mut libc::dl_phdr_info,
@@ -50,7 +57,7 @@ pub fn loaded() -> Vec<Object> {
         0
     }
     let mut objects: Vec<Object> = Vec::new();
-    if cfg!(target_arch = "x86_64") {
+    if cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
         // SAFETY: `collect` only runs during this call.
         unsafe { libc::dl_iterate_phdr(Some(collect), (&raw mut objects).cast()) };
     }
@@ -150,10 +157,8 @@ impl Object {
         let data = self.relocations(DT_RELA, DT_RELASZ).iter().skip(without_symbol);
         let all = data.chain(self.relocations(DT_JMPREL, DT_PLTRELSZ));
         let named = all.filter(|relocation| {
-            matches!(
-                r_type(relocation.r_info),
-                R_X86_64_64 | R_X86_64_GLOB_DAT | R_X86_64_JUMP_SLOT
-            ) && relocation.r_addend == 0
+            matches!(r_type(relocation.r_info), ABSOLUTE | GLOB_DAT | JUMP_SLOT)
+                && relocation.r_addend == 0
         });
         let imports = named.map(|relocation| {
             // SAFETY: the relocation names an entry of the symbol table, and that a C string.
@@ -163,10 +168,10 @@ impl Object {
             };
             Import {
                 name: name.to_bytes(),
-                in_virtual_table: r_type(relocation.r_info) == R_X86_64_64,
+                in_virtual_table: r_type(relocation.r_info) == ABSOLUTE,
                 object: self,
                 slot: self.base + relocation.r_offset as usize,
-                lazy: r_type(relocation.r_info) == R_X86_64_JUMP_SLOT,
+                lazy: r_type(relocation.r_info) == JUMP_SLOT,
             }
         });
         imports.collect()

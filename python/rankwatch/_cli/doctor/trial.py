@@ -18,7 +18,7 @@ _TIMEOUT = 300
 _LAST_STEPS = 20
 #: The user's variables that the trial keeps. The others would page someone, or touch a real job.
 _KEPT = ("RANKWATCH_PORTS", "RANKWATCH_TOKEN")
-_GET_TORCH = "Install an official build of PyTorch 2.8 or later for x86-64, or upgrade rankwatch."
+_GET_TORCH = "Install an official build of PyTorch 2.8 or later, or upgrade rankwatch."
 
 
 def run(folder: Path) -> Iterator[Finding]:

@@ -2,7 +2,7 @@
 //!
 //! Every collective passes through one, whether it comes from Python, DDP's reducer or compiled
 //! code, and here its group and its arguments are known. All of these methods return a smart
-//! pointer through a hidden first argument and take only words, so one shape of hook fits all.
+//! pointer and take only words, so one shape of hook fits all.
 
 use std::cell::Cell;
 use std::sync::OnceLock;
@@ -15,14 +15,13 @@ use crate::hooks::nccl;
 use crate::state::calls::{self, Refused};
 use crate::state::{damage, failures, groups, keeper};
 use crate::sys::abi::methods::{Parameter, TABLE_PREFIX, WORDS, recognise};
+use crate::sys::abi::returned::{self, Entry, returning_object};
 use crate::sys::abi::{self, nccl2};
 use crate::sys::elf::Import;
 use crate::sys::patch::Finally;
 
-type Entry = extern "C-unwind" fn(usize, usize, usize, usize, usize, usize, usize) -> usize;
-
 struct Method {
-    real: Entry,
+    real: usize,
     op: Op,
     parameters: Vec<Parameter>,
     /// Its class is the one to which `nccl-lazy` passes calls.
@@ -31,8 +30,11 @@ struct Method {
 
 macro_rules! entries {
     ($($row:literal)*) => {
-        [$(entry::<{ $row * 8 }>, entry::<{ $row * 8 + 1 }>, entry::<{ $row * 8 + 2 }>, entry::<{ $row * 8 + 3 }>,
-           entry::<{ $row * 8 + 4 }>, entry::<{ $row * 8 + 5 }>, entry::<{ $row * 8 + 6 }>, entry::<{ $row * 8 + 7 }>),*]
+        [$(entries!($row, 0), entries!($row, 1), entries!($row, 2), entries!($row, 3),
+           entries!($row, 4), entries!($row, 5), entries!($row, 6), entries!($row, 7)),*]
+    };
+    ($row:literal, $column:literal) => {
+        returning_object!(entry::<{ $row * 8 + $column }>)
     };
 }
 static ENTRIES: [Entry; 112] = entries!(0 1 2 3 4 5 6 7 8 9 10 11 12 13);
@@ -53,7 +55,8 @@ extern "C-unwind" fn entry<const N: usize>(
 impl Method {
     fn call(&self, result: usize, backend: usize, words: [usize; WORDS]) -> usize {
         let [a, b, c, d, e] = words;
-        let real = || (self.real)(result, backend, a, b, c, d, e);
+        // SAFETY: these are the words that the method's caller has passed.
+        let real = || unsafe { returned::call(self.real, result, [backend, a, b, c, d, e]) };
         // Some methods are made of others.
         if let Some(outer_call) = calls::current() {
             if self.may_be_inner {
@@ -105,8 +108,6 @@ pub fn attach(imports: &[Import]) -> bool {
             let (Some(real), Some(parameters)) = (slot.target(), parameters.clone()) else {
                 return false;
             };
-            // SAFETY: a method ignores the words beyond its own arguments.
-            let real = unsafe { std::mem::transmute::<usize, Entry>(real) };
             methods.push((slot, Method { real, op, parameters, may_be_inner }));
         }
     }
@@ -114,7 +115,7 @@ pub fn attach(imports: &[Import]) -> bool {
         && methods.into_iter().zip(ENTRIES.iter().zip(&HOOKED)).all(
             |((slot, method), (hook, place))| {
                 // SAFETY: the hook passes every word on to the method.
-                place.set(method).is_ok() && unsafe { slot.redirect(*hook as usize) }
+                place.set(method).is_ok() && unsafe { slot.redirect(hook.address()) }
             },
         )
 }
@@ -124,5 +125,5 @@ pub fn attach(imports: &[Import]) -> bool {
 pub unsafe fn is_hooked(backend: usize) -> bool {
     // SAFETY: the object begins with its virtual table, and more data follows that.
     let table = unsafe { &*(abi::virtual_table(backend) as *const [usize; TABLE_PREFIX]) };
-    ENTRIES.iter().any(|hook| table.contains(&(*hook as usize)))
+    ENTRIES.iter().any(|hook| table.contains(&hook.address()))
 }

@@ -17,6 +17,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use crate::hooks::nccl;
 use crate::state::groups::Group;
 use crate::state::{failures, fault, gpu, keeper, unwatched};
+use crate::sys::abi::returned::{self, returning_object};
 use crate::sys::abi::symmetric::{BARRIER, PUT_SIGNAL, RENDEZVOUS, SignalPads, WAIT_SIGNAL};
 use crate::sys::patch::Hook;
 use crate::sys::{abi, driver, thread};
@@ -179,16 +180,27 @@ macro_rules! signals {
     };
 }
 
+static REAL_RENDEZVOUS: AtomicUsize = AtomicUsize::new(0);
+
+extern "C-unwind" fn rendezvous(result: usize, owner: usize, a: usize, b: usize) -> usize {
+    // SAFETY: the function is stored before any slot leads here. Its result is a smart pointer to
+    // that class, or an empty one.
+    unsafe {
+        let returned = returned::call(REAL_RENDEZVOUS.load(SeqCst), result, [owner, a, b, 0, 0, 0]);
+        admit(abi::pointee(result as *const usize));
+        returned
+    }
+}
+
 pub fn hooks() -> Vec<Hook> {
     vec![
         signals!(BARRIER),
         signals!(PUT_SIGNAL),
         signals!(WAIT_SIGNAL),
-        hook!(RENDEZVOUS, |real, result: *mut usize, owner: usize, a: usize, b: usize| -> usize {
-            let returned = real(result, owner, a, b);
-            // SAFETY: the result is a smart pointer to that class, or an empty one.
-            unsafe { admit(*result) };
-            returned
-        }),
+        Hook {
+            name: RENDEZVOUS,
+            real: &REAL_RENDEZVOUS,
+            replacement: returning_object!(rendezvous).address(),
+        },
     ]
 }

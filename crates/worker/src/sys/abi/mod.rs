@@ -3,6 +3,7 @@
 pub mod gloo;
 pub mod methods;
 pub mod nccl2;
+pub mod returned;
 pub mod symmetric;
 pub mod torch;
 

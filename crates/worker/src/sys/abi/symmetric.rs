@@ -1,10 +1,19 @@
 //! torch's `CUDASymmetricMemory`.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
+use std::sync::LazyLock;
 
-late_bound! { c"libtorch_cuda.so";
-    get_pads(result: *mut [*mut usize; 3], memory: usize) -> usize
-        = "_ZN4c10d16symmetric_memory19CUDASymmetricMemory19get_signal_pad_ptrsEv";
+use super::returned;
+use crate::sys::elf;
+
+const LIBRARY: &CStr = c"libtorch_cuda.so";
+
+/// Returns a `std::vector`.
+static GET_PADS: LazyLock<Option<usize>> = LazyLock::new(|| {
+    elf::symbol(LIBRARY, c"_ZN4c10d16symmetric_memory19CUDASymmetricMemory19get_signal_pad_ptrsEv")
+});
+
+late_bound! { LIBRARY;
     get_rank(memory: usize) -> c_int
         = "_ZN4c10d16symmetric_memory19CUDASymmetricMemory8get_rankEv";
     get_own_pad_size(memory: usize) -> usize
@@ -33,13 +42,13 @@ impl SignalPads {
     /// # Safety
     /// `memory` must be the address of a live `CUDASymmetricMemory`.
     pub unsafe fn of(memory: usize) -> Option<Self> {
-        let mut vector = [std::ptr::null_mut(); 3];
+        let mut vector = [std::ptr::null_mut::<usize>(); 3];
         // SAFETY: the caller's promise. A `std::vector` is three pointers, and this one is ours.
         unsafe {
             let rank = get_rank(memory)?;
             // Up to torch 2.9 the size is a method's to give.
             let length = get_pad_size().or_else(|| get_own_pad_size(memory))?;
-            get_pads(&mut vector, memory)?;
+            returned::call((*GET_PADS)?, &raw mut vector as usize, [memory, 0, 0, 0, 0, 0]);
             let [start, end, _] = vector;
             let addresses = (0..end.offset_from(start)).map(|peer| *start.offset(peer)).collect();
             delete(start.cast());
