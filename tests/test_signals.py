@@ -145,3 +145,19 @@ def test_a_handlers_exception_reaches_the_script_from_inside_rankwatch(run):
     )
     assert [note["type"] for note in job.notes("error")] == ["TimeoutError"]
     job.assert_healthy()
+
+
+def test_a_request_for_stacks_does_not_kill_a_rank_that_is_shutting_down(run):
+    body = """
+        class AsksLate:
+            def __del__(self, ask=signal.raise_signal, number=rankwatch._native.DUMP_SIGNAL,
+                        write=os.write):
+                ask(number)
+                write(1, b"lived")
+
+        init()
+        sys.asks_late = AsksLate()
+    """
+    job = run(body, ranks=1)
+    job.assert_healthy()
+    assert job.stdout == "lived"

@@ -1,5 +1,6 @@
 """This worker's connection to its keeper."""
 
+import atexit
 import faulthandler
 import functools
 import signal
@@ -45,6 +46,8 @@ def connect(keeper: socket.socket) -> Connection:
         signal.signal(_native.INTERRUPT_SIGNAL, delivery.on_signal)
         # Lightning sets every signal back to what Python knows of, and the default here kills.
         signal.signal(_native.DUMP_SIGNAL, lambda *_: faulthandler.dump_traceback(dump))
+        # Python puts that default back before it frees its modules, when the keeper may still ask.
+        atexit.register(signal.signal, _native.DUMP_SIGNAL, signal.SIG_IGN)
     worker_config = _native.connect(keeper.detach(), ring, signalled, gil_tasks)
     faulthandler.register(_native.DUMP_SIGNAL, dump)
     _native.set_debugging("pydevd" in sys.modules)
