@@ -123,6 +123,7 @@ bench: install
 	$(VENV)/bin/python benchmarks/overhead.py
 	$(VENV)/bin/python benchmarks/footprint.py
 	$(VENV)/bin/python benchmarks/scale.py
+	$(VENV)/bin/python benchmarks/check_cost.py
 	if [ "$$(id -u)" = 0 ]; then $(VENV)/bin/python benchmarks/copy_cost.py; fi
 	$(VENV)/bin/python benchmarks/recovery.py --plot docs/progress.png
 
