@@ -99,9 +99,10 @@ TEST_WHEEL = CONDA=$(CONDA) TORCH='$(TORCH)' .ci/test-wheel
 test-dist: dist
 	$(TEST_WHEEL) x86_64 --numprocesses=$(JOBS) $(TESTS)
 
+# Rust and its library must be of one version, which conda does not always see to.
 .venv-cross/.tools:
 	$(CONDA) create --quiet --yes --prefix $(abspath $(@D)) --override-channels --channel conda-forge \
-		'rust>=1.88' rust-std-aarch64-unknown-linux-gnu gxx_impl_linux-aarch64 \
+		rust=1.94.0 rust-std-aarch64-unknown-linux-gnu=1.94.0 gxx_impl_linux-aarch64 \
 		sysroot_linux-aarch64=2.28 qemu-execve-aarch64
 	touch $@
 
