@@ -1,11 +1,13 @@
 """`rankwatch restart`. The simulator has its races."""
 
+import json
 import re
 import subprocess
 
 import pytest
 from support.histories import events_of, summary_of
 from support.jobs import RANKWATCH, eventually
+from support.trainers import SCRIPTS
 
 SCRIPT = """
 import helper
@@ -92,7 +94,7 @@ def test_a_script_that_fails_at_once_leaves_a_save_of_the_last_step(train, run):
     helper.write_text("raise KeyError('a typo')\n")
     result = restart(job)
     assert result.returncode == 1 and re.search("KeyError.*a typo.*job ends", result.stderr, re.S)
-    assert job.finish().statuses == [1]
+    assert job.finish().statuses == [1] and job.said("warning") == []
     body = SCRIPT.replace("import helper", "").partition("stop =")[0]
     later = run(body, f"--state-dir={job.folder / 'state'}", ranks=2)
     assert later.notes("resumed")[0]["step"] == job.notes("step")[-1]["step"]
@@ -125,6 +127,22 @@ def test_a_library_that_the_fork_server_holds_is_read_again(start, tmp_path):
     edit(library, "VERSION = 1", "VERSION = 22")
     assert restart(job).returncode == 0
     assert finish(job)["version"] == 22 and job.said(f"{library} has changed")
+
+
+@pytest.mark.slow
+def test_a_trainers_arguments_are_checked_and_its_limit_may_change(start):
+    pytest.importorskip("accelerate")
+    small = {"SMALL": json.dumps({"framework": "trainer", "steps": 10**6})}
+    script = (SCRIPTS / "small.py").read_text()
+    job = start(script, "--restarts=1", prelude="", ranks=1, env=small)
+    eventually(lambda: "trains at 1" in job.stdout, "a step")
+    edit(job.script, "learning_rate=0.1", "learning_rate=0.1, max_grad_norm=7")
+    result = restart(job)
+    assert result.returncode == 1 and "max_grad_norm was 1" in result.stderr
+    steps = job.stdout.count("trains at") + 3
+    job.script.write_text(script.replace("max_steps=steps", f"max_steps={steps}"))
+    assert restart(job).returncode == 0 and job.finish().statuses == [0]
+    assert re.findall(r"trains at (\d+)", job.stdout) == list(map(str, range(steps)))
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ use crate::types::ranks::{Rank, RankSet};
 /// A window has at least this many steps.
 pub const WINDOW: usize = 20;
 const FEWEST_WINDOWS: usize = 3;
-/// A suspect whose stacks have not come by then is let be.
+/// A suspect whose stacks have not settled it by then is let be.
 const MOST_WINDOWS: usize = 12;
 const FEWEST_SAMPLES: f32 = 100.0;
 
@@ -90,16 +90,22 @@ impl Search {
             (profile::samples(found) >= FEWEST_SAMPLES && found.throttling.is_some())
                 .then_some(found)
         };
-        match profile_of(suspect).zip(profile_of(usual)) {
-            Some((own, other)) if windows.len() >= FEWEST_WINDOWS => {
-                if profile::more_aside(own, other) < median.cost / 4.0 {
-                    self.named.insert(suspect);
-                    return Some(describe(median, own, other));
-                }
-                self.cleared.insert(suspect, median.cost);
+        let mut is_cleared = windows.len() >= MOST_WINDOWS;
+        if let Some((own, other)) = profile_of(suspect).zip(profile_of(usual))
+            && windows.len() >= FEWEST_WINDOWS
+        {
+            // Between these two shares of its delay, more samples are needed.
+            let aside = profile::more_aside(own, other) / median.cost;
+            if aside < 0.25 {
+                self.named.insert(suspect);
+                return Some(describe(median, own, other));
             }
-            _ if windows.len() < MOST_WINDOWS => self.suspicion = Some(suspicion),
-            _ => drop(self.cleared.insert(suspect, median.cost)),
+            is_cleared |= aside >= 0.75;
+        }
+        if is_cleared {
+            self.cleared.insert(suspect, median.cost);
+        } else {
+            self.suspicion = Some(suspicion);
         }
         None
     }

@@ -61,7 +61,9 @@ impl Keeper {
     pub(super) fn restart(&mut self) {
         job::note_attempt(self.node.config());
         self.kill_strays();
-        if self.restarts_are_cold {
+        // In other jobs, the fork server has made only a saver's imports, and not as a worker does.
+        let is_followed = self.node.config().restarts > 0 || self.node.config().elastic;
+        if self.restarts_are_cold || !is_followed {
             return self.restart_cold();
         }
         self.start_warm();
