@@ -5,8 +5,6 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from . import flat
 from .wrappers import uncompiled
 
@@ -15,12 +13,10 @@ from .wrappers import uncompiled
 _KNOWN = {
     "DeepSpeedZeroOptimizer": ("single_partition_of_fp32_groups", "round_robin_bit16_groups"),
     "DeepSpeedZeroOptimizer_Stage3": ("fp32_partitioned_groups_flat", "fp16_groups"),
-    "BF16_Optimizer": ("fp32_groups_flat_partition", "bf16_groups"),
 }
 #: Of the optimizer's `state_dict`. The rest of it follows from the config, and the script's wins.
 _MASTERS = ("single_partition_of_fp32_groups", "fp32_flat_groups")
 _PROGRESS = (*_MASTERS, "base_optimizer_state", "optimizer_state_dict", "overflow")
-_SCALER = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 _COUNTERS = (
     "global_steps",
     "global_samples",
@@ -44,8 +40,9 @@ def _features(engine: Any) -> Iterator[tuple[str, Any]]:
     yield "sequence parallelism", getattr(engine, "sequence_parallel_size", 1) > 1
     yield "expert parallelism", engine.has_moe_layers
     for offload in filter(None, (config.offload_optimizer, config.offload_param)):
-        yield "offload to NVMe", offload.device == "nvme"
-        yield "partial offload", getattr(offload, "ratio", 1) < 1
+        yield "offload", offload.device != "none"
+    yield "float16", engine.fp16_enabled()
+    yield "DeepSpeedCPUAdam", hasattr(zero.optimizer, "ds_opt_adam")
     yield "hierarchical partitions", config.zero_hpz_partition_size > 1
     yield "quantization", any(flag for name, flag in config if name.startswith("zero_quantized"))
     yield "elastic_checkpoint", config.elastic_checkpoint
@@ -83,7 +80,6 @@ class ZeroOptimizer:
         members = [[names.get(id(parameter)) for parameter in group] for group in groups]
         layout = (type(zero).__name__, members, [partition.numel() for partition in masters])
         self._layout = hashlib.sha256(repr(layout).encode()).hexdigest()
-        self._powers = _Powers(zero.optimizer)
 
     @property
     def param_groups(self) -> Any:
@@ -91,15 +87,13 @@ class ZeroOptimizer:
 
     def state_dict(self) -> dict[str, Any]:
         engine: Any = self._engine()
-        whole, scaler = engine.optimizer.state_dict(), _dynamic_scaler(engine.optimizer)
+        whole = engine.optimizer.state_dict()
         state = {key: whole[key] for key in _PROGRESS if key in whole}
         state |= {key: [one.detach() for one in state[key]] for key in _MASTERS if key in state}
         return {
             "layout": self._layout,
             "zero": state,
-            "scaler": {name: getattr(scaler, name) for name in _SCALER} if scaler else {},
             "engine": {name: getattr(engine, name) for name in _COUNTERS},
-            "powers": self._powers.take(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -112,49 +106,6 @@ class ZeroOptimizer:
         # DeepSpeed wants the states of all ranks, and reads only this rank's.
         states = [zero.state_dict() | state["zero"]] * engine.dp_world_size
         zero.load_state_dict(states, load_optimizer_states=True, load_from_fp32_weights=True)
-        if scaler := _dynamic_scaler(zero):
-            vars(scaler).update(state["scaler"])
         vars(engine).update(state["engine"])
-        self._powers.put_back(state["powers"])
         if engine.zero_optimization_partition_weights():
             zero.checkpoint_event_epilogue()  # Gathers the small parameters, as a step does.
-
-
-def _dynamic_scaler(zero: Any) -> Any:
-    scaler = getattr(zero, "loss_scaler", None)
-    return scaler if getattr(scaler, "dynamic", False) else None
-
-
-class _Powers:
-    """DeepSpeedCPUAdam keeps the powers of its betas in C++, and multiplies them at each step.
-
-    After a jump in the steps or a change of the betas it calls `pow`, which rounds in another way.
-    """
-
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = weakref.ref(optimizer)
-        #: The betas, and the first step that has had them.
-        self._since: tuple[tuple[float, ...], int] | None = None
-        self.take()
-
-    def _steps(self, optimizer: Any) -> int:
-        return max((int(row.get("step", 0)) for row in optimizer.state.values()), default=0)
-
-    def take(self) -> tuple[tuple[float, ...], int] | None:
-        optimizer: Any = self._optimizer()
-        if hasattr(optimizer, "ds_opt_adam"):
-            betas = tuple(optimizer.param_groups[0]["betas"])
-            if self._since is None or self._since[0] != betas:
-                self._since = betas, self._steps(optimizer) + 1
-        return self._since
-
-    def put_back(self, since: tuple[tuple[float, ...], int] | None) -> None:
-        """Takes the same steps again, on one number of its own."""
-        optimizer: Any = self._optimizer()
-        if since is None or not hasattr(optimizer, "ds_opt_adam"):
-            return
-        self._since = betas, first = since
-        numbers = [torch.zeros(1, dtype=torch.float32, device="cpu") for _ in range(4)]
-        update = optimizer.ds_opt_adam.adam_update
-        for step in range(first, self._steps(optimizer) + 1):
-            update(optimizer.opt_id, step, 0.0, *betas, 1.0, 0.0, True, *numbers)
