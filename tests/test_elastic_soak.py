@@ -1,4 +1,4 @@
-"""Hosts are lost at random moments, one after the other. `LOSSES=100` makes it a long run."""
+"""Hosts are lost or cut off at random moments, one after the other. `ROUNDS` makes it longer."""
 
 import contextlib
 import os
@@ -13,7 +13,8 @@ from support.slots import on_ranks
 
 pytestmark = pytest.mark.slow
 
-LOSSES = int(os.environ.get("LOSSES", 3))
+#: Of three rounds, one loses a host, one loses its spare too, and one has a partition.
+ROUNDS = int(os.environ.get("ROUNDS", 3))
 SIZE = 3
 TRAINING = """
 import training
@@ -44,7 +45,7 @@ def latest_attempt(job):
 
 @pytest.mark.parametrize("how", ["ddp", "fsdp"])
 def test_the_weights_are_those_of_an_undisturbed_run(tmp_path, how):
-    options = [f"--restarts={2 * LOSSES}", f"--nnodes={SIZE}", "--rdzv-endpoint=node0"]
+    options = [f"--restarts={2 * ROUNDS}", f"--nnodes={SIZE}", "--rdzv-endpoint=node0"]
     options += ["--unreachable=2s", "--state-dir=state", "--save-every=1s"]
     options += ["--rdzv-conf=keep_alive_interval=2"]
     draw, idle = random.Random(how), [f"node{number}" for number in range(1, SIZE + 3)]
@@ -57,14 +58,21 @@ def test_the_weights_are_those_of_an_undisturbed_run(tmp_path, how):
         job.add(*idle[:SIZE])
         hosts, idle, spares = job.trains(0, steps=3), idle[SIZE:], 0
 
-        for number in range(LOSSES):
+        for number in range(ROUNDS):
             network.drop()
             job.add(*idle)
             job.says("has its imports done", times=(spares := spares + len(idle)))
             time.sleep(draw.uniform(0, 0.5))
             attempt, idle = latest_attempt(job) + 1, [draw.choice(hosts)]
-            network.power_off(idle[0])
-            # Now and then the spare goes too, while it takes over.
+            if number % 3 == 2:
+                # Both sides still reach the rendezvous, and ask it for the spares.
+                own, store = network.addresses[idle[0]], network.addresses["node0"]
+                network.drop(
+                    f"ip saddr {own} ip daddr != {store}", f"ip daddr {own} ip saddr != {store}"
+                )
+                assert job.status(idle[0]) == 1
+            else:
+                network.power_off(idle[0])
             if number % 3 == 1:
 
                 def newcomers(attempt=attempt, hosts=hosts):
@@ -75,7 +83,7 @@ def test_the_weights_are_those_of_an_undisturbed_run(tmp_path, how):
                 network.power_off(idle[1])
                 attempt += 1
             hosts = job.trains(attempt, steps=3)
-            assert job.redone(attempt) <= 2, f"at loss {number}"
+            assert len(hosts) == SIZE and job.redone(attempt) <= 2, f"in round {number}"
 
         network.drop()
         job.stop()
