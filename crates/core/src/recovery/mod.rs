@@ -4,6 +4,7 @@
 
 mod commits;
 mod copies;
+mod digest_times;
 mod last_save;
 mod preemption;
 mod replays;

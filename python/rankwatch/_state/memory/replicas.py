@@ -17,6 +17,7 @@ class ReplicaSet(NamedTuple):
     members: replicas.Ranks
     is_trained: bool
     is_averaged: bool
+    is_on_gpu: bool
     names: list[str]
     spans: list[tuple[int, int]]
 
@@ -80,6 +81,7 @@ def _set_of(kind: replicas.Kind, numbers: dict[str, int], layout: Layout) -> Rep
         kind.members,
         is_trained,
         replicas.is_averaged(),
+        any(place.device != "cpu" for place in places),
         names,
         spans,
     )
