@@ -24,6 +24,7 @@ pytestmark = [
     ),
 ]
 BF16 = {"trainer": {"bf16": True}, "lightning": {"precision": "bf16-true"}}
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 CASES = {
     "trainer fsdp2": {},
     "trainer fsdp1": {},
@@ -39,6 +40,15 @@ CASES = {
         "sharding": {"use_orig_params": False, "reshard_after_forward": "shard_grad_op"},
     },
     "lightning fsdp1 in mixed precision": {"arguments": {"precision": "bf16-mixed"}},
+    "trainer zero1 with gradients in float32": {
+        "arguments": BF16["trainer"],
+        "deepspeed": {"data_types": {"grad_accum_dtype": "fp32"}},
+    },
+    "lightning zero2 with a loss scale": {
+        "arguments": {"precision": "16-true"},
+        "deepspeed": {"fp16": {"enabled": True, "initial_scale_power": 17, "loss_scale_window": 2}},
+    },
+    "lightning zero3 with offload": {"sharding": OFFLOAD | {"offload_param": {"device": "cpu"}}},
     "trainer zero3 on three ranks": {"ranks": 3},
 }
 USUAL = "^(trainer (fsdp2|zero1)|lightning (fsdp1|zero2))$"

@@ -13,10 +13,12 @@ from .wrappers import uncompiled
 _KNOWN = {
     "DeepSpeedZeroOptimizer": ("single_partition_of_fp32_groups", "round_robin_bit16_groups"),
     "DeepSpeedZeroOptimizer_Stage3": ("fp32_partitioned_groups_flat", "fp16_groups"),
+    "BF16_Optimizer": ("fp32_groups_flat_partition", "bf16_groups"),
 }
 #: Of the optimizer's `state_dict`. The rest of it follows from the config, and the script's wins.
 _MASTERS = ("single_partition_of_fp32_groups", "fp32_flat_groups")
 _PROGRESS = (*_MASTERS, "base_optimizer_state", "optimizer_state_dict", "overflow")
+_SCALER = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 _COUNTERS = (
     "global_steps",
     "global_samples",
@@ -40,8 +42,9 @@ def _features(engine: Any) -> Iterator[tuple[str, Any]]:
     yield "sequence parallelism", getattr(engine, "sequence_parallel_size", 1) > 1
     yield "expert parallelism", engine.has_moe_layers
     for offload in filter(None, (config.offload_optimizer, config.offload_param)):
-        yield "offload", offload.device != "none"
-    yield "float16", engine.fp16_enabled()
+        yield "offload to NVMe", offload.device == "nvme"
+        yield "partial offload", getattr(offload, "ratio", 1) < 1
+    # It keeps the powers of its betas in C++, and a new process rounds those in another way.
     yield "DeepSpeedCPUAdam", hasattr(zero.optimizer, "ds_opt_adam")
     yield "hierarchical partitions", config.zero_hpz_partition_size > 1
     yield "quantization", any(flag for name, flag in config if name.startswith("zero_quantized"))
@@ -87,12 +90,13 @@ class ZeroOptimizer:
 
     def state_dict(self) -> dict[str, Any]:
         engine: Any = self._engine()
-        whole = engine.optimizer.state_dict()
+        whole, scaler = engine.optimizer.state_dict(), _dynamic_scaler(engine.optimizer)
         state = {key: whole[key] for key in _PROGRESS if key in whole}
         state |= {key: [one.detach() for one in state[key]] for key in _MASTERS if key in state}
         return {
             "layout": self._layout,
             "zero": state,
+            "scaler": {name: getattr(scaler, name) for name in _SCALER} if scaler else {},
             "engine": {name: getattr(engine, name) for name in _COUNTERS},
         }
 
@@ -106,6 +110,13 @@ class ZeroOptimizer:
         # DeepSpeed wants the states of all ranks, and reads only this rank's.
         states = [zero.state_dict() | state["zero"]] * engine.dp_world_size
         zero.load_state_dict(states, load_optimizer_states=True, load_from_fp32_weights=True)
+        if scaler := _dynamic_scaler(zero):
+            vars(scaler).update(state["scaler"])
         vars(engine).update(state["engine"])
         if engine.zero_optimization_partition_weights():
             zero.checkpoint_event_epilogue()  # Gathers the small parameters, as a step does.
+
+
+def _dynamic_scaler(zero: Any) -> Any:
+    scaler = getattr(zero, "loss_scaler", None)
+    return scaler if getattr(scaler, "dynamic", False) else None
