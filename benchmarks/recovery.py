@@ -29,8 +29,8 @@ SETTLING = 3.0
 TORCHRUN = ["torch.distributed.run", "--max-restarts=1000"]
 FT_LAUNCHER = ["nvidia_resiliency_ext.fault_tolerance.launcher", "--max-restarts=1000"]
 ALERT = ["--monitor-interval=0.01"]
-#: Forks the workers from the launcher, which has imported torch. With this, ft_launcher 0.4.1
-#: fails at the first death, and torchrun's workers cannot initialise CUDA.
+#: Forks the workers from the launcher, which has imported torch. With this, ft_launcher 0.7.1
+#: signals its own process group at the first death, and torchrun's workers cannot initialise CUDA.
 FORK = ["--run-path", "--start-method=fork"]
 #: Without this, most of torchrun's restarts on Gloo fail on the old workers' keys.
 OWN_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
