@@ -37,7 +37,7 @@ def keepers_seconds() -> float:
 
 
 def seconds_to_digest(state: rankwatch.State, spans: list[tuple[int, int]], rounds: int) -> float:
-    everything = replicas.ReplicaSet(1, (0,), True, False, [""] * len(spans), spans)
+    everything = replicas.ReplicaSet(1, (0,), True, False, False, [""] * len(spans), spans)
     added = []
     for _ in range(rounds):
         took = []
