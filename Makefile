@@ -32,7 +32,7 @@ $(VENV)/.tools: requirements-dev.txt
 # The wheel that the tests use needs this machine's glibc or a later one, and takes no zig to build.
 build/.built: $(SOURCES) | $(VENV)/.tools
 	rm -rf build
-	$(VENV)/bin/maturin build --release --locked --interpreter $(VENV)/bin/python --out build
+	$(VENV)/bin/maturin build --profile $(PROFILE) --locked --interpreter $(VENV)/bin/python --out build
 	$(VENV)/bin/maturin sdist --out build
 	touch $@
 
