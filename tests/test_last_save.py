@@ -117,7 +117,8 @@ def test_a_frozen_fork_server_blocks_neither_restart_nor_save(start):
     assert saved_step(job.folder / "state") == 5
 
 
-#: A library that the fork server imports as the worker did, and that delays rank 1's savers.
+#: A library that the fork server imports as the worker did, and in which each saver of rank 1
+#: does the next of these deeds.
 MEDDLER = """
 import os, signal, sys, time
 
@@ -136,11 +137,26 @@ sys.addaudithook(meddle)
 """
 
 
-def meddling(tmp_path, deeds):
-    """How to start a job whose savers on rank 1 each do the next of these deeds."""
+#: Rank 1's fork server is slow to say what it has forked, and rank 0's saver is slower yet.
+LATE_ANSWER = """
+import os, sys, time
+
+def delay(event, details):
+    if event == "open" and ".distcp" in str(details[0]):
+        time.sleep(4)
+
+if os.environ["RANK"] == "1":
+    os.register_at_fork(after_in_parent=lambda: time.sleep(1))
+else:
+    sys.addaudithook(delay)
+"""
+
+
+def with_library(tmp_path, source):
+    """How to start a job whose fork servers and savers run this code too."""
     packages = tmp_path / "site-packages"
     packages.mkdir()
-    (packages / "trl.py").write_text(MEDDLER.format(deeds=deeds))
+    (packages / "trl.py").write_text(source)
     path = f"{packages}:{environment_for(tmp_path)['PYTHONPATH']}"
     env = STATE_DIR | {"PYTHONPATH": path, "RANKWATCH_RESTARTS": "1"}
     return {"env": env, "prelude": f"{COUNTING}import trl\n", "ranks": 2}
@@ -148,9 +164,8 @@ def meddling(tmp_path, deeds):
 
 @pytest.mark.slow
 def test_a_frozen_saver_is_replaced_and_a_slow_one_is_not(run, tmp_path):
-    job = run(
-        "count(3)", "--unresponsive=3s", **meddling(tmp_path, "freeze, lambda: time.sleep(5)")
-    )
+    library = MEDDLER.format(deeds="freeze, lambda: time.sleep(5)")
+    job = run("count(3)", "--unresponsive=3s", **with_library(tmp_path, library))
     assert job.statuses == [0, 0]
     (warning,) = job.said("warning")
     assert "the save begins again: on rank 1, the saver was frozen" in warning
@@ -173,3 +188,14 @@ def test_a_save_outlives_a_launcher_that_kills_right_after_sigterm(start):
     eventually(lambda: not job.living(), "the saver's end")
     assert saved_step(job.folder / "state") == 4
     assert not job.said("warning")
+
+
+@pytest.mark.slow
+def test_a_saver_may_be_done_before_the_keeper_has_heard_of_it(start, tmp_path):
+    job = start("count(10**6, pause=0.02)", **with_library(tmp_path, LATE_ANSWER))
+    eventually(lambda: len(job.notes("step")) > 10, "some commits")
+    for rank in range(2):
+        os.kill(job.pid("keeper", rank), signal.SIGTERM)
+    job.finish()
+    assert (job.statuses, job.said("warning")) == ([143, 143], [])
+    assert saved_step(job.folder / "state") == max(note["step"] for note in job.notes("step"))

@@ -115,14 +115,16 @@ impl Keeper {
 
     pub(super) fn hear_fork_server(&mut self) {
         for (role, pid) in self.fork_server.as_mut().map(ForkServer::answers).unwrap_or_default() {
-            self.take_up(role, pid.filter(|pid| !procfs::has_ended(*pid)));
+            self.take_up(role, pid);
         }
     }
 
     /// Takes the process that the fork server has forked, or does without.
     fn take_up(&mut self, role: Role, pid: Option<Pid>) {
         match (role, pid) {
-            (Role::Worker, Some(pid)) if joins_our_group(pid) => self.release_worker(pid),
+            (Role::Worker, Some(pid)) if !procfs::has_ended(pid) && joins_our_group(pid) => {
+                self.release_worker(pid);
+            }
             (Role::Worker, _) => self.restart_cold(),
             (Role::Saver(number), pid) => self.take_up_saver(number, pid),
         }
@@ -185,7 +187,7 @@ impl Keeper {
         let helpers = pager.pids().chain(self.host_check.pids());
         let spared: Vec<_> = spared.into_iter().chain(savers).flatten().chain(helpers).collect();
         // A saver that the fork server has yet to announce would be taken for a stray.
-        let unborn = self.savers.iter().any(|saver| saver.pid.is_none());
+        let unborn = self.savers.has_unborn();
         let is_unborn = |pid| unborn && procfs::blocks_sigterm(pid);
         procfs::kill_descendants(Pid::this(), |pid| spared.contains(&pid) || is_unborn(pid))
     }

@@ -27,6 +27,9 @@ pub(super) struct Savers {
     task: Option<SaveTask>,
     /// In the order in which the fork server makes them.
     running: Vec<Saver>,
+    /// Children that ended while a saver's id was not known. A detached saver does not wait for the
+    /// fork server's answer, so it can be done before that comes.
+    unclaimed: Vec<(Pid, Exit)>,
 }
 
 impl Savers {
@@ -36,6 +39,10 @@ impl Savers {
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Saver> {
         self.running.iter_mut()
+    }
+
+    pub fn has_unborn(&self) -> bool {
+        self.iter().any(|saver| saver.pid.is_none())
     }
 
     fn take(&mut self, is_meant: impl FnMut(&mut Saver) -> bool) -> Option<Saver> {
@@ -48,7 +55,7 @@ impl Keeper {
     pub(super) fn start_savers(&mut self, task: SaveTask) {
         let (number, commit_id, also_for) = (task.number, task.commit_id, task.also_for.clone());
         let own = self.own_slot(task.slot);
-        self.savers = Savers { task: Some(task), running: Vec::new() };
+        self.savers = Savers { task: Some(task), ..Savers::default() };
         self.start_saver(number, self.node.me().rank, own);
         for rank in also_for.iter() {
             let (rebuild, post) = (self.copies.rebuilder(commit_id, rank), self.news_sender());
@@ -121,6 +128,11 @@ impl Keeper {
             Some(pid) => {
                 let next = self.savers.iter_mut().find_map(|saver| is_next(saver).then_some(saver));
                 next.into_iter().for_each(|saver| saver.release(pid));
+                let ended = self.savers.unclaimed.iter().position(|(child, _)| *child == pid);
+                if let Some(index) = ended {
+                    let (_, exit) = self.savers.unclaimed.swap_remove(index);
+                    self.reap_saver(pid, exit);
+                }
             }
             None => {
                 if let Some(saver) = self.savers.take(is_next) {
@@ -137,9 +149,14 @@ impl Keeper {
         }
     }
 
-    /// Says whether that child was a saver.
+    /// Says whether that child is known to have been a saver.
     pub(super) fn reap_saver(&mut self, pid: Pid, exit: Exit) -> bool {
-        let Some(saver) = self.savers.take(|saver| saver.pid == Some(pid)) else { return false };
+        let Some(saver) = self.savers.take(|saver| saver.pid == Some(pid)) else {
+            if self.savers.has_unborn() {
+                self.savers.unclaimed.push((pid, exit));
+            }
+            return false;
+        };
         self.node.handle_logged(Event::SaverEnded(saver.rank, saver.error(exit)));
         true
     }
