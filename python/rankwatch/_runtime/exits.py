@@ -44,6 +44,8 @@ def install() -> None:
         try:
             # A sidecar may miss the status, and takes an end with no word for a kill.
             _native.tell_exiting(bool(status & 0xFF))
+            # An ordinary exit waits in a native handler, which this one skips.
+            status = _native.await_last_save(status)
         finally:
             real(status)
 

@@ -9,11 +9,9 @@ import socket
 import subprocess
 import sys
 import threading
-from typing import Any
 
 from .. import _native
 from .._util.handover import launch_environment
-from .._util.patching import wrap
 from .._util.paths import MAIN
 from .._util.warn import warn_once
 from . import link
@@ -40,8 +38,7 @@ def start_if_due() -> bool:
         with _lock:
             try:
                 if is_due:
-                    if link.connect(_start()).worker_config.state_dir is not None:
-                        wrap(os, "_exit")(_exit_after_the_save)
+                    link.connect(_start())
                     from . import catchers
 
                     catchers.install()
@@ -50,14 +47,6 @@ def start_if_due() -> bool:
             finally:
                 is_due = False
     return _native.is_watched()
-
-
-def _exit_after_the_save(real: Any, status: int) -> None:
-    """An ordinary exit waits in a native handler, which this one would skip."""
-    try:
-        status = _native.await_last_save(status)
-    finally:
-        real(status)
 
 
 def _start() -> socket.socket:
