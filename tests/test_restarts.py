@@ -146,6 +146,23 @@ def test_the_fork_server_neither_runs_nor_hides_the_scripts_own_modules(
     assert len(job.said("restarts are cold")) == (not is_warm)
 
 
+@pytest.mark.slow
+def test_a_module_at_the_end_of_the_path_hides_nothing(run, tmp_path):
+    (tmp_path / "typing_extensions.py").write_text("raise ImportError")
+    job = run(
+        f"""
+        import os, sys
+        sys.path.append({str(tmp_path)!r})
+        import torch
+        assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
+        """,
+        "--restarts=1",
+        prelude="",
+        ranks=1,
+    )
+    assert (job.statuses, job.said("warning")) == ([0], [])
+
+
 def test_the_same_exception_three_times_ends_the_job(run):
     job = run(
         "count(9, lambda step: 1 / (rank != 1 or step != 4))",

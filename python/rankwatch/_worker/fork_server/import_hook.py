@@ -3,16 +3,18 @@
 The script may set variables first, so only then can it be seen whether they fit.
 """
 
+import contextlib
 import ctypes
 import os
 import sys
 import threading
 from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import NoReturn
 
 from ... import _native
+from ..._runtime.edits import file_of
 from ..._runtime.import_notes import is_an_import, origin_of
 from ..._util.stacks import encodable
 from .preload import Batch, Preload
@@ -35,8 +37,8 @@ class ImportHook:
         self._lock = threading.Lock()
         self._pid = os.getpid()
         self._environ_at_fork = dict(os.environ)
-        for folder in {entry for batch in self._batches for entry in batch.note.path} - {*sys.path}:
-            _check_shadows(folder, preloaded.dependencies())
+        for path in {tuple(batch.note.path) for batch in self._batches}:
+            _check_shadows(path, preloaded.dependencies())
         _reseed()
         names = [name for batch in self._batches for name in batch.modules]
         self._hidden = {name: sys.modules.pop(name) for name in names}
@@ -86,17 +88,16 @@ def _be_replaced(why: str) -> NoReturn:
         threading.Event().wait()
 
 
-def _check_shadows(folder: str, dependencies: set[str]) -> None:
+def _check_shadows(path: Sequence[str], dependencies: set[str]) -> None:
     """The fork server has not looked in the script's folders, so that it runs no user code."""
-    try:
-        own = {name.removesuffix(".py") for name in os.listdir(folder or ".")}
-    except OSError:
-        return
+    own: set[str] = set()
+    for folder in {*path} - {*sys.path}:
+        with contextlib.suppress(OSError):
+            own.update(name.removesuffix(".py") for name in os.listdir(folder or "."))
     for name in sorted(own & dependencies):
-        if any(
-            os.path.isfile(os.path.join(folder, name + suffix))
-            for suffix in (".py", "/__init__.py")
-        ):
+        # A folder at the end of the path, as setuptools adds one, hides nothing.
+        found = PathFinder.find_spec(name, path)
+        if found and found.origin and found.origin != file_of(sys.modules.get(name)):
             _be_replaced(f"the script's own module {name} hides one that its libraries import")
 
 
