@@ -56,7 +56,8 @@ def test_an_early_save_resumes_and_a_newer_checkpoint_wins(run, tmp_path, framew
 
 @forked
 def test_what_shapes_a_trainers_result_is_a_setting(tmp_path):
-    transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+    import peft
+    import transformers
 
     def read(dropout=0.1, alpha=8, token=1, **arguments):
         shape = {"n_embd": 8, "n_layer": 1, "n_head": 1, "vocab_size": 9, "resid_pdrop": dropout}

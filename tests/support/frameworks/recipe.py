@@ -91,6 +91,10 @@ def _let_others_block(where, step):
     time.sleep(2)
 
 
+#: A preempted job stops at the first commit by which all ranks have heard.
+_UNTIL_ALL_HEAR = 1.0
+
+
 def _suffer(what):
     match what:
         case "raise":
@@ -99,9 +103,11 @@ def _suffer(what):
             os.kill(os.getpid(), signal.SIGKILL)
         case "preempt":
             os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(_UNTIL_ALL_HEAR)
         case "preempt group":
             # From outside, since a loader's worker obeys its own rank.
             subprocess.run(f"kill -s TERM -- -{os.getpgrp()}", shell=True, start_new_session=True)
+            time.sleep(_UNTIL_ALL_HEAR)
         case "poison":
             torch.ones(1, device="cuda")[torch.tensor([7], device="cuda")] = 0
         case seconds:
