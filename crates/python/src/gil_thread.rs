@@ -17,7 +17,7 @@ const LAST_CALLBACKS: Duration = Duration::from_secs(30);
 struct Queue {
     gil_tasks: VecDeque<GilTask>,
     busy: bool,
-    /// How many threads are running callbacks.
+    /// How many rounds of callbacks are waiting or running.
     callbacks: i32,
     /// Python is shutting down, and would hang a thread that asks for the GIL.
     closed: bool,
@@ -62,6 +62,7 @@ impl Interpreter for GilThread {
     fn post(&self, gil_task: GilTask) {
         let mut queue = SHARED.queue.lock();
         if !queue.closed && !queue.gil_tasks.contains(&gil_task) {
+            queue.callbacks += i32::from(gil_task == GilTask::Callbacks);
             queue.gil_tasks.push_back(gil_task);
             SHARED.changed.notify_all();
         }
@@ -94,17 +95,16 @@ pub fn start(gil_tasks: Py<PyAny>) -> io::Result<()> {
 
 /// On a thread of their own, since they may take as long as they like.
 fn run_callbacks() {
-    let count = |change: i32| {
-        SHARED.queue.lock().callbacks += change;
+    let finish = || {
+        SHARED.queue.lock().callbacks -= 1;
         SHARED.changed.notify_all();
     };
-    count(1);
     let spawned = spawn("rankwatch-hooks", move || {
         run(GilTask::Callbacks);
-        count(-1);
+        finish();
     });
     if spawned.is_err() {
-        count(-1);
+        finish();
     }
 }
 
@@ -134,6 +134,7 @@ fn run_attached(py: Python<'_>, gil_task: GilTask) {
 pub fn close() {
     // Where the keeper is ending the job, its grace is the limit for callbacks.
     let has_grace = keeper::policy().intervenes() && fault::is_open();
+    fault::await_posting_of_callbacks(LAST_CALLBACKS);
     let mut queue = SHARED.queue.lock();
     queue.closed = true;
     SHARED.changed.wait_while_for(

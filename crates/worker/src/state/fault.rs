@@ -120,6 +120,12 @@ pub(crate) fn has_callbacks() -> bool {
     RUNTIME.fault.has_callbacks.load(Relaxed)
 }
 
+/// Waits until the callbacks, if any are due, have been posted. That is the last step of arming.
+pub fn await_posting_of_callbacks(limit: Duration) {
+    let is_due = |state: &mut State| state.arming && has_callbacks();
+    RUNTIME.fault.changed.wait_while_for(&mut RUNTIME.fault.state.lock(), is_due, limit);
+}
+
 pub(crate) fn settle(
     keeper: &Connection,
     number: FaultNumber,
