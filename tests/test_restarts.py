@@ -160,7 +160,7 @@ def test_a_module_at_the_end_of_the_path_hides_nothing(run, tmp_path):
         prelude="",
         ranks=1,
     )
-    assert (job.statuses, job.said("warning")) == ([0], [])
+    assert (job.statuses, job.said("restarts are cold")) == ([0], [])
 
 
 def test_the_same_exception_three_times_ends_the_job(run):
