@@ -126,6 +126,7 @@ bench: install
 	$(VENV)/bin/python benchmarks/scale.py
 	$(VENV)/bin/python benchmarks/check_cost.py
 	if [ "$$(id -u)" = 0 ]; then $(VENV)/bin/python benchmarks/copy_cost.py; fi
+	$(VENV)/bin/python benchmarks/recovery_hosts.py
 	$(VENV)/bin/python benchmarks/recovery.py --plot docs/progress.png
 
 bench-gpu: install
