@@ -1,5 +1,6 @@
 """How hosts agree on a new grouping, with threads for agents and a real store."""
 
+import gc
 import os
 import pickle
 import signal
@@ -21,6 +22,13 @@ from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRen
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
 
 pytestmark = pytest.mark.core
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _end_the_stores():
+    """A later test's loader worker would crash if it collected one."""
+    yield
+    gc.collect()
 
 
 class Cluster:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -77,7 +78,11 @@ class Forked:
         context = multiprocessing.get_context("fork")
         self._receiver, sender = context.Pipe(duplex=False)
         self.process = context.Process(target=main)
+        # Earlier tests leave garbage, such as a store, whose destructor joins a thread that the
+        # child does not have.
+        gc.freeze()
         self.process.start()
+        gc.unfreeze()
         sender.close()
 
     def outcome(self):
