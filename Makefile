@@ -60,14 +60,15 @@ lint: $(VENV)/.tools
 	PYTHONPATH=python $(VENV)/bin/lint-imports --no-cache
 	$(VENV)/bin/mypy
 
-# All but the slow tests on torch 2.11, and their core on the newest torch.
+# All but the slow tests on torch 2.11, and on the newest torch those of the hooks and of State.
+NEWEST = tests/test_coverage.py tests/test_delivery.py tests/fake_gpu tests/test_snapshot*.py
 test: install
 	cargo test --locked --workspace --exclude rankwatch-python
 	$(VENV)/bin/python $(PYTEST) -m 'not gpu and not slow'
-	$(MAKE) test-core VENV=.venv-newest TORCH=torch CORE='core and not gpu and not slow'
+	$(MAKE) test-core VENV=.venv-newest TORCH=torch CORE='core and not gpu and not slow' FILES='$(NEWEST)'
 
 test-core: install
-	$(VENV)/bin/python $(PYTEST) -m '$(CORE)'
+	$(VENV)/bin/python $(PYTEST) -m '$(CORE)' $(FILES)
 
 # conda-forge's torch is laid out otherwise than PyPI's, and built with another compiler.
 .venv-conda/.tools:
@@ -81,14 +82,14 @@ test-conda: build/.built .venv-conda/.tools
 	.venv-conda/bin/python -m pip install --quiet --force-reinstall --no-deps build/*.whl
 	.venv-conda/bin/python $(PYTEST) --ignore=tests/fake_gpu -m 'core and not gpu and not slow'
 
-# Also the slow tests, such as the launchers, frameworks and soaks, and the core on the oldest torch
-# and on conda-forge's.
+# Also the slow tests, such as the launchers, frameworks and soaks, and the core on the newest and
+# the oldest torch, and on conda-forge's.
 test-full: test
 	CONDA=$(CONDA) .ci/full-needs
 	$(PIP) --requirement requirements-full.txt
 	$(VENV)/bin/python $(PYTEST) -m 'slow and not gpu'
 	cargo test --locked --release -p rankwatch-core --test scale -- --ignored
-	$(MAKE) test-core VENV=.venv-newest TORCH=torch CORE='core and not gpu and slow'
+	$(MAKE) test-core VENV=.venv-newest TORCH=torch
 	$(MAKE) test-core VENV=.venv-oldest TORCH='torch==2.8.*'
 	$(MAKE) test-conda
 

@@ -152,6 +152,7 @@ def test_a_rank_with_nothing_in_flight_hears_at_its_next_collective(run):
 
 
 @pytest.mark.parametrize("wait", ["work.wait()", "[time.sleep(0.01) for _ in range(60000)]"])
+@pytest.mark.slow
 def test_a_training_loop_on_another_thread_gets_the_fault(run, wait):
     job = run(
         f"""

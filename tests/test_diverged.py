@@ -39,6 +39,7 @@ def test_each_flip_is_pinned_on_its_rank_and_undone(run):
     assert job.said("warning") == []
 
 
+@pytest.mark.slow
 def test_of_two_ranks_the_replay_names_one_and_a_script_that_does_it_uses_no_restart(run):
     job = run(
         """

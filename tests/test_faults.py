@@ -253,6 +253,7 @@ def test_torchruns_error_file_names_the_culprit(run, tmp_path):
     assert min(errors, key=lambda rank: int(errors[rank]["extraInfo"]["timestamp"])) == "1"
 
 
+@pytest.mark.slow
 def test_torchrun_leaves_the_others_their_grace_when_a_keeper_is_killed(run):
     failure = "os.kill(os.getppid(), signal.SIGKILL); time.sleep(600)"
     job = run(WAIT.format(failure=failure) + "    time.sleep(1); note('done')", launcher="run")

@@ -115,6 +115,7 @@ def test_calls_do_nothing_where_nothing_watches(run):
     assert len(job.said()) == len(job.said("nothing watches this process")) == 1
 
 
+@pytest.mark.slow
 def test_ranks_whose_keepers_cannot_meet_warn_and_still_time_out(run):
     job = run(
         """

@@ -27,6 +27,7 @@ def site_check(tmp_path, *turns):
     return f"--host-check='{script}'"
 
 
+@pytest.mark.slow
 def test_only_a_status_of_the_commands_own_ends_the_job(run, tmp_path):
     check = site_check(
         tmp_path,

@@ -34,6 +34,7 @@ def test_each_rank_checks_its_own_shards():
     assert on_ranks(2, main) == [["plain.weight", "plain.bias"]] * 2
 
 
+@pytest.mark.slow
 def test_a_restart_goes_back_to_the_last_good_commit(run):
     job = run(non_finite.TRAINING, "--restarts=2", launcher="run", ranks=2)
     non_finite.assert_rolled_back(job)

@@ -70,6 +70,7 @@ def test_all_ranks_stop_at_one_commit_and_save_it(start, launcher, whom, method)
     assert not job.said("warning")
 
 
+@pytest.mark.slow
 def test_with_no_commit_in_half_the_grace_the_last_good_one_is_saved(start):
     job = start(
         "count(9, lambda step: step == 4 and (note('stuck'), rank and time.sleep(600)))",

@@ -229,6 +229,7 @@ def test_each_kind_of_fault_leads_to_a_restart(run, fault, option):
     assert resumed(job)[1] == [3] * 3
 
 
+@pytest.mark.slow
 def test_a_commit_on_one_rank_alone_is_found_and_never_counts(run):
     job = run(
         """
