@@ -37,6 +37,16 @@ pub fn all_reduce(group: GroupId) -> [Step; 2] {
     [Step::Start(vec![Request::new(group, Route::All, Op::AllReduce, LARGE)]), Step::Wait]
 }
 
+/// A `State`, and then steps with `work`, an all_reduce and a commit.
+pub fn add_committed_steps(program: &mut Program, steps: u32, work: Duration) {
+    add_to_all(program, &[Step::Say(FromWorker::StateMade)]);
+    for _ in 0..steps {
+        add_to_all(program, &[Step::Python(work)]);
+        add_to_all(program, &all_reduce(0));
+        add_to_all(program, &[Step::Commit]);
+    }
+}
+
 /// Steps of 100 ms, each with an all_reduce.
 pub fn training(world_size: u32, steps: u32) -> Program {
     let mut program = job(world_size, GLOO);

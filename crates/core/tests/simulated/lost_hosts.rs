@@ -5,14 +5,13 @@
 use fastrand::Rng;
 use rankwatch_core::node::Event;
 use rankwatch_core::protocol::peer_message::{Regroup, RegroupReason};
-use rankwatch_core::protocol::worker_message::FromWorker;
 use rankwatch_core::types::cause::Exit;
 use rankwatch_core::types::commit::CommitId;
 use rankwatch_core::types::ranks::{Rank, RankSet};
 
 use crate::cluster::{Cluster, SIGKILL};
-use crate::directed::{FAILED, add_to_all, all_reduce, job, seconds};
-use crate::program::{Program, Step, ms};
+use crate::directed::{FAILED, add_committed_steps, job, seconds};
+use crate::program::{Program, ms};
 use crate::property::chosen_seeds;
 
 /// Each host has two ranks, and each step takes 100 ms.
@@ -21,12 +20,7 @@ fn committing(hosts: u32, elastic: bool) -> Program {
     (program.config.saves, program.config.save_every) = (true, Some(ms(700)));
     (program.config.elastic, program.config.restarts) = (elastic, 1);
     program.config.unreachable = Some(seconds(2));
-    add_to_all(&mut program, &[Step::Say(FromWorker::StateMade)]);
-    for _ in 0..100 {
-        add_to_all(&mut program, &[Step::Python(ms(100))]);
-        add_to_all(&mut program, &all_reduce(0));
-        add_to_all(&mut program, &[Step::Commit]);
-    }
+    add_committed_steps(&mut program, 100, ms(100));
     program
 }
 

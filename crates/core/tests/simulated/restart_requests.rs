@@ -3,12 +3,11 @@
 use fastrand::Rng;
 use rankwatch_core::node::Event;
 use rankwatch_core::protocol::restart::RestartNews::{self, *};
-use rankwatch_core::protocol::worker_message::FromWorker;
 use rankwatch_core::types::cause::Exit;
 use rankwatch_core::types::config::{JobConfig, Policy};
 
 use crate::cluster::{Cluster, SIGKILL, SIGTERM};
-use crate::directed::{FAILED, add_to_all, all_reduce, job, seconds};
+use crate::directed::{FAILED, add_committed_steps, add_to_all, job, seconds};
 use crate::program::{Program, Step, ms};
 use crate::property::chosen_seeds;
 
@@ -17,12 +16,7 @@ const RANKS: u32 = 5;
 fn script(configure: impl Fn(&mut JobConfig)) -> Program {
     let mut program = job(RANKS, false);
     configure(&mut program.config);
-    add_to_all(&mut program, &[Step::Say(FromWorker::StateMade)]);
-    for _ in 0..30 {
-        add_to_all(&mut program, &[Step::Python(ms(50))]);
-        add_to_all(&mut program, &all_reduce(0));
-        add_to_all(&mut program, &[Step::Commit]);
-    }
+    add_committed_steps(&mut program, 30, ms(50));
     program
 }
 
