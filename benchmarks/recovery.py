@@ -1,12 +1,17 @@
-"""From a SIGKILL to the next step that all ranks finish, and the share of time that is useful.
+"""What a SIGKILL costs a job. Each tool runs one, alone on the machine, and its last rank is killed
+again and again.
 
-Each tool runs one job, alone on the machine: a small DDP model with a step of 100 ms, kept after
-every step, whose rank 1 is killed again and again. Useful time is the progress made, against that
-of a job that is never killed and keeps nothing. A step that lacks a rank counts for its share.
+The toy is a small DDP model with a step of 100 ms, kept after every step. Its time runs to the next
+step that all ranks finish. Useful time is the progress made, against that of a job that is never
+killed and keeps nothing. A step that lacks a rank counts for its share.
+
+The other jobs train GPT-2. Their time lost runs from the kill to the end of the fifth step after
+it, less five steps at full speed.
 """
 
 import argparse
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -22,7 +27,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 JOB = str(Path(__file__).with_name("recovery_job.py"))
-TIMEOUT = 90.0
+MODELS = str(Path(__file__).with_name("recovery_models.py"))
+STAGES = ["launch", "imports", "group", "model", "restore"]
+#: The steps in which a job of GPT-2 comes to full speed, and those that then show that speed.
+FIRST_STEPS, TIMED_STEPS = 5, 3
+TIMEOUT = 300.0
 #: Time for the job to reach its steady state, before the first kill.
 SETTLING = 3.0
 
@@ -47,6 +56,7 @@ class Tool:
 TOOLS = {
     "rankwatch": Tool(["rankwatch", "run", "--restarts=1000"], "state"),
     "torchrun": Tool(TORCHRUN, "checkpoints"),
+    "torchrun-alert": Tool(TORCHRUN + ALERT, "checkpoints", OWN_STORE),
     "torchrun-tuned": Tool(TORCHRUN + ALERT + FORK, "checkpoints", OWN_STORE),
     "ft_launcher": Tool(FT_LAUNCHER, "checkpoints"),
     "ft_launcher-tuned": Tool(FT_LAUNCHER + ALERT, "checkpoints", OWN_STORE),
@@ -84,10 +94,18 @@ class Job:
             process.poll() is None for process in self.processes
         ):
             for step in self.steps():
-                if step.rank == 1 and step.members == self.ranks and wanted(step):
+                if step.rank == self.ranks - 1 and step.members == self.ranks and wanted(step):
                     return step
-            time.sleep(0.25)
+            time.sleep(0.05)
         return None
+
+    def newest_worker(self) -> int:
+        return next(step.pid for step in reversed(self.steps()) if step.rank == self.ranks - 1)
+
+    def stages(self, pid: int) -> dict[str, float]:
+        """When each has ended in that worker."""
+        rows = (line.split() for line in (self.folder / "stages").read_text().splitlines())
+        return {name: float(at) for at, _, worker, name in rows if int(worker) == pid}
 
     def progress(self, start: float, end: float) -> list[tuple[float, float]]:
         """Seconds since the start, and the steps made by then. One that is redone counts once."""
@@ -106,7 +124,7 @@ def free_port() -> int:
 
 
 @contextlib.contextmanager
-def running(tool: Tool, backend: str, ranks: int) -> Iterator[Job]:
+def running(tool: Tool, backend: str, ranks: int, name: str = "toy") -> Iterator[Job]:
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "wb") as log:
         job = Job(Path(folder), ranks)
         (job.folder / "steps").touch()
@@ -114,6 +132,8 @@ def running(tool: Tool, backend: str, ranks: int) -> Iterator[Job]:
         def start(command: list[str], **variables: str) -> None:
             env = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
             env |= tool.variables | variables
+            # Neither side is to compile Python at a restart.
+            env.pop("PYTHONDONTWRITEBYTECODE", None)
             job.processes.append(
                 subprocess.Popen(command, env=env, cwd=folder, stdout=log, stderr=log)
             )
@@ -122,8 +142,9 @@ def running(tool: Tool, backend: str, ranks: int) -> Iterator[Job]:
             launcher = [word for word in tool.launcher if backend == "gloo" or word not in FORK]
             command = [sys.executable, "-m", *launcher, f"--nproc-per-node={size}"]
             command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
-            command += ["--local-addr=127.0.0.1", JOB, tool.keeping, backend, folder, str(ranks)]
-            start(command, **variables)
+            arguments = [tool.keeping, backend, folder, str(ranks)]
+            program = [JOB, *arguments] if name == "toy" else [MODELS, *arguments, name]
+            start([*command, "--local-addr=127.0.0.1", *program], **variables)
 
         try:
             if tool.keeping == "torchft":
@@ -159,7 +180,7 @@ def disturb(job: Job, kills: int, every: float) -> list[float | None]:
     for kill in range(kills):
         # A moment's pause lets each kill strike another part of a step.
         time.sleep(max(start + kill * every - time.monotonic(), 0) + 0.5 + chance.random() / 10)
-        victim = next(step.pid for step in reversed(job.steps()) if step.rank == 1)
+        victim = job.newest_worker()
         killed = time.monotonic()
         os.kill(victim, signal.SIGKILL)
         step = job.await_step(lambda step: step.at > killed and step.pid != victim)  # noqa: B023
@@ -168,6 +189,43 @@ def disturb(job: Job, kills: int, every: float) -> list[float | None]:
             return times
     time.sleep(max(start + kills * every - time.monotonic(), 0))
     return times
+
+
+def at_full_speed(job: Job, victim: int | None) -> tuple[list[Step], float]:
+    """The steps of the last rank's worker after `victim`, and the length of one at full speed."""
+    last = job.await_step(
+        lambda step: (
+            step.number == FIRST_STEPS + TIMED_STEPS and step.pid == job.newest_worker() != victim
+        )
+    )
+    if last is None:
+        sys.exit(f"the job made too few steps:\n{(job.folder / 'log').read_text()[-3000:]}")
+    steps = [step for step in job.steps() if step.pid == last.pid]
+    return steps, (last.at - steps[FIRST_STEPS - 1].at) / TIMED_STEPS
+
+
+def lose_time(job: Job, kills: int, settling: float) -> Iterator[list[float]]:
+    """For each kill: the time lost, that of each stage and of slow first steps, and a step's."""
+    steps, _ = at_full_speed(job, None)
+    for _ in range(kills):
+        time.sleep(settling)
+        killed = time.monotonic()
+        os.kill(steps[0].pid, signal.SIGKILL)
+        steps, pace = at_full_speed(job, steps[0].pid)
+        stages = job.stages(steps[0].pid)
+        ends = [max(stages[name], killed) for name in STAGES]
+        ends.append(steps[FIRST_STEPS - 1].at - FIRST_STEPS * pace)
+        yield [ends[-1] - killed, *(b - a for a, b in itertools.pairwise([killed, *ends])), pace]
+
+
+def compare_on_a_model(options: argparse.Namespace) -> None:
+    columns = ["Time lost", *map(str.capitalize, STAGES), "Slow steps", "A step"]
+    print(f"\n| Tool | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}", flush=True)
+    for name in options.tools:
+        with running(TOOLS[name], options.backend, options.ranks, options.job) as job:
+            lost, *parts = zip(*lose_time(job, options.kills, options.settling), strict=True)
+        medians = [f"{statistics.median(part):.2f}" for part in parts]
+        print(f"| {name} | {summarise(list(lost))} | {' | '.join(medians)} |", flush=True)
 
 
 def summarise(samples: list[float | None]) -> str:
@@ -192,18 +250,8 @@ def plot(curves: dict[str, list[tuple[float, float]]], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", choices=["gloo", "nccl"], default="gloo")
-    parser.add_argument("--ranks", type=int, default=3)
-    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
-    parser.add_argument("--kills", type=int, default=10)
-    parser.add_argument("--every", type=float, default=30, help="seconds; 0 for no useful time")
-    parser.add_argument("--plot", type=Path, help="a picture of progress against time")
-    options = parser.parse_args()
+def compare_on_the_toy(options: argparse.Namespace) -> None:
     rate = undisturbed_rate(options.backend, options.ranks) if options.every else None
-
-    print(f"{options.backend}, {options.ranks} ranks: median (least-most) of {options.kills} kills")
     print("\n| Tool | Kill to the next step | Useful time |\n|---|---|---|")
     curves = {}
     for name in options.tools:
@@ -216,6 +264,22 @@ def main() -> None:
         print(f"| {name} | {summarise(times)} | {useful} |", flush=True)
     if options.plot:
         plot(curves, options.plot)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--job", choices=["toy", "124m", "compiled", "1.5b", "lora"], default="toy")
+    parser.add_argument("--backend", choices=["gloo", "nccl"], default="gloo")
+    parser.add_argument("--ranks", type=int, default=3)
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
+    parser.add_argument("--kills", type=int, default=10)
+    parser.add_argument("--every", type=float, default=30, help="seconds; 0 for no useful time")
+    parser.add_argument("--settling", type=float, default=0, help="seconds before a model's kill")
+    parser.add_argument("--plot", type=Path, help="a picture of the toy's progress against time")
+    options = parser.parse_args()
+    shape = f"{options.job} on {options.backend}, {options.ranks} ranks"
+    print(f"{shape}: median (least-most) of {options.kills} kills")
+    (compare_on_the_toy if options.job == "toy" else compare_on_a_model)(options)
 
 
 if __name__ == "__main__":

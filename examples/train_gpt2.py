@@ -38,6 +38,7 @@ SIZES = {
     "tiny": Size(layers=2, heads=2, width=64, context=64, vocabulary=256),
     "30m": Size(layers=6, heads=6, width=384, context=256, vocabulary=50304),
     "124m": Size(layers=12, heads=12, width=768, context=1024, vocabulary=50304),
+    "1.5b": Size(layers=48, heads=25, width=1600, context=1024, vocabulary=50304),
 }
 
 
