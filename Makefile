@@ -117,7 +117,8 @@ test-gpu:
 	@nvidia-smi -L 2>/dev/null | grep GPU || \
 		{ echo 'No NVIDIA GPU was found, so no GPU test has run.' >&2; exit 1; }
 	$(if $(GPU_PYTHON),,$(MAKE) install)
-	$(or $(GPU_PYTHON),$(VENV)/bin/python) $(PYTEST) -m gpu
+	$(or $(GPU_PYTHON),$(VENV)/bin/python) $(PYTEST) -m 'gpu and not fills_gpu'
+	$(or $(GPU_PYTHON),$(VENV)/bin/python) -m pytest -m fills_gpu
 
 bench: install
 	$(PIP) --requirement requirements-bench.txt

@@ -15,7 +15,7 @@ SCRIPT = """
                 is_bad = rank in bad.get((state.step, part), ())
                 is_local = part == 0 and isinstance(model, DDP) and state.step % 4 < 2
                 with model.no_sync() if is_local else contextlib.nullcontext():
-                    x = torch.randn(3, 4) * (torch.nan if is_bad else 1)
+                    x = torch.randn(3, 4).to(device) * (torch.nan if is_bad else 1)
                     model(x).square().mean().backward()
             if bad.get((state.step, "skip")):
                 optimizer.zero_grad()

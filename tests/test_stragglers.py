@@ -16,12 +16,12 @@ class Slow(logging.Handler):
 logger = logging.Logger("train")
 logger.addHandler(Slow())
 init()
-model = DDP(torch.nn.Linear(8, 1))
+model = DDP(torch.nn.Linear(8, 1).to(device))
 if rank == 1 and SLOW:
     model.module.weight.register_hook(lambda grad: time.sleep(0.06))  # culprit
-stop, step = torch.zeros(1), 0
+stop, step = ones(1) * 0, 0
 while not stop:
-    model(torch.randn(4, 8)).sum().backward()
+    model(torch.randn(4, 8, device=device)).sum().backward()
     if rank == 0 and not SLOW:
         logger.warning("a step")
     step += 1

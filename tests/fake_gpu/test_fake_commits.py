@@ -1,4 +1,4 @@
-"""Commits of GPU tensors. They are complex, which torch copies with no kernel."""
+"""Commits of GPU tensors."""
 
 
 def test_a_job_outlives_a_nan_and_two_wants_of_memory(run):
@@ -43,6 +43,6 @@ def test_a_job_outlives_a_nan_and_two_wants_of_memory(run):
     assert job.statuses == [0]
     resumed = [(note["step"], note["last"]) for note in job.notes("resumed")]
     assert resumed == [(0, 0), (4, 4), (7, 7)]
-    assert [note["size"] for note in job.notes("held")] == [34, 0, 34, 0]
+    assert [note["size"] for note in job.notes("held")] == [32, 0, 32, 0]
     assert [incident["kind"] for incident in job.incidents] == ["non_finite", "exception"]
     assert job.said("no longer finite: weight")

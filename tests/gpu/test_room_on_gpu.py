@@ -7,7 +7,7 @@ import torch
 from support.non_finite import Checked
 from support.slots import on_ranks
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.fills_gpu]
 
 GIB = 1 << 30
 

@@ -1,9 +1,13 @@
 """A commit's copy overlaps later work on the GPU, and still holds the values of the call."""
 
+import os
+import random
+import struct
+
 import pytest
 import torch
 from rankwatch._state.disk import restore
-from rankwatch._state.memory import from_memory, staging
+from rankwatch._state.memory import from_memory, layout, staging
 from support.slots import Slots, assert_same, on_ranks
 from support.training import fingerprint, make, train
 
@@ -15,7 +19,9 @@ A_SECOND = 2 * 10**9
 def odd_tensors():
     base = torch.arange(24.0, device="cuda").view(4, 6)
     image = base.view(1, 2, 3, 4).to(memory_format=torch.channels_last)
-    return [base.T, base[1:, ::2], base[:0], base > 3, base.bfloat16(), image, base.cpu()]
+    waves = torch.complex(base, base)
+    odd = [waves.conj(), waves[0, 1].conj().imag, base.half().view(-1)[1:], base[0].expand(2, 6)]
+    return [*odd, base.T, base[1:, ::2], base[:0], base > 3, base.bfloat16(), image, base.cpu()]
 
 
 @pytest.mark.parametrize("has_room", [True, False])
@@ -65,3 +71,26 @@ def test_training_resumes_from_memory_and_from_disk(how, tmp_path):
         assert fingerprint(train(values, 2)["model"]) == expected
 
     on_ranks(1, main, "nccl")
+
+
+def test_a_digest_follows_each_bit_of_a_tensor_and_not_its_address():
+    def main(_):
+        size, chance = (1 << 20) + 13, random.Random(0)
+        data = torch.randint(256, [size], dtype=torch.uint8, device="cuda")
+        rooms = [torch.full([size + 16], n, dtype=torch.uint8, device="cuda") for n in range(8)]
+        values = {"copies": [room[n : n + size].copy_(data) for n, room in enumerate(rooms)]}
+        slots = Slots()
+
+        def digests():
+            slots.commit(values).writer.finish()
+            return struct.unpack("8Q", os.pread(slots.latest, 64, layout.DIGESTS_AT))
+
+        (clean,) = {*digests(), *digests()}
+        for index in [0, 7, size - 1, *(chance.randrange(size) for _ in range(200))]:
+            copy, bit = chance.randrange(8), 1 << chance.randrange(8)
+            values["copies"][copy][index] ^= bit
+            assert [one != clean for one in digests()] == [n == copy for n in range(8)]
+            values["copies"][copy][index] ^= bit
+        assert_same(slots.commit(values).restore({"copies": None}), values)
+
+    on_ranks(1, main)

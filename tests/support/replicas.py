@@ -5,7 +5,7 @@ import copy
 import random
 
 from kit import *  # noqa: F403
-from kit import DDP, dist, note, os, rank, rankwatch, size, torch
+from kit import DDP, device, dist, note, os, rank, rankwatch, size, torch
 from torch import nn
 
 attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
@@ -13,7 +13,7 @@ attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 
 def network():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Linear(6, 2))
+    return nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Linear(6, 2)).to(device)
 
 
 def sharded(model, *shape):
@@ -21,7 +21,7 @@ def sharded(model, *shape):
     from torch.distributed.fsdp import fully_shard
 
     names = ("replicate", "shard")[-len(shape) :]
-    mesh = dist.init_device_mesh("cpu", shape, mesh_dim_names=names)
+    mesh = dist.init_device_mesh(device, shape, mesh_dim_names=names)
     fully_shard(model[0], mesh=mesh)
     return fully_shard(model, mesh=mesh)
 
@@ -31,7 +31,7 @@ def adam(model):
 
 
 def step(model, optimizer, scale=1.0):
-    model(torch.randn(3, 4) * scale).square().mean().backward()
+    model(torch.randn(3, 4).to(device) * scale).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
 

@@ -59,15 +59,15 @@ fn report_non_finite(what: String, sharded: bool) {
 }
 
 /// As `ReplicaSet` in `_state/memory/replicas.py`.
-type Declared = (u64, Vec<Rank>, bool, bool, bool, Vec<String>, Vec<(u64, u64)>);
+type Declared = (u64, Vec<Rank>, bool, bool, Vec<String>, Vec<(u64, u64)>);
 
 #[pyfunction]
 fn tell_replicas(sets: Vec<Declared>) {
     let sets = sets.into_iter().map(|set| {
-        let (key, members, is_trained, is_averaged, is_on_gpu, names, spans) = set;
+        let (key, members, is_trained, is_averaged, names, spans) = set;
         let members = members.into_iter().collect();
         let spans = spans.into_iter().map(|(start, end)| start..end).collect();
-        ReplicaSet { key, members, is_trained, is_averaged, is_on_gpu, names, spans }
+        ReplicaSet { key, members, is_trained, is_averaged, names, spans }
     });
     keeper::tell(&FromWorker::Replicas(sets.collect()));
 }
@@ -107,6 +107,7 @@ fn tell_resumed(commits: Option<u64>) {
 #[pyfunction]
 fn tell_training_begins() {
     let call_id = keeper::get().map_or(0, |keeper| keeper.ring.head());
+    rankwatch_worker::cuda::launches::count_calls_from(call_id);
     tell_note(ReplayNote::Begins { call_id });
 }
 

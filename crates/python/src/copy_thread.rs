@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use rankwatch_worker::cuda::copy_thread::{self, Load, Staged, allocator, finite, staging};
+use rankwatch_worker::cuda::copy_thread::{self, Load, allocator, scan, staging};
 
 /// As torch's CUDA errors are.
 fn runtime_error(error: io::Error) -> PyErr {
@@ -23,31 +23,29 @@ impl CopyThread {
         py.detach(copy_thread::CopyThread::new).map(Self).map_err(runtime_error)
     }
 
-    fn can_check(&self) -> bool {
-        self.0.can_check()
+    fn can_scan(&self) -> bool {
+        self.0.can_scan()
     }
 
-    /// `staged` is a buffer that is being filled, where it goes, and how many bytes of it.
+    /// `stored` has each tensor's address, size and offset. `staging` is being filled.
     fn send(
         &self,
         py: Python<'_>,
         stream: usize,
-        staged: Option<(PyRef<'_, Staging>, usize, usize)>,
-        slot: RawFd,
-        seal: u64,
+        staging: Option<PyRef<'_, Staging>>,
+        target: Target,
+        stored: Vec<(usize, usize, usize)>,
         checked: Vec<Span>,
     ) -> PyResult<()> {
+        let Target { descriptor, mapped_at, start, end, digests_at, seal } = target;
         // SAFETY: a worker's slots are open for as long as it lives.
-        let slot = unsafe { BorrowedFd::borrow_raw(slot) }.try_clone_to_owned()?.into();
-        let staged = staged.map(|(source, target, length)| Staged {
-            source: Arc::clone(&source.0),
-            target,
-            length,
-        });
-        let checked = checked.into_iter().map(tensor_of).collect();
-        // SAFETY: the State keeps its tensors and its pinned slot until it has waited.
-        py.detach(|| unsafe { self.0.send(stream, Load { staged, slot, seal }, checked) })
-            .map_err(runtime_error)
+        let slot = unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?.into();
+        let staging = staging.map(|staging| Arc::clone(&staging.0));
+        let load = Load { staging, mapped_at, part: start..end, digests_at, slot, seal };
+        let stored = stored.into_iter().map(|(at, size, offset)| (at..at + size, offset)).collect();
+        let checked = checked.into_iter().map(checked_of).collect();
+        // SAFETY: the State keeps its tensors and its mapped slot until it has waited.
+        py.detach(|| unsafe { self.0.send(stream, load, stored, checked) }).map_err(runtime_error)
     }
 
     fn wait(&self, py: Python<'_>) {
@@ -59,11 +57,22 @@ impl CopyThread {
     }
 }
 
-/// As `Span` in `_state/finite.py`.
+/// As in `_state/memory/gpu.py`.
+#[derive(FromPyObject)]
+struct Target {
+    descriptor: RawFd,
+    mapped_at: usize,
+    start: usize,
+    end: usize,
+    digests_at: u64,
+    seal: u64,
+}
+
+/// As in `_state/memory/finite.py`.
 type Span = (String, bool, usize, usize, u64, u64);
 
-fn tensor_of((name, sharded, start, size, exponents, limit): Span) -> finite::Tensor {
-    finite::Tensor { name, sharded, bytes: start..start + size, exponents, limit }
+fn checked_of((name, sharded, start, size, exponents, limit): Span) -> scan::Checked {
+    scan::Checked { name, sharded, bytes: start..start + size, exponents, limit }
 }
 
 #[pyclass(frozen)]
@@ -75,11 +84,6 @@ impl Staging {
     fn allocate(py: Python<'_>, size: usize) -> Option<Self> {
         allocator::watch();
         py.detach(|| staging::Staging::allocate(size)).map(Self)
-    }
-
-    #[getter]
-    fn address(&self) -> usize {
-        self.0.address
     }
 
     fn begin_filling(&self, py: Python<'_>) -> bool {

@@ -21,6 +21,7 @@ mod gil_thread;
 mod groups;
 mod handover;
 mod health;
+mod launches;
 mod log;
 mod memory;
 mod saves;
@@ -44,6 +45,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     groups::export(module)?;
     health::export(module)?;
     handover::export(module)?;
+    launches::export(module)?;
     memory::export(module)?;
     saves::export(module)?;
     secrets::export(module)?;

@@ -18,6 +18,7 @@ from .adapters.given import Given
 from .adapters.loaders.steps import Steps
 from .disk import lock, restore
 from .errors import StateError
+from .launches import KernelSearch
 from .memory import finite, replicas, snapshot
 from .replay import Replay
 from .start import Start
@@ -58,6 +59,7 @@ class Committer:
             functools.partial(_tell_of_gradients, self._gradients.log)
         ]
         _native.tell_resumed(start.commits)
+        self._kernel_search = KernelSearch()
 
     def follow(self, values: dict[str, Any], steps: Steps) -> None:
         """Once the loaders' ledgers have been resumed too."""
@@ -86,9 +88,11 @@ class Committer:
         else:
             _native.await_echo()
             _raise_any_fault()
-        if last:
+        # The next bad kernel would spoil a commit that is still being copied.
+        if last or self._kernel_search.is_on:
             _await_count()
         self._gradients.follow(values)
+        self._kernel_search.note_commit()
         if self._replay is not None:
             self._replay.note_commit()
         if self._writer.is_overlapped and not self._is_hooked:

@@ -1,5 +1,6 @@
 // What a commit needs: device memory that can run out, and rankwatch's own kernels.
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <map>
@@ -36,20 +37,24 @@ int give_back(void* pointer) {
   return release(pointer);
 }
 
-// These two follow `finite.rs` and `count.ptx`.
+// These two follow `scan.rs` and `scan.ptx`, but for the digest's arithmetic.
 struct Piece {
-  const uint64_t* start;
-  uint64_t exponents;
-  uint32_t words, count;
-  size_t tensor;
+  const char* start;
+  char* target;
+  uint64_t exponents, first_word, length, count, digest[2];
 };
 
-void count_non_finite(Piece& piece) {
+void scan(Piece& piece) {
   uint64_t shifted = piece.exponents << 1;
   uint64_t ones = piece.exponents & ~shifted, signs = shifted & ~piece.exponents;
-  piece.count = 0;
-  for (uint32_t index = 0; index < piece.words; index++) {
-    piece.count += __builtin_popcountl(((piece.start[index] & piece.exponents) + ones) & signs);
+  if (piece.target) std::memcpy(piece.target, piece.start, piece.length);
+  for (uint64_t at = 0; at < piece.length; at += 8) {
+    uint64_t word = 0;
+    std::memcpy(&word, piece.start + at, std::min<uint64_t>(8, piece.length - at));
+    piece.count += __builtin_popcountl(((word & piece.exponents) + ones) & signs);
+    word = (word ^ word >> 32) * (2 * (piece.first_word + at / 8) + 0x9e3779b97f4a7c15);
+    piece.digest[0] += word ^ word >> 29;
+    piece.digest[1] += word * word;
   }
 }
 
@@ -94,6 +99,6 @@ API int cuLaunchKernel(size_t kernel, unsigned blocks, unsigned, unsigned, unsig
       return health::compute_known_answer(static_cast<uint32_t*>(address), blocks);
     }
     auto pieces = static_cast<Piece*>(address);
-    for (unsigned block = 0; block < blocks; block++) count_non_finite(pieces[block]);
+    for (unsigned block = 0; block < blocks; block++) scan(pieces[block]);
   });
 }

@@ -27,6 +27,7 @@ API int cuCtxSynchronize() { return wait_for_all(); }
 
 API int cuEventCreate(Mark** event) { return error() ?: answer(event, new Mark); }
 API int cuEventRecord(Mark* event, Stream* stream) { return error() ?: answer(event, end_of(stream)); }
+API int cuEventDestroy_v2(Mark* event) { return delete event, 0; }
 API int cuEventQuery(Mark* event) { return query(*event); }
 
 API int cuStreamWriteValue32_v2(Stream* stream, uint32_t* address, uint32_t value) {

@@ -144,11 +144,19 @@ fn whereabouts(view: &JobView, ranks: &RankSet) -> String {
     list(seen.chain(bereft).chain(cut_off).chain(unseen))
 }
 
+/// The lowest culprit's, in words.
+pub fn bad_launch<'a>(view: &'a JobView, claim: &Claim) -> Option<&'a String> {
+    view.activity_of(claim.culprits.first()?)?.1.launch.as_ref()
+}
+
 fn summary(view: &JobView, claim: &Claim) -> String {
     let (who, headline) = (&claim.culprits, claim.headline());
     let here = place(view, who);
     match &claim.cause {
-        Cause::CudaError(error) => format!("{headline}{here}: {} ({})", error.meaning, error.name),
+        Cause::CudaError(error) => {
+            let place = bad_launch(view, claim).map_or(here, |launch| format!(" in {launch}"));
+            format!("{headline}{place}: {} ({})", error.meaning, error.name)
+        }
         Cause::Exception(raised) => format!("{who} raised {raised}{}", at(&raised.stack)),
         Cause::Declared(raised) => format!("{headline}{}: {raised}", at(&raised.stack)),
         Cause::Died { out_of_memory, .. } => {

@@ -1,12 +1,13 @@
 //! Says what this node's rank is doing, for the cohorts of a report or a warning.
 
 use crate::detect::diagnose::origin;
+use crate::protocol::replay::BadLaunch;
 use crate::protocol::view::{Activity, Extras, Stance};
 use crate::types::call::{Call, Progress};
 use crate::types::cause::Cause;
 use crate::types::incident::ShownCall;
 use crate::types::ranks::RankSet;
-use crate::types::stack::{Stack, StackSample};
+use crate::types::stack::{Stack, StackSample, at};
 
 use super::Node;
 use super::fault::Fault;
@@ -150,10 +151,18 @@ impl Node {
             }
             (_, Some(Cause::CudaError(error))) => {
                 let assertion = self.attempt.worker.assertion.as_deref();
-                let (origin, details) = origin::find(error, assertion, &self.journal);
-                (doing, handling) = (format!("lost its CUDA context: {}", error.meaning), None);
-                extras.origin = Some(origin);
-                extras.details = details;
+                let launch = self.attempt.steps.bad_launch.as_ref();
+                let launch = launch.filter(|_| !error.is_from_hardware());
+                let (origin, details) =
+                    origin::find(error, assertion, launch.is_some(), &self.journal);
+                let place = launch.map(|one| format!(" in {}", one.words)).unwrap_or_default();
+                doing = format!("lost its CUDA context{place}: {}", error.meaning);
+                (handling, extras.origin, extras.details) = (None, Some(origin), details);
+                if let Some(BadLaunch { words, name, stack: launcher }) = launch {
+                    extras.launch = Some(format!("{words}, launched{}", at(launcher)));
+                    extras.details.extend(name.iter().map(|name| format!("Kernel: {name}")));
+                    stack.clone_from(launcher);
+                }
                 extras.details.extend(assertion.map(|text| format!("Assertion: {text}")));
                 extras.details.extend(self.attempt.worker.gpu_findings.iter().flatten().cloned());
             }

@@ -1,9 +1,10 @@
 //! Follows a failed step through its replay, and puts what follows from a fault into its incident.
 
+use crate::detect::verdict;
 use crate::protocol::peer_message::{Decision, Fate, FaultDecision};
 use crate::protocol::replay::{
-    Evidence, Finding, FirstNan, Gradients, NanEvidence, NanSource, Occurrence, Progress,
-    ReplayConfig, ReplayDecision, ReplayNote, Skip, Step,
+    BadLaunch, Evidence, Finding, FirstNan, Gradients, NanEvidence, NanSource, Occurrence,
+    Progress, ReplayConfig, ReplayDecision, ReplayNote, Skip, Step,
 };
 use crate::protocol::view::{JobView, Lost, Trait};
 use crate::protocol::worker_message::Commit;
@@ -24,6 +25,7 @@ pub(super) struct Steps {
     step: Option<Step>,
     nan_source: Option<NanSource>,
     pub gradients: Option<Gradients>,
+    pub bad_launch: Option<BadLaunch>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -52,6 +54,7 @@ impl Node {
         ReplayConfig {
             commits: replays.commits_to_pass().saturating_sub(self.commits.counted()),
             non_finite: replays.include("non_finite"),
+            bad_kernel: replays.calls_before_bad_kernel(self.rank, self.commits.counted()),
             max_skips: self.config.max_skips,
             skips: self.restarts.skips().to_vec(),
         }
@@ -68,6 +71,7 @@ impl Node {
             ReplayNote::Step(step) => steps.step = Some(step),
             ReplayNote::NanSource(source) => steps.nan_source = source,
             ReplayNote::Gradients(gradients) => steps.gradients = Some(gradients),
+            ReplayNote::BadLaunch(launch) => steps.bad_launch = Some(launch),
         }
     }
 
@@ -86,6 +90,7 @@ impl Node {
             commits: mark.commits.unwrap_or(counted),
             calls: call_id.saturating_sub(mark.call_id),
             since_start: mark.commits.is_none(),
+            ahead: None,
         };
         let made = self.journal.recent().next().map_or(0, |call| call.call_id);
         let first_open = self.journal.unfinished().map(|open| open.call.call_id).min();
@@ -111,7 +116,9 @@ impl Node {
         let has_failed =
             culprits.contains(self.rank) || own.is_some_and(|own| own.same_reason(cause));
         let progress = match cause {
-            Cause::CudaError(_) => reached.by_gpu,
+            Cause::CudaError(_) if steps.bad_launch.is_none() => {
+                Progress { ahead: Some(reached.by_script.furthest()), ..reached.by_gpu }
+            }
             // It is always found at the next commit.
             Cause::NonFinite { .. } => Progress { calls: 0, ..reached.by_gpu },
             Cause::Diverged(_) => {
@@ -178,7 +185,8 @@ impl Node {
         incident.commit = view.replay.earlier_commits.map(|earlier| earlier + commits);
 
         let claim = &fault.alarm.claim;
-        let occurrence = Occurrence { what: kind_and_line(view, claim), progress };
+        let launch = verdict::bad_launch(view, claim).cloned();
+        let occurrence = Occurrence { what: kind_and_line(view, claim), launch, progress };
         let times = self.restarts.replays.times(&occurrence);
         let mut finding = Finding { occurrence, times, skip: None };
         if times > 1 {

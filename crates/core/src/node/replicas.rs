@@ -15,7 +15,7 @@ impl Node {
     /// The commit has been sealed.
     pub(super) fn digest(&mut self) {
         let Some((commit_id, slot)) = self.commits.awaited_digests() else { return };
-        match self.replicas.begin_digests(self.now) {
+        match self.replicas.spans() {
             spans if spans.is_empty() => self.note_digests(commit_id, Vec::new()),
             spans => self.actions.push(Action::Digest { commit_id, slot, spans }),
         }
@@ -25,7 +25,7 @@ impl Node {
         if self.commits.awaited_digests().is_none_or(|(awaited, _)| awaited != commit_id) {
             return;
         }
-        self.replicas.note_digests(digests, self.now);
+        self.replicas.note_digests(digests);
         self.commits.note_digested();
         self.commits.set_share_of_replicas(self.replicas.share(self.rank));
         self.vote_if_due();

@@ -1,9 +1,12 @@
 //! What workers and keepers tell each other about a failed step and its replay.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::restart::Edit;
 use crate::types::ranks::{Rank, RankSet};
+use crate::types::stack::Stack;
 
 /// How far a rank had come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -14,6 +17,24 @@ pub struct Progress {
     pub calls: u64,
     /// This worker had made no commit, so the calls include those with which a script sets up.
     pub since_start: bool,
+    /// The commits and calls of a script that has run ahead of its GPU. The fault lies between.
+    pub ahead: Option<(u64, u64)>,
+}
+
+impl Progress {
+    /// The commits and calls that the fault has come after, at the most.
+    pub fn furthest(&self) -> (u64, u64) {
+        self.ahead.unwrap_or((self.commits, self.calls))
+    }
+
+    pub fn may_have_as_many_commits_as(&self, other: &Self) -> bool {
+        self.commits <= other.furthest().0 && other.commits <= self.furthest().0
+    }
+
+    pub fn may_be_as_far_as(&self, other: &Self) -> bool {
+        (self.commits, self.calls) <= other.furthest()
+            && (other.commits, other.calls) <= self.furthest()
+    }
 }
 
 /// What tells one fault from another.
@@ -21,6 +42,8 @@ pub struct Progress {
 pub struct Occurrence {
     /// Its kind and its line. `None` for a fault that the step has not brought about.
     pub what: Option<String>,
+    /// The bad kernel and its line in words, which only a replay can find.
+    pub launch: Option<String>,
     pub progress: Progress,
 }
 
@@ -59,6 +82,8 @@ pub struct ReplayConfig {
     pub commits: u64,
     /// One of those steps was not finite.
     pub non_finite: bool,
+    /// This rank had a `cuda_error`, whose kernel was launched after so many calls.
+    pub bad_kernel: Option<Range<u64>>,
     pub max_skips: u32,
     /// All that this job has ordered.
     pub skips: Vec<Skip>,
@@ -84,6 +109,16 @@ pub struct NanSource {
     pub order: u64,
     /// Reads "in the output of model.fc2 (Linear)".
     pub place: String,
+}
+
+/// The launch whose kernel, running alone, has killed the CUDA context.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BadLaunch {
+    /// Reads "the kernel indexing_backward_kernel of IndexBackward0".
+    pub words: String,
+    /// The kernel's whole name. `None` for a CUDA graph.
+    pub name: Option<String>,
+    pub stack: Stack,
 }
 
 /// What a worker has seen of its gradients before their reduction, since the last good commit.
@@ -208,4 +243,6 @@ pub enum ReplayNote {
     NanSource(Option<NanSource>),
     /// Sent before the stack sample for a `non_finite`.
     Gradients(Gradients),
+    /// Sent before the `cuda_error`.
+    BadLaunch(BadLaunch),
 }

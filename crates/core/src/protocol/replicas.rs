@@ -13,8 +13,6 @@ pub struct ReplicaView {
     pub sets: BTreeMap<SetKey, SetView>,
     /// The answer to [`Review::Inspect`].
     pub tensors: Option<TensorView>,
-    /// On some rank, the digests take too long for the time between its commits.
-    pub hold_up_a_gpu: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -39,7 +37,6 @@ pub struct TensorView {
 
 impl ReplicaView {
     pub fn merge(&mut self, other: Self) {
-        self.hold_up_a_gpu |= other.hold_up_a_gpu;
         for (key, theirs) in other.sets {
             if let Some(ours) = self.sets.get_mut(&key) {
                 ours.is_averaged |= theirs.is_averaged;

@@ -214,6 +214,8 @@ pub struct Extras {
     pub phase: Option<String>,
     /// For a dead CUDA context.
     pub origin: Option<Origin>,
+    /// Reads "the kernel indexSelectSmallIndex, launched at train.py:12".
+    pub launch: Option<String>,
     pub details: Vec<String>,
 }
 

@@ -4,7 +4,6 @@
 
 mod commits;
 mod copies;
-mod digest_times;
 mod last_save;
 mod preemption;
 mod replays;

@@ -1,7 +1,14 @@
 //! The faults whose steps are being replayed, and what has come of that.
 
+use std::ops::Range;
+
 use crate::protocol::replay::{Finding, Occurrence};
+use crate::types::cause::Origin;
 use crate::types::incident::{Incident, Replay};
+use crate::types::ranks::Rank;
+
+/// A worker that has just resumed makes a few calls more or fewer than one in full flow.
+const CALLS_TO_SPARE: u64 = 32;
 
 /// An incident, with its file's name.
 pub type Report = (String, Box<Incident>);
@@ -38,13 +45,27 @@ impl Replays {
 
     /// How many commits must have counted for all of them to have passed.
     pub fn commits_to_pass(&self) -> u64 {
-        let failed =
-            self.unpassed.iter().map(|failure| failure.finding.occurrence.progress.commits);
+        let failed = self.unpassed.iter().map(Failure::commits);
         failed.max().map_or(0, |commits| commits + 1)
     }
 
     pub fn include(&self, kind: &str) -> bool {
         self.unpassed.iter().any(|failure| failure.report.1.kind == kind)
+    }
+
+    /// After how many calls of a worker that resumes from so many commits a kernel has killed this
+    /// rank's context.
+    pub fn calls_before_bad_kernel(&self, rank: Rank, commits: u64) -> Option<Range<u64>> {
+        let own = self.unpassed.iter().filter(|failure| {
+            failure.report.1.kind == "cuda_error" && failure.report.1.culprits.contains(rank)
+        });
+        let ranges = own.map(|failure| match failure.finding.occurrence.progress {
+            at if at.commits == commits && failure.commits() == commits => {
+                at.calls.saturating_sub(CALLS_TO_SPARE)..at.furthest().1 + CALLS_TO_SPARE
+            }
+            _ => 0..u64::MAX,
+        });
+        ranges.reduce(|one, other| one.start.min(other.start)..one.end.max(other.end))
     }
 
     /// How often this fault has come, with this time.
@@ -58,14 +79,18 @@ impl Replays {
         let near = earlier.filter(|(_, old)| {
             new.what.is_some()
                 && old.what == new.what
-                && old.progress.commits == new.progress.commits
+                && old.launch.as_ref().zip(new.launch.as_ref()).is_none_or(|(old, new)| old == new)
+                && old.progress.may_have_as_many_commits_as(&new.progress)
         });
         // A worker that has just resumed makes calls that one in full flow does not, such as
         // DDP's for its buckets. So where two replays agree, the first fault's count is let be.
-        let replays_agree = near.clone().any(|(_, old)| old.progress == new.progress);
+        let replays_agree = near.clone().any(|(_, old)| {
+            old.progress.since_start && old.progress.may_be_as_far_as(&new.progress)
+        });
         let alike = near.filter(|(_, old)| {
-            old.progress.calls == new.progress.calls
-                || (replays_agree && new.progress.since_start && !old.progress.since_start)
+            let is_confirmed = replays_agree || (new.launch.is_some() && old.launch.is_some());
+            old.progress.may_be_as_far_as(&new.progress)
+                || (is_confirmed && new.progress.since_start && !old.progress.since_start)
         });
         alike.map(|(index, _)| index).collect()
     }
@@ -86,10 +111,12 @@ impl Replays {
     /// Once the open fault's verdict is out. Returns the incidents that have changed.
     pub fn note_recurrences(&mut self) -> Vec<Report> {
         let alike = self.finding().map(|open| self.alike(&open.occurrence)).unwrap_or_default();
+        let launch = self.finding().and_then(|open| open.occurrence.launch.clone());
         let changed = alike.into_iter().filter_map(|index| {
             let failure = &mut self.unpassed[index];
             failure.has_recurred = true;
-            failure.give(Replay::Recurred)
+            let has_learned = launch.as_ref().is_some_and(|launch| failure.learn(launch));
+            failure.give(Replay::Recurred).or_else(|| has_learned.then(|| failure.report.clone()))
         });
         changed.collect()
     }
@@ -122,8 +149,7 @@ impl Replays {
 
     /// So many commits have counted. Returns the incidents that have changed.
     pub fn note_commits(&mut self, commits: u64) -> Vec<Report> {
-        let is_passed =
-            |failure: &mut Failure| failure.finding.occurrence.progress.commits < commits;
+        let is_passed = |failure: &mut Failure| failure.commits() < commits;
         let passed =
             self.unpassed.extract_if(.., is_passed).filter(|failure| !failure.has_recurred);
         passed.filter_map(|mut failure| failure.give(Replay::Passed)).collect()
@@ -131,6 +157,22 @@ impl Replays {
 }
 
 impl Failure {
+    /// How many came before it, at the most.
+    fn commits(&self) -> u64 {
+        self.finding.occurrence.progress.furthest().0
+    }
+
+    /// Says whether that is news.
+    fn learn(&mut self, launch: &str) -> bool {
+        let is_news = self.finding.occurrence.launch.replace(launch.to_owned()).is_none();
+        if is_news {
+            self.report.1.summary += &format!("; the replay shows that it was in {launch}");
+            self.report.1.origin = Some(Origin::Compute);
+            self.report.1.details.retain(|detail| !detail.starts_with("Origin unknown"));
+        }
+        is_news
+    }
+
     /// Returns the report if that is news.
     fn give(&mut self, verdict: Replay) -> Option<Report> {
         (self.report.1.replay.replace(verdict) != Some(verdict)).then(|| self.report.clone())

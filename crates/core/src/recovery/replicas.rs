@@ -9,16 +9,10 @@ use std::ops::Range;
 
 use rustc_hash::FxBuildHasher;
 
-use super::digest_times::DigestTimes;
-use crate::Time;
 use crate::protocol::replicas::{ReplicaView, Review, SetView, TensorView};
 use crate::protocol::view::JobView;
 use crate::types::ranks::{Cohorts, Rank, RankSet};
 use crate::types::replicas::{Divergence, ReplicaSet, SetKey, Sides};
-
-const TOO_SLOW: &str = "comparing the replicas takes over half of the time between two commits, which \
-                        would hold up the GPU, so they are not compared again. To have them \
-                        compared, commit less often.";
 
 #[derive(Default)]
 pub struct Replicas {
@@ -29,7 +23,6 @@ pub struct Replicas {
     inspected: Option<SetKey>,
     /// This attempt has had its `diverged`.
     has_diverged: bool,
-    times: DigestTimes,
 
     /// The sets of the last good commit.
     equal: BTreeSet<SetKey>,
@@ -52,14 +45,12 @@ impl Replicas {
     }
 
     /// What to digest in a commit's slot.
-    pub fn begin_digests(&mut self, now: Time) -> Vec<Range<u64>> {
-        self.times.begin(now);
+    pub fn spans(&self) -> Vec<Range<u64>> {
         self.sets.iter().flat_map(|set| set.spans.iter().cloned()).collect()
     }
 
     /// One for each span. With any other number, this rank takes no more part.
-    pub fn note_digests(&mut self, digests: Vec<u64>, now: Time) {
-        self.times.end(now);
+    pub fn note_digests(&mut self, digests: Vec<u64>) {
         if digests.len() != self.sets.iter().map(|set| set.spans.len()).sum::<usize>() {
             self.sets.clear();
         }
@@ -72,11 +63,6 @@ impl Replicas {
         self.sets.iter().zip(&self.digests)
     }
 
-    /// On the CPU, a step takes far longer than a read of its weights.
-    fn hold_up_a_gpu(&self) -> bool {
-        self.times.are_too_long() && self.sets.iter().any(|set| set.is_on_gpu)
-    }
-
     /// This rank's part of [`Vote::replicas`](crate::types::commit::Vote::replicas).
     pub fn share(&self, me: Rank) -> u64 {
         let shares = self.digested().map(|(set, digests)| {
@@ -84,7 +70,7 @@ impl Replicas {
             let times = if set.members.first() == Some(me) { set.members.len() } else { 0 };
             hash.wrapping_mul(1u64.wrapping_sub(times))
         });
-        let is_reviewed_even_if_equal = !self.replayed.is_empty() || self.hold_up_a_gpu();
+        let is_reviewed_even_if_equal = !self.replayed.is_empty();
         shares.fold(is_reviewed_even_if_equal.into(), u64::wrapping_add)
     }
 
@@ -103,7 +89,7 @@ impl Replicas {
     /// `fault` is the one that the job restarts for, if that is a `diverged`.
     pub fn begin_attempt(&mut self, fault: Option<(String, Divergence)>) {
         self.declare(Vec::new());
-        (self.has_diverged, self.times) = Default::default();
+        self.has_diverged = false;
         self.replayed.extend(fault);
     }
 
@@ -113,7 +99,6 @@ impl Replicas {
 
     pub fn draw(&self, me: Rank) -> ReplicaView {
         let (mut view, me) = (ReplicaView::default(), RankSet::one(me));
-        view.hold_up_a_gpu = self.hold_up_a_gpu();
         for (set, digests) in self.digested() {
             let ReplicaSet { key, is_trained, is_averaged, .. } = *set;
             let (members, was_equal) = (set.members.clone(), self.equal.contains(&key));
@@ -145,9 +130,6 @@ impl Replicas {
         let were_equal = !parted.is_empty();
         let sides = if were_equal { parted } else { never_equal };
         let Some(&key) = sides.keys().min_by_key(|key| !sets[key].is_trained) else {
-            if view.replicas.hold_up_a_gpu && self.replayed.is_empty() {
-                return Review::GivenUp { warning: TOO_SLOW.to_owned(), repeated: None };
-            }
             return Review::Passed { ignored, wrong: self.wrong(view), hosts: view.hosts.clone() };
         };
         let is_answer = |found: &&TensorView| found.key == key && found.ranks == sets[&key].members;
@@ -217,51 +199,5 @@ fn differing(tensors: &TensorView, has_other_sets: bool) -> String {
     match has_other_sets || names.next().is_some() {
         true => format!("{first} and other tensors"),
         false => first.to_owned(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// After how many commits two ranks give up, if rank 1 reads for so many of each step's 100 ms.
-    fn commits_compared(is_on_gpu: bool, reading: impl Fn(u64) -> u64) -> Option<u64> {
-        let set = ReplicaSet {
-            key: 7,
-            members: RankSet::all(2),
-            is_trained: true,
-            is_averaged: false,
-            is_on_gpu,
-            names: vec!["weight".to_owned(), "bias".to_owned()],
-            spans: vec![0..8, 8..16],
-        };
-        let mut ranks = [Replicas::default(), Replicas::default()];
-        ranks.iter_mut().for_each(|replicas| replicas.declare(vec![set.clone()]));
-        (1..50).find(|&step| {
-            let (mut view, mut sum) = (JobView::default(), 0u64);
-            for (rank, replicas) in (0..).zip(&mut ranks) {
-                replicas.begin_digests(Time::from_millis(100 * step));
-                let end = 100 * step + u64::from(rank) * reading(step);
-                replicas.note_digests(vec![1, 2], Time::from_millis(end));
-                view.replicas.merge(replicas.draw(rank));
-                sum = sum.wrapping_add(replicas.share(rank));
-            }
-            if sum != 0 {
-                let review = ranks[0].review(&view, None);
-                assert!(matches!(review, Review::GivenUp { .. }));
-                ranks[1].follow(&review);
-                assert_eq!(ranks[1].share(1), 0);
-            }
-            ranks.iter_mut().for_each(Replicas::note_good_commit);
-            sum != 0
-        })
-    }
-
-    #[test]
-    fn digests_are_given_up_only_where_they_keep_holding_up_a_gpu() {
-        assert_eq!(commits_compared(true, |_| 60), Some(9));
-        assert_eq!(commits_compared(true, |_| 40), None);
-        assert_eq!(commits_compared(true, |step| if step % 8 == 0 { 10 } else { 90 }), None);
-        assert_eq!(commits_compared(false, |_| 90), None);
     }
 }

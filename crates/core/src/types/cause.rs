@@ -15,6 +15,8 @@ use crate::types::text::first_line;
 
 /// The status of a job that has saved and stopped, as a shell shows a death by SIGTERM.
 pub const PREEMPTED: i32 = 143;
+/// The code of a CUDA error.
+pub const DEVICE_ASSERT: i32 = 710;
 const SIGABRT: i32 = 6;
 const SIGKILL: i32 = 9;
 /// ILL, TRAP, ABRT, BUS, FPE and SEGV.
@@ -107,6 +109,13 @@ pub struct CudaError {
     pub code: i32,
     pub name: String,
     pub meaning: String,
+}
+
+impl CudaError {
+    /// Uncorrectable ECC and NVLink errors, and errors that the GPU contained.
+    pub fn is_from_hardware(&self) -> bool {
+        [214, 220, 226].contains(&self.code)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

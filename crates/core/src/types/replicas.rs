@@ -19,9 +19,8 @@ pub struct ReplicaSet {
     pub is_trained: bool,
     /// The script has a model averager, so they are meant to differ at times.
     pub is_averaged: bool,
-    pub is_on_gpu: bool,
     pub names: Vec<String>,
-    /// Each one's bytes in the slot.
+    /// Each one's bytes in the slot, or those of the digest that a GPU has made of it.
     pub spans: Vec<Range<u64>>,
 }
 

@@ -5,7 +5,9 @@ use std::sync::atomic::{
     AtomicBool,
     Ordering::{Relaxed, SeqCst},
 };
+use std::time::Duration;
 
+use parking_lot::{RwLock, RwLockReadGuard};
 use rankwatch_core::types::cause::Cause;
 use tracing::warn;
 
@@ -17,11 +19,15 @@ use crate::sys::driver;
 /// them alike.
 const STICKY: [c_int; 15] =
     [214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
+/// How long a report waits for the kernel's name, which takes the GIL.
+const NAMING: Duration = Duration::from_millis(500);
 
 pub(crate) struct Gpu {
     dead: AtomicBool,
     blind: AtomicBool,
     in_use: AtomicBool,
+    /// Is read by each launch that waits for its kernel.
+    launches: RwLock<()>,
 }
 
 impl Gpu {
@@ -30,6 +36,7 @@ impl Gpu {
             dead: AtomicBool::new(false),
             blind: AtomicBool::new(false),
             in_use: AtomicBool::new(false),
+            launches: RwLock::new(()),
         }
     }
 }
@@ -38,9 +45,21 @@ pub fn is_dead() -> bool {
     RUNTIME.gpu.dead.load(SeqCst)
 }
 
+pub(crate) fn is_sticky(code: c_int) -> bool {
+    code != 0 && STICKY.contains(&code)
+}
+
+/// Another thread that finds the context dead lets this one name the kernel first.
+pub(crate) fn hold_reports() -> RwLockReadGuard<'static, ()> {
+    RUNTIME.gpu.launches.read()
+}
+
 /// Reports a result that means the context has died, and says whether it is one.
 pub(crate) fn is_fatal(code: c_int) -> bool {
-    let fatal = code != 0 && STICKY.contains(&code) && keeper::get().is_some();
+    let fatal = is_sticky(code) && keeper::get().is_some();
+    if fatal && !is_dead() {
+        drop(RUNTIME.gpu.launches.try_write_for(NAMING));
+    }
     if fatal && !RUNTIME.gpu.dead.swap(true, SeqCst) {
         warn!(code, "the CUDA context has died");
         fault::report(Cause::CudaError(driver::describe(code)));

@@ -37,6 +37,7 @@ late_bound! { c"libcuda.so.1";
     cuMemsetD32Async(start: usize, value: u32, words: usize, stream: usize) -> c_int;
     cuEventQuery(event: usize) -> c_int;
     cuEventCreate(event: *mut usize, flags: c_uint) -> c_int;
+    cuEventDestroy_v2(event: usize) -> c_int;
     cuEventRecord(event: usize, stream: usize) -> c_int;
     cuEventSynchronize(event: usize) -> c_int;
     cuMemcpyDtoHAsync_v2(target: usize, source: usize, length: usize, stream: usize) -> c_int;
@@ -185,6 +186,10 @@ pub fn new_event() -> Result<usize, c_int> {
 pub fn new_plain_event() -> Result<usize, c_int> {
     let mut event = 0;
     ok(cu!(cuEventCreate(&mut event, EVENT_UNTIMED))).map(|()| event)
+}
+
+pub fn destroy_event(event: usize) {
+    cu!(cuEventDestroy_v2(event));
 }
 
 pub fn query_event(event: usize) -> c_int {

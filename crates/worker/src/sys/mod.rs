@@ -4,6 +4,7 @@
 pub mod patch;
 
 pub mod abi;
+pub mod cupti;
 pub mod driver;
 pub mod elf;
 pub mod gpu_check;

@@ -1,6 +1,5 @@
-"""Where things lie in a slot: the header, GPU tensors, other tensors, the table, the pickles.
-
-The part that can grow at every commit comes last, so that the pinned part stays where it is.
+"""Where things lie in a slot: the header, a GPU's digests and tensors, other tensors, the table,
+and the pickles. What can grow at every commit comes last, so that the pinned part stays put.
 """
 
 import json
@@ -16,7 +15,8 @@ from ..serialize.skeleton import Form
 #: Follows the seal: where the table starts, its length, and the length of the pickles.
 HEADER = struct.Struct("<3Q")
 SEAL_SIZE = 8
-GPU_START = mmap.PAGESIZE
+DIGESTS_AT = SEAL_SIZE + HEADER.size
+_DIGEST_SIZE = 8
 #: Buffers grow in such steps, so that a growing list of tensors seldom needs new ones.
 GROWTH = 2 << 20
 _ALIGNMENT = 64
@@ -35,9 +35,9 @@ class Place(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape) * int(getattr(torch, self.dtype).itemsize)
 
-    def within(self, memory: Any, start: int = 0) -> Any:
-        """A view of `memory`, a tensor of bytes that begins at `start` in the slot."""
-        return self.shaped(memory[self.offset - start : self.offset - start + self.size])
+    def within(self, memory: Any) -> Any:
+        """A view of `memory`, the slot as a tensor of bytes."""
+        return self.shaped(memory[self.offset : self.offset + self.size])
 
     def shaped(self, data: Any) -> Any:
         dtype = getattr(torch, self.dtype)
@@ -54,10 +54,20 @@ class Layout:
         self.on_gpu = [number for number, form in enumerate(forms) if form[3] == self.gpu]
         self.on_host = [number for number, form in enumerate(forms) if form[3] != self.gpu]
         self._places: dict[int, Place] = {}
-        self.gpu_end = self._lay(self.on_gpu, GPU_START)
+        #: For each tensor that the GPU digests, where that goes. The writer may clear it.
+        self.digests = {one: DIGESTS_AT + _DIGEST_SIZE * at for at, one in enumerate(self.on_gpu)}
+        self.gpu_start = round_up(DIGESTS_AT + _DIGEST_SIZE * len(self.on_gpu), mmap.PAGESIZE)
+        self.gpu_end = self._lay(self.on_gpu, self.gpu_start)
         self.end = self._lay(self.on_host, round_up(self.gpu_end, mmap.PAGESIZE))
         self.places = [self._places[number] for number in range(len(forms))]
         self.table = json.dumps({"origin": origin, "places": self.places}).encode()
+
+    def span_to_compare(self, number: int) -> tuple[int, int]:
+        """The bytes of the slot that are equal on two ranks if this tensor is."""
+        if (start := self.digests.get(number)) is not None:
+            return start, start + _DIGEST_SIZE
+        place = self.places[number]
+        return place.offset, place.offset + place.size
 
     def _lay(self, numbers: list[int], offset: int) -> int:
         for number in numbers:

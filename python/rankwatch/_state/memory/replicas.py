@@ -17,7 +17,6 @@ class ReplicaSet(NamedTuple):
     members: replicas.Ranks
     is_trained: bool
     is_averaged: bool
-    is_on_gpu: bool
     names: list[str]
     spans: list[tuple[int, int]]
 
@@ -73,15 +72,16 @@ def _set_of(kind: replicas.Kind, numbers: dict[str, int], layout: Layout) -> Rep
     places = [layout.places[number] for number in numbers.values()]
     forms = [(place.dtype, place.shape, place.stride) for place in places]
     names = [name.encode(errors="replace").decode() for name in numbers]
-    key = hashlib.sha256(repr((kind, names, forms)).encode()).digest()[:8]
-    spans = [(place.offset, place.offset + place.size) for place in places]
+    spans = [layout.span_to_compare(number) for number in numbers.values()]
+    # A rank whose GPU makes no digests is compared with none that does.
+    lengths = [end - start for start, end in spans]
+    key = hashlib.sha256(repr((kind, names, forms, lengths)).encode()).digest()[:8]
     is_trained = kind.label == replicas.TRAINED
     return ReplicaSet(
         int.from_bytes(key, "little"),
         kind.members,
         is_trained,
         replicas.is_averaged(),
-        any(place.device != "cpu" for place in places),
         names,
         spans,
     )

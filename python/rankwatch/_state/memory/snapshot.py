@@ -83,12 +83,12 @@ class Writer:
                 self.release()
                 self._copier = gpu.Copier(layout.gpu, self._spares_gpu_memory)
             copier = self._copier
-            # The GPU starts first, so that an idle one does not wait for the host's part.
-            with copier.copying(tensors, layout, descriptor):
-                host.fill(captured)
-                spans = self._check.begin(values, layout.gpu.index if copier.can_check else None)
-                copier.send(layout, descriptor, seal, spans)
-                self._check.drop_copies()
+            if not copier.can_scan:
+                layout.digests.clear()
+            host.fill(captured)
+            spans = self._check.begin(values, layout.gpu.index if copier.can_scan else None)
+            copier.send(tensors, layout, descriptor, seal, spans)
+            self._check.drop_copies()
 
     def finish(self) -> None:
         """Waits until the last write is whole, or has failed with the CUDA context."""

@@ -2,17 +2,14 @@
 
 use crate::detect::journal::Journal;
 use crate::types::call::{Call, Progress};
-use crate::types::cause::{CudaError, Origin};
-
-const DEVICE_ASSERT: i32 = 710;
-/// Uncorrectable ECC and NVLink errors, and errors that the GPU contained.
-const HARDWARE: [i32; 3] = [214, 220, 226];
+use crate::types::cause::{CudaError, DEVICE_ASSERT, Origin};
 
 /// The origin, and the sentences that prove it or name the candidates. The GPU marks each
 /// collective's start and end, and marks nothing after the error.
 pub fn find(
     error: &CudaError,
     assertion: Option<&str>,
+    is_launch_known: bool,
     journal: &Journal,
 ) -> (Origin, Vec<String>) {
     let on_gpu =
@@ -25,8 +22,10 @@ pub fn find(
     let names = names.join(" or ");
     let in_nccl = assertion.is_some_and(|text| text.contains("nccl"));
 
-    let (origin, why) = if HARDWARE.contains(&error.code) {
+    let (origin, why) = if error.is_from_hardware() {
         (Origin::Unknown, "this error comes from the hardware, whatever was running".to_owned())
+    } else if is_launch_known {
+        (Origin::Compute, "each launch waited for its kernel, and this one failed".to_owned())
     } else if let Some(open) = running.iter().find(|open| open.status.bad_buffer) {
         let call = journal.describe(&open.call);
         (Origin::Collective, format!("{call} was running on memory that is not allocated"))

@@ -5,12 +5,13 @@
 //! milliseconds.
 
 pub mod allocator;
-pub mod finite;
+pub mod scan;
 pub mod staging;
 
 use std::ffi::c_int;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
@@ -20,7 +21,7 @@ use parking_lot::{Mutex, RwLock};
 use rankwatch_core::types::cause::Cause;
 use tracing::{debug, warn};
 
-use self::finite::{Counter, Tensor};
+use self::scan::{Checked, Scanner, Stored};
 use self::staging::Staging;
 use crate::state::gpu::is_fatal;
 use crate::state::{commits, fault};
@@ -39,17 +40,16 @@ static SHUTDOWN: Shutdown =
     Shutdown { stopping: AtomicBool::new(false), in_driver: RwLock::new(()) };
 
 pub struct Load {
-    /// `None` if the script's stream writes to the slot itself.
-    pub staged: Option<Staged>,
+    /// Without one, the script's stream writes to the slot itself.
+    pub staging: Option<Arc<Staging>>,
+    /// Where the slot is mapped, which it stays until [`CopyThread::wait`] has returned.
+    pub mapped_at: usize,
+    /// The part of the slot that has the GPU's tensors. The staging buffer is an image of it.
+    pub part: Range<usize>,
+    /// Where in the slot their digests go.
+    pub digests_at: u64,
     pub slot: File,
     pub seal: u64,
-}
-
-/// `target` is pinned memory, which stays until [`CopyThread::wait`] has returned.
-pub struct Staged {
-    pub source: Arc<Staging>,
-    pub target: usize,
-    pub length: usize,
 }
 
 /// The thread drops the sender when it is done with the load. If it has sealed the slot, it first
@@ -68,7 +68,7 @@ struct Handles {
     stream: usize,
     event: usize,
     /// `None` if the driver cannot compile the kernel.
-    counter: Option<Arc<Mutex<Counter>>>,
+    scanner: Option<Arc<Mutex<Scanner>>>,
 }
 
 fn failure(code: c_int) -> io::Error {
@@ -81,11 +81,11 @@ impl CopyThread {
         let context = driver::current_context();
         let stream = driver::new_stream().map_err(failure)?;
         let event = driver::new_event().map_err(failure)?;
-        let counter = Counter::new()
-            .inspect_err(|code| debug!(code, "cannot load the counting kernel"))
+        let scanner = Scanner::new()
+            .inspect_err(|code| debug!(code, "cannot load the kernel"))
             .ok()
-            .map(|counter| Arc::new(Mutex::new(counter)));
-        let handles = Handles { stream, event, counter };
+            .map(|scanner| Arc::new(Mutex::new(scanner)));
+        let handles = Handles { stream, event, scanner };
         let (orders, inbox) = mpsc::channel::<Order>();
         let own = handles.clone();
         thread::spawn("rankwatch-copy", move || {
@@ -101,27 +101,41 @@ impl CopyThread {
         Ok(Self { handles, orders, done: Mutex::new(None), counts: Mutex::new(None) })
     }
 
-    pub fn can_check(&self) -> bool {
-        self.handles.counter.is_some()
+    pub fn can_scan(&self) -> bool {
+        self.handles.scanner.is_some()
     }
 
-    /// Begins once the script's `stream` has done what it has been given so far. The slot is
-    /// sealed only if the `checked` tensors are then within their limits.
+    /// Begins once the script's `stream` has done what it has been given so far. `stored` has each
+    /// tensor's bytes and its offset in the slot. The slot is sealed only if the `checked` tensors
+    /// are within their limits. A staging buffer needs [`Self::can_scan`].
     ///
     /// # Safety
-    /// The tensors and the staged ranges must stay allocated until [`Self::wait`] has returned.
-    pub unsafe fn send(&self, stream: usize, load: Load, checked: Vec<Tensor>) -> io::Result<()> {
+    /// The tensors must stay allocated for the stream's work so far, and lie within `load.part`.
+    pub unsafe fn send(
+        &self,
+        stream: usize,
+        load: Load,
+        stored: Vec<(Range<usize>, usize)>,
+        checked: Vec<Checked>,
+    ) -> io::Result<()> {
         self.take_counts();
-        if let Some(counter) = &self.handles.counter {
+        let staged_at = |offset| Some(load.staging.as_ref()?.address + offset - load.part.start);
+        let stored: Vec<_> = (stored.into_iter())
+            .map(|(bytes, offset)| Stored { bytes, offset, staged_at: staged_at(offset) })
+            .collect();
+        if let Some(scanner) = &self.handles.scanner {
             // SAFETY: the caller's promise.
-            unsafe { counter.lock().launch(checked, stream) }.map_err(failure)?;
+            unsafe { scanner.lock().launch(&stored, checked, stream) }.map_err(failure)?;
+        }
+        for tensor in stored.iter().filter(|one| one.staged_at.is_none() && !one.bytes.is_empty()) {
+            let (to, from) = (load.mapped_at + tensor.offset, &tensor.bytes);
+            // SAFETY: the caller's promise.
+            unsafe { driver::copy_to_host(to, from.start, from.len(), stream) }.map_err(failure)?;
         }
         driver::record(self.handles.event, stream).map_err(failure)?;
         let (sender, receiver) = mpsc::channel();
         *self.done.lock() = Some(receiver);
-        if let Some(staged) = &load.staged {
-            staged.source.begin_carrying();
-        }
+        load.staging.iter().for_each(|staging| staging.begin_carrying());
         self.orders.send((load, sender)).map_err(io::Error::other)
     }
 
@@ -148,9 +162,7 @@ enum Unsealed {
 impl Handles {
     fn deliver(&self, load: &Load) -> Option<Vec<u64>> {
         let outcome = self.carry(load);
-        if let Some(staged) = &load.staged {
-            staged.source.end_carrying();
-        }
+        load.staging.iter().for_each(|staging| staging.end_carrying());
         match outcome {
             Ok(counts) => {
                 // The slot's memory is there already, so the write cannot fail.
@@ -176,10 +188,11 @@ impl Handles {
     fn carry(&self, load: &Load) -> Result<Vec<u64>, Unsealed> {
         let _inside = SHUTDOWN.in_driver.read();
         self.await_gpu()?;
-        let counts = self.check()?;
-        let Some(Staged { source, target, length }) = &load.staged else { return Ok(counts) };
-        for offset in (0..*length).step_by(PIECE) {
-            let (to, from) = (target + offset, source.address + offset);
+        let counts = self.check(load)?;
+        let Some(staging) = &load.staging else { return Ok(counts) };
+        let length = load.part.len();
+        for offset in (0..length).step_by(PIECE) {
+            let (to, from) = (load.mapped_at + load.part.start + offset, staging.address + offset);
             // SAFETY: the caller of `send` answers for both ranges.
             unsafe { driver::copy_to_host(to, from, PIECE.min(length - offset), self.stream) }
                 .and_then(|()| driver::record(self.event, self.stream))
@@ -196,9 +209,15 @@ impl Handles {
         if SHUTDOWN.stopping.load(SeqCst) { Err(Unsealed::Exiting) } else { Ok(()) }
     }
 
-    fn check(&self) -> Result<Vec<u64>, Unsealed> {
-        let Some(counter) = &self.counter else { return Ok(Vec::new()) };
-        counter.lock().counts().map_err(|tensor| {
+    fn check(&self, load: &Load) -> Result<Vec<u64>, Unsealed> {
+        let Some(scanner) = self.scanner.as_ref().map(|one| one.lock()) else {
+            return Ok(Vec::new());
+        };
+        let digests: Vec<_> = scanner.digests().flat_map(u64::to_le_bytes).collect();
+        if let Err(error) = load.slot.write_all_at(&digests, load.digests_at) {
+            warn!(%error, "cannot write a commit's digests");
+        }
+        scanner.counts().map_err(|tensor| {
             let (what, sharded) = (tensor.name.clone(), tensor.sharded);
             Unsealed::NonFinite(Cause::NonFinite { what, sharded })
         })

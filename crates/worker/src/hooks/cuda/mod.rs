@@ -5,6 +5,7 @@ mod busy;
 pub mod copy_thread;
 mod cudart;
 pub(crate) mod events;
+pub mod launches;
 mod marks;
 mod poller;
 
