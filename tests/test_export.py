@@ -273,7 +273,7 @@ def two_saves(state):
     """Of the steps 1 and 2. Returns the newer."""
     for step in (1, 2):
         slots = Slots().commit({"step": step, "big": torch.ones(50_000) * step})
-        saver.save(slots.latest, state, 0, 1, "job", str(step), keep=2)
+        saver.save(slots.contents, state, 0, 1, "job", str(step), keep=2)
     return state / "save-00000002"
 
 

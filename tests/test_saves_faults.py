@@ -37,7 +37,7 @@ def step_in(folder, size=1):
 def savers(folder, step, prepare=lambda rank: None, keep=1):
     def main(rank, slots):
         prepare(rank)
-        saver.save(slots.latest, folder, rank, 2, "job", name, keep)
+        saver.save(slots.contents, folder, rank, 2, "job", name, keep)
 
     name = os.urandom(4).hex()
     return [Forked(main, rank, commit(step, rank)) for rank in range(2)]
@@ -50,7 +50,7 @@ def contents(folder):
 def save(folder, step, keep=3, job="job", origin="", after_failure=False):
     values = {"step": step, "rows": torch.full((50_000,), float(step))}
     slots = Slots(origin=origin).commit(values)
-    saver.save(slots.latest, folder, 0, 1, job, str(step), keep, after_failure)
+    saver.save(slots.contents, folder, 0, 1, job, str(step), keep, after_failure)
 
 
 def numbers(folder):

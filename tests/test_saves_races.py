@@ -29,7 +29,7 @@ class Job(NamedTuple):
     def save(self, folder, step, rank=0, size=1, side="", keep=2):
         values = {"step": step, "rows": torch.full((50_000,), float(step + rank))}
         slots = Slots(origin=self.origin).commit(values, commits=step, starts=self.starts)
-        saver.save(slots.latest, folder, rank, size, self.name, f"{step}{side}", keep)
+        saver.save(slots.contents, folder, rank, size, self.name, f"{step}{side}", keep)
         slots.close()
 
 

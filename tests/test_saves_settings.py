@@ -63,7 +63,7 @@ def job(folder, values, steps=5, rank=0, size=1):
     for _ in range(steps):
         rates(values, 1)
         slots.writer.write(slots.writer.capture(values, origin.notes()), 0, 1)
-    saver.save(slots.descriptors[0], folder, rank, size, "job", str(values["step"]))
+    saver.save(slots.contents, folder, rank, size, "job", str(values["step"]))
 
 
 @pytest.mark.parametrize("schedule", SCHEDULERS)

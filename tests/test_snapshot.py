@@ -15,6 +15,7 @@ import torch
 from rankwatch._state.adapters import buckets
 from rankwatch._state.errors import StateError
 from rankwatch._state.memory import from_memory
+from rankwatch._state.memory.contents import Contents
 from support.slots import Slots, assert_same, forked, on_ranks
 from support.training import Net, fingerprint, make, spread, train
 from torch import nn
@@ -244,7 +245,7 @@ def test_a_growing_state_leaves_the_other_slot_whole():
         values["rows"].append(torch.full((200_000,), count))
         slots.commit(values)
         if count > 1:
-            from_memory.load(before, older := {"rows": []}, lambda *_: None)
+            from_memory.load(Contents(before), older := {"rows": []}, lambda *_: None)
             assert_same(older["rows"], values["rows"][:-1])
     assert_same(slots.restore({"rows": []}), values)
 

@@ -269,7 +269,7 @@ def test_a_commit_that_names_no_objects_is_filled_by_place():
     values |= {"best": copy.deepcopy(values["best"]), "options": {"rate": 1}}
     values["box"].first.append(1)
     nn.init.ones_(values["model"].weight)
-    from_memory.load(Slots().commit(values).latest, restored := dict(names), unname)
+    from_memory.load(Slots().commit(values).contents, restored := dict(names), unname)
     assert (names["box"], names["options"], restored["options"]) == (Box([1]), {}, {"rate": 1})
     assert fingerprint(names["model"]) == fingerprint(values["model"])
     assert_same(restored["best"], values["best"])

@@ -46,7 +46,7 @@ def test_the_host_does_not_wait_and_the_seal_lands_last(has_room, capfd):
         assert slots.seal == 0
         while not slots.seal:
             pass
-        from_memory.load(slots.latest, found := dict.fromkeys(values), lambda *_: None)
+        from_memory.load(slots.contents, found := dict.fromkeys(values), lambda *_: None)
         assert_same(found, values | {"big": values["big"] - 1})
 
         for count in range(5):

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from rankwatch._state.adapters.given import Given
 from rankwatch._state.disk import saver
 from rankwatch._state.memory import from_memory, snapshot
+from rankwatch._state.memory.contents import Contents
 
 from .jobs import TIMEOUT
 
@@ -35,6 +36,10 @@ class Slots:
         return self.descriptors[self.count % 2]
 
     @property
+    def contents(self):
+        return Contents(self.latest)
+
+    @property
     def seal(self):
         return int.from_bytes(os.pread(self.latest, 8, 0), "little")
 
@@ -47,7 +52,7 @@ class Slots:
     def restore(self, values):
         self.writer.finish()
         assert self.seal == self.count
-        from_memory.load(self.latest, values, lambda *_: None)
+        from_memory.load(self.contents, values, lambda *_: None)
         return values
 
     def close(self):
@@ -59,7 +64,7 @@ class Slots:
         in_group = dist.is_initialized()
         rank, size = place or ((dist.get_rank(), dist.get_world_size()) if in_group else (0, 1))
         self.writer.finish()
-        saver.save(self.latest, folder, rank, size, job, name or str(self.count))
+        saver.save(self.contents, folder, rank, size, job, name or str(self.count))
         if in_group:
             dist.barrier()
 

@@ -27,8 +27,6 @@ pub use lock::Lock;
 pub use reporting::reporter::{check_folder, say};
 pub use reporting::status_socket::{Greeting, StatusSocket};
 pub use settings::{Settings, WorkerSource};
-pub use sys::cgroup::{MemoryCgroup, memory_cgroups};
-pub use sys::room;
 use sys::signals;
 
 /// Runs the worker until the job has ended, and exits as the worker did.

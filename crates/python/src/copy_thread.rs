@@ -1,17 +1,14 @@
 //! The copy of a commit from the GPU to its slot.
 
-use std::io;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
+use rankwatch_memory::pool::Listing;
+use rankwatch_worker::commits;
 use rankwatch_worker::cuda::copy_thread::{self, Load, allocator, scan, staging};
 
-/// As torch's CUDA errors are.
-fn runtime_error(error: io::Error) -> PyErr {
-    PyRuntimeError::new_err(error.to_string())
-}
+use crate::pool::{Pool, PyBlock, PySpan, duplicate, error_of, placed, spans};
 
 #[pyclass(frozen)]
 pub struct CopyThread(copy_thread::CopyThread);
@@ -20,32 +17,46 @@ pub struct CopyThread(copy_thread::CopyThread);
 impl CopyThread {
     #[new]
     fn new(py: Python<'_>) -> PyResult<Self> {
-        py.detach(copy_thread::CopyThread::new).map(Self).map_err(runtime_error)
+        py.detach(copy_thread::CopyThread::new).map(Self).map_err(error_of)
     }
 
-    fn can_scan(&self) -> bool {
-        self.0.can_scan()
+    fn can_scan(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.0.can_scan())
     }
 
-    /// `stored` has each tensor's address, size and offset. `staging` is being filled.
+    fn refusal(&self, py: Python<'_>) -> Option<i32> {
+        py.detach(|| self.0.refusal())
+    }
+
+    fn unpin(&self, py: Python<'_>, slot: RawFd) {
+        py.detach(|| self.0.unpin(slot));
+    }
+
+    /// `staging` is being filled.
     fn send(
         &self,
         py: Python<'_>,
         stream: usize,
         staging: Option<PyRef<'_, Staging>>,
         target: Target,
-        stored: Vec<(usize, usize, usize)>,
+        stored: Vec<PySpan>,
         checked: Vec<Span>,
-    ) -> PyResult<()> {
-        let Target { descriptor, mapped_at, start, end, digests_at, seal } = target;
-        // SAFETY: a worker's slots are open for as long as it lives.
-        let slot = unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?.into();
-        let staging = staging.map(|staging| Arc::clone(&staging.0));
-        let load = Load { staging, mapped_at, part: start..end, digests_at, slot, seal };
-        let stored = stored.into_iter().map(|(at, size, offset)| (at..at + size, offset)).collect();
-        let checked = checked.into_iter().map(checked_of).collect();
-        // SAFETY: the State keeps its tensors and its mapped slot until it has waited.
-        py.detach(|| unsafe { self.0.send(stream, load, stored, checked) }).map_err(runtime_error)
+    ) -> PyResult<Vec<u128>> {
+        let Target { descriptor, own, digests_at, seal, pool, blocks, versions, list_at } = target;
+        let load = Load {
+            staging: staging.map(|staging| Arc::clone(&staging.0)),
+            own: own.0..own.1,
+            blocks: placed(blocks, versions),
+            pool: pool.map(|pool| Arc::clone(&pool.get().0)),
+            descriptor,
+            listing: Listing { slot: duplicate(descriptor)?, list_at },
+            digests_at,
+            commit_id: commits::current(),
+            seal,
+        };
+        let (stored, checked) = (spans(stored), checked.into_iter().map(checked_of).collect());
+        // SAFETY: the caller holds the tensors, and torch frees them in the stream's order.
+        py.detach(|| unsafe { self.0.send(stream, load, stored, checked) }).map_err(error_of)
     }
 
     fn wait(&self, py: Python<'_>) {
@@ -61,11 +72,13 @@ impl CopyThread {
 #[derive(FromPyObject)]
 struct Target {
     descriptor: RawFd,
-    mapped_at: usize,
-    start: usize,
-    end: usize,
+    own: (usize, usize),
     digests_at: u64,
     seal: u64,
+    pool: Option<Py<Pool>>,
+    blocks: Vec<PyBlock>,
+    versions: usize,
+    list_at: u64,
 }
 
 /// As in `_state/memory/finite.py`.

@@ -24,6 +24,7 @@ mod health;
 mod launches;
 mod log;
 mod memory;
+mod pool;
 mod saves;
 mod secrets;
 mod sites;
@@ -47,6 +48,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     handover::export(module)?;
     launches::export(module)?;
     memory::export(module)?;
+    pool::export(module)?;
     saves::export(module)?;
     secrets::export(module)?;
     sites::export(module)?;

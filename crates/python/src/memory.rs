@@ -8,14 +8,15 @@ use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use rankwatch_core::protocol::worker_message::FromWorker;
 use rankwatch_core::types::commit::Slot;
-use rankwatch_keeper::room::{self, Need};
+use rankwatch_memory::cgroup;
+use rankwatch_memory::room::{self, Need};
 use rankwatch_worker::keeper;
 
 /// The folder and version of each memory cgroup of the process with this folder in `/proc`, and of
 /// those above it.
 #[pyfunction]
 fn memory_cgroups(process: PathBuf) -> Vec<(PathBuf, u8)> {
-    let cgroups = rankwatch_keeper::memory_cgroups(&process);
+    let cgroups = cgroup::memory_cgroups(&process);
     cgroups.into_iter().map(|cgroup| (cgroup.folder, cgroup.version)).collect()
 }
 
@@ -26,6 +27,17 @@ fn memory_room(proc: PathBuf) -> Option<(u64, String)> {
 }
 
 /// With `spare_per_rank` the memory is optional, and each other rank here is left that much.
+pub fn need(spare_per_rank: Option<u64>) -> Need {
+    spare_per_rank.map_or(Need::Required, |each| Need::Optional {
+        spare: each.saturating_mul(room::local_ranks().saturating_sub(1)),
+    })
+}
+
+#[pyfunction]
+fn local_ranks() -> u64 {
+    room::local_ranks()
+}
+
 #[pyfunction]
 fn grow_slots(
     py: Python<'_>,
@@ -34,9 +46,7 @@ fn grow_slots(
     size: u64,
     spare_per_rank: Option<u64>,
 ) -> PyResult<()> {
-    let need = spare_per_rank.map_or(Need::Required, |each| Need::Optional {
-        spare: each.saturating_mul(room::local_ranks().saturating_sub(1)),
-    });
+    let need = need(spare_per_rank);
     // SAFETY: a worker's slots are open for as long as it lives.
     let slots: Vec<_> =
         descriptors.iter().map(|fd| unsafe { BorrowedFd::borrow_raw(*fd) }).collect();
@@ -64,7 +74,7 @@ fn give_up_copies(py: Python<'_>) -> Option<Vec<u32>> {
 export!(
     functions: [
         memory_cgroups, memory_room, grow_slots, are_copies_wanted, tell_slots_ready,
-        give_up_copies,
+        give_up_copies, local_ranks,
     ],
     classes: [],
 );

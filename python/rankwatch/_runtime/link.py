@@ -21,6 +21,8 @@ class Connection(NamedTuple):
     #: The descriptors of the list of imports, and of the slots for commits.
     notes_fd: int
     slots: list[int]
+    #: On which the keeper answers a State.
+    state_socket: int
 
 
 connection: Connection | None = None
@@ -39,7 +41,7 @@ def connect(keeper: socket.socket) -> Connection:
     descriptors = receive(keeper, 1)[1]
     if not descriptors:
         raise ConnectionError("its keeper has ended")
-    ring, dump, imports, *slots = descriptors
+    state_socket, ring, dump, imports, *slots = descriptors
     if not faulthandler.is_enabled():
         faulthandler.enable(dump)
     if signalled := threading.current_thread() is threading.main_thread():
@@ -51,11 +53,21 @@ def connect(keeper: socket.socket) -> Connection:
     worker_config = _native.connect(keeper.detach(), ring, signalled, gil_tasks)
     faulthandler.register(_native.DUMP_SIGNAL, dump)
     _native.set_debugging("pydevd" in sys.modules)
-    connection = Connection(worker_config, imports, slots)
+    connection = Connection(worker_config, imports, slots, state_socket)
     if worker_config.state_dir is not None:
         # A fork server, or persistent loader workers, may start before State().
         after_import("multiprocessing", _spare_loaders)
     return connection
+
+
+@functools.cache
+def await_pool() -> tuple[_native.Pool | None, int | None]:
+    """The host's pool and the descriptor of its memory, once the keeper has heard of a State."""
+    assert connection is not None
+    with socket.socket(fileno=connection.state_socket) as keeper:
+        keeper.setblocking(True)
+        descriptors = receive(keeper, 1)[1]
+    return (_native.Pool(*descriptors), descriptors[1]) if descriptors else (None, None)
 
 
 def _spare_loaders(_: ModuleType) -> None:

@@ -19,7 +19,8 @@ from .adapters.loaders.steps import Steps
 from .disk import lock, restore
 from .errors import StateError
 from .launches import KernelSearch
-from .memory import finite, replicas, snapshot
+from .memory import finite, snapshot
+from .memory.contents import Contents
 from .replay import Replay
 from .start import Start
 
@@ -34,7 +35,7 @@ class Committer:
     def __init__(self, values: dict[str, Any]) -> None:
         """Resumes into `values`."""
         assert link.connection is not None
-        self._worker_config, _, slots = link.connection
+        self._worker_config, slots = link.connection.worker_config, link.connection.slots
         folder, given = self._worker_config.state_dir, Given(values)
         if folder is not None:
             for module in _SAVERS_IMPORTS:
@@ -43,16 +44,23 @@ class Committer:
         _native.tell_state_made()
         if folder is not None:
             lock.await_turn()
-        self._start = start = Start(values, self._worker_config, slots)
-        spares = self._worker_config.spares_gpu_memory
+        pool, pool_memory = link.await_pool()
+        resume = self._worker_config.resume
+        last = None if resume is None else Contents(slots[resume], pool_memory)
+        self._start = start = Start(values, self._worker_config, last)
         self._writer = snapshot.Writer(
-            slots, start.name, given, resumed=values, spares_gpu_memory=spares
+            slots,
+            start.name,
+            given,
+            pool=pool,
+            resumed=values,
+            spares_gpu_memory=self._worker_config.spares_gpu_memory,
+            has_trained=last is not None,
         )
         self._origin_id = int.from_bytes(hashlib.sha256(start.name.encode()).digest()[:8], "little")
         self._probes = folder if start.rank == 0 and self._worker_config.epoch is None else None
         self._is_hooked = False
         self._replay: Replay | None = None
-        self._replicas = replicas.Planner()
         self._gradients = unreduced.Watch()
         self._gradients.follow(values)
         stack_sample.before_sending[:] = [
@@ -76,11 +84,14 @@ class Committer:
             last = _native.is_preempted()
             if (slot := _native.free_slot()) is not None:
                 self._writer.write(captured, slot, seal)
-                if (sets := self._replicas.news(captured)) is not None:
+                if (sets := self._writer.planner.news(captured.layout)) is not None:
                     _native.tell_replicas(sets)
                 written = True
         except finite.NonFinite as error:
             _native.report_non_finite(error.name, error.sharded)
+        except InterruptedError:
+            if not _native.fault_is_open():
+                raise
         finally:
             _native.end_commit(self._origin_id, last, written)
         if written:

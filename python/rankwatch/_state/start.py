@@ -19,14 +19,14 @@ from .disk import drafts, lineage, restore
 from .handover import resume as handover
 from .handover.local import Ticket
 from .memory import from_memory
-from .memory.layout import Contents
+from .memory.contents import Contents
 
 
 class Start:
     def __init__(
-        self, values: dict[str, Any], worker_config: _native.WorkerConfig, slots: list[int]
+        self, values: dict[str, Any], worker_config: _native.WorkerConfig, last: Contents | None
     ) -> None:
-        """Resumes into `values`."""
+        """Resumes into `values`. `last` is the last good commit in the keeper's memory."""
         self.rank, self._world_size = _place()
         #: The job's origin, which names what it began from, if anything.
         self.name = ""
@@ -34,10 +34,10 @@ class Start:
         #: While it is in doubt whether this job trains, its commits keep the save's setup.
         self._doubt: tuple[stale.Guard, bytes] | None = None
         ticket, folder, anyway = Ticket.take(), worker_config.state_dir, worker_config.resume_anyway
-        if worker_config.resume is not None and worker_config.checks_settings:
-            self._start_edited(slots[worker_config.resume], values, anyway)
-        elif worker_config.resume is not None:
-            self.name = from_memory.load(slots[worker_config.resume], values, self._take_notes)
+        if last is not None and worker_config.checks_settings:
+            self._start_edited(last, values, anyway)
+        elif last is not None:
+            self.name = from_memory.load(last, values, self._take_notes)
         elif ticket is not None:
             self._take_over(ticket, folder, values, anyway)
         elif folder is not None:
@@ -47,7 +47,7 @@ class Start:
         if "setup" not in self._notes:
             self._notes["setup"] = Setup(values, self.rank, self._world_size).packed()
         # A resume passes through torch's allocator, whose cache other libraries cannot use.
-        if worker_config.resume is not None or self.name:
+        if last is not None or self.name:
             torch.cuda.empty_cache()
 
     @property
@@ -68,13 +68,13 @@ class Start:
     def _count_start(self, before: dict[str, Any], by: int = 1) -> None:
         self._notes["starts"] = lineage.Progress.of(before).starts + by
 
-    def _start_edited(self, slot: int, values: dict[str, Any], anyway: bool) -> None:
+    def _start_edited(self, last: Contents, values: dict[str, Any], anyway: bool) -> None:
         """After `rankwatch restart`, the script is compared with the last commit as with a save."""
         setup = Setup(values, self.rank, self._world_size)
         packed, review = setup.packed(), Review(setup, LAST_COMMIT, values, anyway)
-        self.name = Contents(slot).origin
+        self.name = last.origin
         with contextlib.suppress(CheckpointIsNewerError):
-            from_memory.load(slot, values, review)
+            from_memory.load(last, values, review)
             review.finish()
             if self.rank == 0 and (overridden := _overridden(setup, values)):
                 say(f"resuming from {LAST_COMMIT}{overridden}")

@@ -86,6 +86,10 @@ API int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t size, Stream* st
   return enqueue(stream, [=] { std::memcpy(to, from, size); });
 }
 
+API int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t size, Stream* stream) {
+  return cuMemcpyDtoHAsync_v2(to, from, size, stream);
+}
+
 API int cuModuleLoadData() { return health::loading_error(); }
 
 API int cuModuleGetFunction(size_t* kernel, void*, const char* name) {

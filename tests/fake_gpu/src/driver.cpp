@@ -21,8 +21,10 @@ API int cuCtxSetCurrent() { return 0; }
 API int cuThreadExchangeStreamCaptureMode() { return 0; }
 
 API int cuStreamCreate(Stream** stream) { return error() ?: answer(stream, new_stream()); }
+API int cuStreamDestroy_v2() { return 0; }
 API int cuStreamQuery(Stream* stream) { return query(end_of(stream)); }
 
+API int cuStreamSynchronize(Stream* stream) { return wait(end_of(stream)); }
 API int cuCtxSynchronize() { return wait_for_all(); }
 
 API int cuEventCreate(Mark** event) { return error() ?: answer(event, new Mark); }

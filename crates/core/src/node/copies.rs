@@ -3,7 +3,7 @@
 use crate::protocol::peer_message::{CopyOrder, Message};
 use crate::protocol::worker_message::ToWorker;
 use crate::recovery::{Pinned, candidates};
-use crate::types::commit::{self, CommitId, Reach, Slot};
+use crate::types::commit::{self, CommitId, Needed, Reach, Slot};
 use crate::types::ranks::{Rank, RankSet};
 
 use super::{Action, Node};
@@ -73,10 +73,17 @@ impl Node {
         self.own_commits().map(move |own| (own.commit_id, self.held_of(own.commit_id) | &me))
     }
 
+    /// Besides the good commit's.
+    fn taken_slots(&self) -> Vec<Slot> {
+        self.copies.pinned().map(|pinned| pinned.slot).chain(self.saves.slot()).collect()
+    }
+
     pub(super) fn claim_free_slot(&mut self) -> Slot {
-        let pinned = self.copies.pinned().map(|pinned| pinned.slot);
-        let taken: Vec<_> = pinned.chain(self.saves.slot()).collect();
-        self.commits.claim_free_slot(&taken)
+        self.commits.claim_free_slot(&self.taken_slots())
+    }
+
+    pub fn needed_commits(&self) -> Needed {
+        self.commits.needed(self.restarts.round(), &self.taken_slots())
     }
 
     pub(super) fn reach(&self) -> Reach {

@@ -15,8 +15,8 @@ use crate::types::ranks::{Rank, RankSet};
 use crate::types::replicas::ReplicaSet;
 use crate::types::stack::{Stack, StackSample};
 
-/// The variable that names a worker's socket. The first byte on it brings the descriptors of the
-/// ring, the crash dump, the list of imports and the slots.
+/// The variable that names a worker's socket. The first byte on it brings the descriptors of a
+/// socket for the State, the ring, the crash dump, the list of imports and the slots.
 pub const SOCKET: &str = "_RANKWATCH_SOCKET";
 /// The variable that names a fork server's socket.
 pub const FORK_SERVER: &str = "_RANKWATCH_FORK_SERVER";

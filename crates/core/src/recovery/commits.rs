@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::types::call::CallPosition;
-use crate::types::commit::{self, CommitId, Count, Poll, Resolution, Slot, Vote};
+use crate::types::commit::{self, CommitId, Count, Needed, Poll, Resolution, Slot, Vote};
 use crate::types::ranks::Rank;
 
 /// A commit as this rank has made it.
@@ -51,6 +51,10 @@ pub struct Commits {
     skipped: Option<CommitId>,
     /// The slot that the worker was told to use next.
     next: Slot,
+    /// The commit that was last written into each slot.
+    in_slots: BTreeMap<Slot, CommitId>,
+    /// The last that any worker has told of.
+    announced: CommitId,
     from_children: BTreeMap<Rank, Vote>,
     paused: bool,
     /// The commit that the last query found whole everywhere, with a sum other than zero.
@@ -99,7 +103,7 @@ impl Commits {
     }
 
     pub fn skip(&mut self, commit_id: CommitId) {
-        self.skipped = Some(commit_id);
+        (self.skipped, self.announced) = (Some(commit_id), commit_id);
     }
 
     pub fn begin(&mut self, mut snapshot: Snapshot) {
@@ -107,6 +111,8 @@ impl Commits {
         let follows_a_new_group = std::mem::take(&mut self.follows_a_new_group);
         snapshot.vote.sum = snapshot.vote.sum.wrapping_add(follows_a_new_group.into());
         (self.call_id, self.skipped) = (snapshot.call_id, None);
+        self.announced = snapshot.vote.commit_id;
+        self.in_slots.insert(self.next, self.announced);
         self.pending = Some(Pending { snapshot, slot: self.next, stage: Stage::Copying });
     }
 
@@ -198,6 +204,15 @@ impl Commits {
         let is_free = |slot: &Slot| !pinned.contains(slot) && self.good_slot() != Some(*slot);
         self.next = (0..).find(is_free).unwrap_or_default();
         self.next
+    }
+
+    pub fn needed(&self, round: u32, pinned: &[Slot]) -> Needed {
+        let pending = self.pending.as_ref().map(|pending| pending.slot);
+        let is_kept =
+            |slot| pinned.contains(&slot) || [self.good_slot(), pending].contains(&Some(slot));
+        let kept = self.in_slots.iter().filter(|(slot, _)| is_kept(**slot)).map(|(_, id)| *id);
+        let after = self.announced.max(CommitId { round, ..CommitId::default() });
+        Needed { after, kept: kept.collect() }
     }
 
     pub fn are_paused(&self) -> bool {

@@ -33,6 +33,15 @@ impl CommitId {
     }
 }
 
+/// The commits that a keeper needs.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Needed {
+    /// Its worker may yet make any after this one.
+    pub after: CommitId,
+    /// At most one for each slot.
+    pub kept: Vec<CommitId>,
+}
+
 /// What some ranks say of a commit that is whole on each of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Vote {

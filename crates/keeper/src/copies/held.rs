@@ -7,10 +7,11 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use rankwatch_memory::room::{self, Need};
+
 use super::pieces::{Header, Index, LARGEST_PIECE, invalid};
 use super::pin::Pin;
 use crate::sys::memory;
-use crate::sys::room::{self, Need};
 
 /// Where the holder has a piece.
 #[derive(Clone, Copy)]
@@ -27,10 +28,10 @@ pub struct Held {
 }
 
 impl Held {
-    fn locate(&self, number: usize) -> (&File, u64) {
+    fn locate(&self, number: usize) -> (&dyn FileExt, u64) {
         match self.sources[number] {
             Source::OwnSlot(offset) => (&self.own.slot, offset),
-            Source::Buffer(offset) => (&self.buffer, offset),
+            Source::Buffer(offset) => (&*self.buffer, offset),
         }
     }
 

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use rankwatch_core::types::commit::CommitId;
+use rankwatch_memory::room::{self, Need};
 
 use super::frames::{Answer, Frames, LARGEST_LIST, LARGEST_OFFER, Offer, decode};
 use super::held::{Held, Source};
@@ -16,7 +17,6 @@ use super::pieces::{Content, Digest, Index, LARGEST_PIECE, MOST_PIECES, Piece};
 use super::pieces::{digest, encode, invalid};
 use super::pin::Pin;
 use crate::sys::memory;
-use crate::sys::room::{self, Need};
 
 /// Buffers grow in such steps.
 const GROWTH: u64 = 2 << 20;
@@ -138,7 +138,7 @@ impl Holder {
             pin.check()?;
             match earlier.offsets.get(&content) {
                 Some(offset) => {
-                    buffer.add(content, content.read(&earlier.file, *offset, &mut self.room)?)?;
+                    buffer.add(content, content.read(&*earlier.file, *offset, &mut self.room)?)?;
                 }
                 None => wanted.push(number),
             }

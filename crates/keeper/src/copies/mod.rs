@@ -23,6 +23,8 @@ use std::time::Duration;
 
 use rankwatch_core::types::commit::CommitId;
 use rankwatch_core::types::ranks::Rank;
+use rankwatch_memory::image::Image;
+use rankwatch_memory::room;
 use snow::TransportState;
 use tracing::debug;
 
@@ -34,7 +36,6 @@ use sender::Sender;
 
 use crate::secure::Stream;
 use crate::sys::or_log::OrLog;
-use crate::sys::room;
 
 /// How long an offer waits for this keeper to pin its commit, before it must be made again.
 const AWAIT_PIN: Duration = Duration::from_secs(1);
@@ -168,9 +169,9 @@ impl Copies {
     }
 
     /// `slot` holds this rank's commit, and stays as it is until that is released.
-    pub fn pin(&mut self, commit_id: CommitId, slot: &File) {
+    pub fn pin(&mut self, commit_id: CommitId, slot: io::Result<Image>) {
         if let Entry::Vacant(entry) = self.pins.entry(commit_id) {
-            match slot.try_clone() {
+            match slot {
                 Ok(slot) => drop(entry.insert(Arc::new(Pin::new(commit_id, slot)))),
                 Err(error) => self.lacks_resources(&error),
             }

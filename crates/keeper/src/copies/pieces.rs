@@ -5,11 +5,11 @@
 //! a state of many tensors can be offered in few bytes.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
+use rankwatch_memory::image::Image;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
@@ -41,7 +41,12 @@ impl Content {
     }
 
     /// Reads the bytes that should be this content.
-    pub fn read<'a>(&self, file: &File, offset: u64, room: &'a mut [u8]) -> io::Result<&'a [u8]> {
+    pub fn read<'a>(
+        &self,
+        file: &dyn FileExt,
+        offset: u64,
+        room: &'a mut [u8],
+    ) -> io::Result<&'a [u8]> {
         let bytes = &mut room[..self.length as usize];
         file.read_exact_at(bytes, offset)?;
         Ok(bytes)
@@ -73,7 +78,7 @@ pub struct Header {
 impl Header {
     pub const SIZE: usize = 32;
 
-    pub fn read(file: &File, offset: u64) -> io::Result<Self> {
+    pub fn read(file: &dyn FileExt, offset: u64) -> io::Result<Self> {
         let mut words = [[0; 8]; 4];
         file.read_exact_at(words.as_flattened_mut(), offset)?;
         let [seal, table_start, table_size, pickles_size] = words.map(u64::from_le_bytes);
@@ -113,9 +118,13 @@ impl Index {
     }
 
     /// Reads a whole slot, unless `go_on` fails between two pieces.
-    pub fn of_slot(slot: &File, seal: u64, go_on: impl Fn() -> io::Result<()>) -> io::Result<Self> {
+    pub fn of_slot(
+        slot: &Image,
+        seal: u64,
+        go_on: impl Fn() -> io::Result<()>,
+    ) -> io::Result<Self> {
         let header = Header::read(slot, 0)?;
-        if header.seal != seal || header.end() > slot.metadata()?.len() {
+        if header.seal != seal || header.end() > slot.size()? {
             return Err(invalid("the slot does not hold that commit"));
         }
         let (mut pieces, mut room) = (Vec::new(), vec![0; LARGEST_PIECE]);
@@ -188,7 +197,7 @@ impl Place<'_> {
 }
 
 /// All that lies before the table: the header and each tensor, with the padding after it.
-fn tensor_spans(slot: &File, header: &Header) -> io::Result<Vec<(Range<u64>, u16)>> {
+fn tensor_spans(slot: &Image, header: &Header) -> io::Result<Vec<(Range<u64>, u16)>> {
     let mut text = vec![0; header.table_size as usize];
     slot.read_exact_at(&mut text, header.table_start)?;
     let table: Table = serde_json::from_slice(&text)?;

@@ -1,24 +1,24 @@
 //! A slot that the keeper will not have overwritten, until it says so.
 
-use std::fs::File;
 use std::io;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use rankwatch_core::types::commit::CommitId;
+use rankwatch_memory::image::Image;
 
 use super::pieces::{Header, Index, invalid};
 
 pub struct Pin {
     pub commit_id: CommitId,
-    pub slot: File,
+    pub slot: Image,
     released: AtomicBool,
     /// The sender and the holders share one pass over the slot.
     index: OnceLock<Result<Index, String>>,
 }
 
 impl Pin {
-    pub fn new(commit_id: CommitId, slot: File) -> Self {
+    pub fn new(commit_id: CommitId, slot: Image) -> Self {
         Self { commit_id, slot, released: AtomicBool::new(false), index: OnceLock::new() }
     }
 

@@ -47,7 +47,7 @@ fn slot(bytes: &[u8]) -> File {
 }
 
 fn pinned(count: u64, bytes: &[u8]) -> Arc<Pin> {
-    Arc::new(Pin::new(commit(count), slot(bytes)))
+    Arc::new(Pin::new(commit(count), slot(bytes).into()))
 }
 
 fn contents(file: &File) -> Vec<u8> {
@@ -218,13 +218,13 @@ fn a_slot_that_changes_is_never_held_or_rebuilt() {
     let rank = |own| lay_out(1, &[noise(0, 999), noise(own, 999)], b"", 0);
     let (pin, keeper) = (pinned(1, &rank(1)), OnePin::new(1, &rank(2)));
     assert!(talk(&pin, &mut new_holder(), &keeper, usize::MAX).is_held);
-    keeper.pin.slot.write_all_at(b"the next commit", 4096).unwrap();
+    keeper.pin.slot.slot.write_all_at(b"the next commit", 4096).unwrap();
     assert_eq!(keeper.rebuild().unwrap_err().kind(), ErrorKind::InvalidData);
 
-    pin.slot.write_all_at(b"the next commit", 4096 + 1024).unwrap();
+    pin.slot.slot.write_all_at(b"the next commit", 4096 + 1024).unwrap();
     let (released, unsealed) = (pinned(1, &rank(1)), pinned(1, &rank(1)));
     released.release();
-    unsealed.slot.write_all_at(&[0; 8], 0).unwrap();
+    unsealed.slot.slot.write_all_at(&[0; 8], 0).unwrap();
     for pin in [pin, released, unsealed] {
         let keeper = OnePin::new(1, &rank(2));
         assert!(!talk(&pin, &mut new_holder(), &keeper, usize::MAX).is_held);
@@ -279,7 +279,7 @@ fn mutated_frames_end_in_an_error_or_in_the_right_commit() {
     let (mut random, mut refused) = (fastrand::Rng::with_seed(15), 0);
     let mut holder = new_holder();
     for round in 0..600 {
-        let (own, mut frames) = (contents(&keeper.pin.slot), mutated(&offered, &mut random));
+        let (own, mut frames) = (contents(&keeper.pin.slot.slot), mutated(&offered, &mut random));
         // A faulty sender's digests would fit its lists.
         if round % 2 == 0
             && let Ok(mut offer) = frames::decode::<frames::Offer>(&frames[0])
@@ -328,7 +328,7 @@ impl Hosts {
     fn send(&mut self, count: u64) -> Vec<u8> {
         let bytes = lay_out(count, &[noise(count, 9999)], b"", 0);
         let (address, key) = (self.listener.local_addr().unwrap(), self.keys[1].public_key());
-        self.sender.pin(commit(count), &slot(&bytes));
+        self.sender.pin(commit(count), Ok(slot(&bytes).into()));
         self.sender.copy(commit(count), 1, Route { address, key, me: self.keys[0].clone() });
         bytes
     }
@@ -357,7 +357,7 @@ fn an_early_offer_waits_and_a_broken_connection_is_made_again() {
         hosts.until(|hosts| !hosts.holder.early_offers.is_empty());
         hosts.holder.holders.get_mut(&0).unwrap().hang_up();
         hosts.holder.release(&[commit(count - 1), commit(count)]);
-        hosts.holder.pin(commit(count), &slot(&lay_out(count, &[], b"", 0)));
+        hosts.holder.pin(commit(count), Ok(slot(&lay_out(count, &[], b"", 0)).into()));
         hosts.until(|hosts| hosts.reports.len() == 2);
         let expected = [Report::Holding(commit(count), 0), Report::Copied(commit(count))];
         assert_eq!(std::mem::take(&mut hosts.reports), expected);
@@ -381,7 +381,7 @@ fn a_lasting_obstacle_is_warned_of_once_and_a_released_commit_is_given_up() {
 
     hosts.sender.release(&[]);
     hosts.keys[1] = right;
-    hosts.holder.pin(commit(2), &slot(&lay_out(2, &[], b"", 0)));
+    hosts.holder.pin(commit(2), Ok(slot(&lay_out(2, &[], b"", 0)).into()));
     hosts.send(2);
     hosts.until(|hosts| hosts.reports.contains(&Report::Copied(commit(2))));
     let [Report::Warning(text), Report::Holding(..), _] = &hosts.reports[..] else {

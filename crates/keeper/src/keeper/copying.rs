@@ -13,9 +13,7 @@ use crate::reporting::reporter::Task;
 
 impl Keeper {
     pub(super) fn pin(&mut self, commit_id: CommitId, slot: Slot) {
-        if let Some(slot) = self.memory.slots.get(usize::from(slot)) {
-            self.copies.pin(commit_id, slot);
-        }
+        self.copies.pin(commit_id, self.memory.image(slot));
     }
 
     pub(super) fn copy(&mut self, commit_id: CommitId, to: Rank) {

@@ -5,6 +5,7 @@ mod digesting;
 mod family;
 mod log;
 mod monitor;
+mod pooling;
 mod regroup;
 mod savers;
 mod state_dir;
@@ -35,6 +36,7 @@ use rankwatch_core::types::cause::Exit;
 use rankwatch_core::types::commit::CommitId;
 use rankwatch_core::types::ranks::Rank;
 use rankwatch_core::types::stack::{Stack, StackSample};
+use rankwatch_memory::pool::Pool;
 
 use crate::agent::Agent;
 use crate::copies::Copies;
@@ -60,6 +62,7 @@ use crate::sys::procfs;
 
 use log::HandleLogged;
 use monitor::{Monitor, MonitorNews};
+use pooling::Pooling;
 use regroup::Regrouping;
 use savers::Savers;
 use state_dir::Turn;
@@ -74,6 +77,8 @@ enum News {
     Asked(Request),
     Monitor(MonitorNews),
     Turn(Result<Option<Lock>, String>),
+    /// With this keeper's seat in it.
+    Pool(io::Result<(Pool, usize)>),
     /// A lost rank's slot, for the save with this number.
     Rebuilt {
         number: u32,
@@ -109,6 +114,7 @@ pub struct Keeper {
     restarts_are_cold: bool,
     savers: Savers,
     memory: Memory,
+    pooling: Pooling,
     copies: Copies,
     /// The generation of the last worker that was told to make room for copies.
     told_of_copies: Option<u32>,
@@ -184,6 +190,7 @@ impl Keeper {
             told_of_copies: None,
             told_of_links: None,
             memory: Memory::new(config.saves)?,
+            pooling: Pooling::default(),
             node: Node::new(me, world_size, config),
             clock: Clock::start(),
             now: Time::ZERO,
@@ -270,6 +277,7 @@ impl Keeper {
                 }
             }
             self.publish_stage();
+            self.publish_needs();
             match &mut self.sentinel {
                 Some(sentinel) => self.signals.forward(self.now, sentinel, &mut self.worker),
                 None => self.signals.discard(),
@@ -362,6 +370,7 @@ impl Keeper {
                 self.node.handle_logged(Event::Digested(commit_id, digests));
             }
             News::Turn(decision) => self.take_turn(decision),
+            News::Pool(joined) => self.take_pool(joined),
             News::Rebuilt { number, rank, slot } => self.start_saver(number, rank, slot),
             News::Monitor(news) => self.hear_monitor(news),
             News::Asked(Request::Greeting(reply)) => {
@@ -412,6 +421,9 @@ impl Keeper {
             }
             message => {
                 self.regrouping.has_state |= message == FromWorker::StateMade;
+                if message == FromWorker::StateMade {
+                    self.pass_pool_on();
+                }
                 if message == FromWorker::StateMade && self.state_dir.is_some() {
                     self.ask_for_turn();
                     // It imports what a saver needs, so that a save can begin at once.

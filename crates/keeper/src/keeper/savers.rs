@@ -72,8 +72,8 @@ impl Keeper {
 
     /// This rank's part of a commit, and each that it holds for another. It takes a while.
     pub(super) fn whole_slots(&self, commit_id: CommitId) -> Vec<(Rank, File)> {
-        let own =
-            self.node.slot_of(commit_id).map(|slot| (self.node.me().rank, self.own_slot(slot)));
+        let own = self.node.slot_of(commit_id).map(|slot| self.memory.image(slot)?.into_whole());
+        let own = own.map(|slot| (self.node.me().rank, slot));
         let held = self.node.held_of(commit_id);
         let rebuilt = held.iter().map(|rank| (rank, self.copies.rebuilder(commit_id, rank)()));
         let slots = own.into_iter().chain(rebuilt);
@@ -106,7 +106,9 @@ impl Keeper {
             "name": format!("{job}-{attempt}-{number}{side}"),
         }});
         let started = slot.and_then(|slot| {
-            let (saver, socket) = Saver::new(number, rank, slot)?;
+            let pool = self.memory.pool.iter().map(|pool| pool.memory.try_clone());
+            let files = [Ok(slot)].into_iter().chain(pool).collect::<io::Result<_>>()?;
+            let (saver, socket) = Saver::new(number, rank, files)?;
             self.fork_server()?.order(Role::Saver(number), &order, &socket)?;
             Ok(saver)
         });

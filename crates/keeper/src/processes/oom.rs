@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use nix::unistd::Pid;
 use rankwatch_core::Time;
-
-use crate::sys::cgroup;
+use rankwatch_memory::cgroup;
 
 const SAMPLE_EVERY: Duration = Duration::from_secs(1);
 

@@ -29,7 +29,8 @@ pub struct Saver {
     /// `None` until the fork server has forked it, and once it is reaped.
     pub pid: Option<Pid>,
     socket: UnixStream,
-    slot: File,
+    /// The slot, and any pool's memory.
+    files: Vec<File>,
     said: Vec<u8>,
     liveness: Liveness,
     is_detached: bool,
@@ -40,14 +41,14 @@ impl Saver {
     pub fn new(
         number: u32,
         rank: Rank,
-        slot: File,
+        files: Vec<File>,
     ) -> io::Result<(Self, std::os::unix::net::UnixStream)> {
         let (socket, theirs) = std::os::unix::net::UnixStream::pair()?;
         socket.set_nonblocking(true)?;
         let socket = UnixStream::from_std(socket);
         let (said, liveness) = Default::default();
         Ok((
-            Self { number, rank, pid: None, socket, slot, said, liveness, is_detached: false },
+            Self { number, rank, pid: None, socket, files, said, liveness, is_detached: false },
             theirs,
         ))
     }
@@ -61,8 +62,8 @@ impl Saver {
 
     fn hand_over_slot(&self) {
         // This fails only if it has died already, which is noticed by itself.
-        children::hand_over(&self.socket, b"!", &[self.slot.as_raw_fd()])
-            .or_log("hand the saver its slot");
+        let descriptors: Vec<_> = self.files.iter().map(File::as_raw_fd).collect();
+        children::hand_over(&self.socket, b"!", &descriptors).or_log("hand the saver its slot");
     }
 
     /// Lets it finish even if the keeper's process group is killed, and even before it is forked.

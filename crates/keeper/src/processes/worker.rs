@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream as StdStream;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ use rankwatch_core::protocol::worker_message::{FromWorker, ToWorker};
 use rankwatch_core::types::cause::Exit;
 use rankwatch_core::types::ranks::Rank;
 use rankwatch_core::types::text::secrets;
+use rankwatch_memory::pool::Pool;
 use rankwatch_ring::{Change, Reader, Ring};
 
 use crate::processes::oom::OomWatch;
@@ -49,6 +51,8 @@ pub struct Worker {
     pub awaited: bool,
     socket: UnixStream,
     ring_file: File,
+    /// Our end and the worker's of the socket on which its State gets the pool.
+    state_sockets: (StdStream, Option<StdStream>),
     decoder: Decoder,
     outbox: Outbox,
     reader: Reader,
@@ -72,10 +76,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(
-        socket: std::os::unix::net::UnixStream,
-        (registry, token): (&Registry, Token),
-    ) -> io::Result<Self> {
+    pub fn new(socket: StdStream, (registry, token): (&Registry, Token)) -> io::Result<Self> {
         let (ring, ring_file) = Ring::create()?;
         socket.set_nonblocking(true)?;
         let mut socket = UnixStream::from_std(socket);
@@ -88,6 +89,7 @@ impl Worker {
             awaited: false,
             socket,
             ring_file,
+            state_sockets: StdStream::pair().map(|(ours, theirs)| (ours, Some(theirs)))?,
             decoder: Decoder::default(),
             outbox: Outbox::default(),
             reader: Reader::default(),
@@ -114,13 +116,23 @@ impl Worker {
         (self.pid, self.life) = (pid, Life::Alive);
         self.pidfd = PidFd::open(pid);
         let files = [&self.ring_file, &self.dump, &memory.imports].into_iter().chain(&memory.slots);
-        let descriptors: Vec<_> = files.map(AsRawFd::as_raw_fd).collect();
+        let state_socket = self.state_sockets.1.take();
+        let descriptors = state_socket.iter().map(AsRawFd::as_raw_fd);
+        let descriptors: Vec<_> = descriptors.chain(files.map(AsRawFd::as_raw_fd)).collect();
         // This fails only if it has died already, which is noticed by itself.
         children::hand_over(&self.socket, b"!", &descriptors)
             .or_log("hand the worker its descriptors");
         let (messages, signals) = std::mem::take(&mut self.owed);
         [welcome].into_iter().chain(&messages).for_each(|message| self.tell(message));
         signals.into_iter().for_each(|signal| self.signal(signal));
+    }
+
+    /// Lets its State go on, now or when there is one.
+    pub fn begin_state(&self, pool: Option<&Pool>) {
+        let files = pool.into_iter().flat_map(|pool| [&pool.table, &pool.memory]);
+        let descriptors: Vec<_> = files.map(AsRawFd::as_raw_fd).collect();
+        children::hand_over(&self.state_sockets.0, b"!", &descriptors)
+            .or_log("hand the worker the pool");
     }
 
     pub fn is_unborn(&self) -> bool {

@@ -5,9 +5,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::mpsc::{self, Sender};
-use std::time::Duration;
 
-use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::geteuid;
 use rankwatch_core::protocol::restart::RestartNews;
 use rankwatch_core::protocol::status::Status;
@@ -18,8 +16,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::sys::or_log::OrLog;
-
-const TIMEOUT: Duration = Duration::from_secs(5);
+use crate::sys::same_user::{TIMEOUT, check};
 
 /// After the greeting, one of these says what is wanted.
 const STATUS: u8 = b'?';
@@ -54,15 +51,6 @@ impl Requester {
 
 fn prefix() -> String {
     format!("rankwatch-status-{}-", geteuid())
-}
-
-fn check(socket: UnixStream) -> io::Result<UnixStream> {
-    if getsockopt(&socket, PeerCredentials)?.uid() != geteuid().as_raw() {
-        return Err(io::ErrorKind::PermissionDenied.into());
-    }
-    socket.set_read_timeout(Some(TIMEOUT))?;
-    socket.set_write_timeout(Some(TIMEOUT))?;
-    Ok(socket)
 }
 
 /// Serves on a thread of its own, and passes each request on to `ask`.

@@ -1,6 +1,5 @@
 //! Digests spans of a slot, on several threads if they are large.
 
-use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -28,7 +27,11 @@ pub fn threads_for(spans: &[Range<u64>], ranks: u64) -> u64 {
 }
 
 /// A span's digest depends only on its bytes.
-pub fn of_spans(slot: &File, spans: &[Range<u64>], threads: u64) -> io::Result<Vec<u64>> {
+pub fn of_spans(
+    slot: &(impl FileExt + Sync),
+    spans: &[Range<u64>],
+    threads: u64,
+) -> io::Result<Vec<u64>> {
     let pieces: Vec<_> = (spans.iter().enumerate())
         .flat_map(|(number, span)| span.clone().step_by(PIECE as usize).map(move |at| (number, at)))
         .collect();

@@ -1,20 +1,14 @@
 //! The memory that outlives workers: the slots for commits, and the list of imports.
 
-use std::fs::{File, Permissions};
+use std::fs::File;
 use std::io;
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::FileExt;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use rankwatch_core::types::commit::Slot;
-
-use crate::sys::or_log::OrLog;
-
-pub fn file(name: &str) -> io::Result<File> {
-    let file = File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC)?);
-    file.set_permissions(Permissions::from_mode(0o600)).or_log("make shared memory private");
-    Ok(file)
-}
+pub use rankwatch_memory::file;
+use rankwatch_memory::image::Image;
+use rankwatch_memory::pool::Pool;
 
 pub struct Memory {
     /// Workers note their slow imports here, for the fork server to follow.
@@ -22,6 +16,8 @@ pub struct Memory {
     /// One holds the last good commit, one is being written, and a saver may be reading a third.
     /// The last two are for copies on other hosts. A slot is empty until a worker grows it.
     pub slots: Vec<File>,
+    /// The host's, from the first State on.
+    pub pool: Option<Pool>,
 }
 
 impl Memory {
@@ -29,7 +25,13 @@ impl Memory {
         let imports = file("rankwatch-imports")?;
         fcntl(&imports, FcntlArg::F_SETFL(OFlag::O_APPEND))?;
         let slots = (0..4 + usize::from(saves)).map(|_| file("rankwatch-slot"));
-        Ok(Self { imports, slots: slots.collect::<io::Result<_>>()? })
+        Ok(Self { imports, slots: slots.collect::<io::Result<_>>()?, pool: None })
+    }
+
+    /// Of the commit in a sealed slot.
+    pub fn image(&self, slot: Slot) -> io::Result<Image> {
+        let slot = self.slots.get(usize::from(slot)).ok_or(io::ErrorKind::NotFound)?;
+        Image::open(slot.try_clone()?, self.pool.as_ref().map(|pool| &pool.memory))
     }
 
     pub fn is_sealed(&self, slot: Slot, seal: u64) -> bool {

@@ -1,6 +1,5 @@
 //! What the keeper asks of Linux. Nothing here knows about jobs or workers.
 
-pub mod cgroup;
 pub mod children;
 pub mod clock;
 pub mod digests;
@@ -9,6 +8,7 @@ pub mod memory;
 pub mod or_log;
 pub mod outbox;
 pub mod pidfd;
+pub mod pool_socket;
 pub mod procfs;
-pub mod room;
+pub mod same_user;
 pub mod signals;

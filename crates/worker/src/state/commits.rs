@@ -1,5 +1,6 @@
 //! The worker's side of its commits: which slot is next, and what has come of the last one.
 
+use std::io;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
@@ -92,6 +93,17 @@ pub fn begin() -> u64 {
     previous.id = CommitId { round, generation, count };
     previous.begun_at = Some(Instant::now());
     previous.id.seal()
+}
+
+/// The commit that was begun last.
+pub fn current() -> CommitId {
+    RUNTIME.commits.last.lock().id
+}
+
+/// Ends a commit's wait for another rank, once the script is to get `Fault`.
+pub fn unless_cancelled() -> io::Result<()> {
+    let is_cancelled = fault::is_open() && keeper::policy().raises();
+    if is_cancelled { Err(io::ErrorKind::Interrupted.into()) } else { Ok(()) }
 }
 
 pub fn free_slot() -> Option<Slot> {

@@ -1,6 +1,7 @@
 //! The few calls into the CUDA driver that rankwatch makes itself.
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::{fmt, io};
 
 use rankwatch_core::types::cause::CudaError;
 
@@ -10,6 +11,7 @@ const STREAM_NON_BLOCKING: c_uint = 1;
 const EVENT_BLOCKING_AND_UNTIMED: c_uint = 3;
 const EVENT_UNTIMED: c_uint = 2;
 const CAPTURE_MODE_RELAXED: c_int = 2;
+const PORTABLE: c_uint = 1;
 const PORTABLE_AND_MAPPED: c_uint = 3;
 const ATTRIBUTE_MEMORY_TYPE: c_int = 2;
 const ATTRIBUTE_BUFFER_ID: c_int = 7;
@@ -32,6 +34,7 @@ late_bound! { c"libcuda.so.1";
     cuCtxSynchronize() -> c_int;
     cuThreadExchangeStreamCaptureMode(mode: *mut c_int) -> c_int;
     cuStreamCreate(stream: *mut usize, flags: c_uint) -> c_int;
+    cuStreamDestroy_v2(stream: usize) -> c_int;
     cuStreamQuery(stream: usize) -> c_int;
     cuStreamSynchronize(stream: usize) -> c_int;
     cuMemsetD32Async(start: usize, value: u32, words: usize, stream: usize) -> c_int;
@@ -41,9 +44,11 @@ late_bound! { c"libcuda.so.1";
     cuEventRecord(event: usize, stream: usize) -> c_int;
     cuEventSynchronize(event: usize) -> c_int;
     cuMemcpyDtoHAsync_v2(target: usize, source: usize, length: usize, stream: usize) -> c_int;
+    cuMemcpyHtoDAsync_v2(target: usize, source: usize, length: usize, stream: usize) -> c_int;
     cuStreamIsCapturing(stream: usize, status: *mut c_int) -> c_int;
     cuStreamWriteValue32_v2(stream: usize, address: usize, value: u32, flags: c_uint) -> c_int;
     cuMemHostRegister_v2(start: usize, length: usize, flags: c_uint) -> c_int;
+    cuMemHostUnregister(start: usize) -> c_int;
     cuMemHostGetDevicePointer_v2(address: *mut usize, start: usize, flags: c_uint) -> c_int;
     cuMemHostAlloc(address: *mut usize, length: usize, flags: c_uint) -> c_int;
     cuMemFreeHost(address: usize) -> c_int;
@@ -75,6 +80,22 @@ macro_rules! cu {
 
 fn ok(code: c_int) -> Result<(), c_int> {
     if code == 0 { Ok(()) } else { Err(code) }
+}
+
+/// A result of the driver's, as an error.
+#[derive(Debug)]
+pub struct Failure(pub c_int);
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "CUDA error: {}", describe(self.0).meaning)
+    }
+}
+
+impl std::error::Error for Failure {}
+
+pub fn failure(code: c_int) -> io::Error {
+    io::Error::other(Failure(code))
 }
 
 /// Loads and starts the driver, in a process that has no torch to do that.
@@ -176,6 +197,10 @@ pub fn new_stream() -> Result<usize, c_int> {
     ok(cu!(cuStreamCreate(&mut stream, STREAM_NON_BLOCKING))).map(|()| stream)
 }
 
+pub fn destroy_stream(stream: usize) {
+    cu!(cuStreamDestroy_v2(stream));
+}
+
 /// A thread that waits for it sleeps.
 pub fn new_event() -> Result<usize, c_int> {
     let mut event = 0;
@@ -213,6 +238,27 @@ pub unsafe fn copy_to_host(
     stream: usize,
 ) -> Result<(), c_int> {
     ok(cu!(cuMemcpyDtoHAsync_v2(to, from, length, stream)))
+}
+
+/// # Safety
+/// Both ranges must stay allocated until the stream has made the copy.
+pub unsafe fn copy_to_device(
+    to: usize,
+    from: usize,
+    length: usize,
+    stream: usize,
+) -> Result<(), c_int> {
+    ok(cu!(cuMemcpyHtoDAsync_v2(to, from, length, stream)))
+}
+
+/// # Safety
+/// The range must stay mapped until [`unpin`].
+pub unsafe fn pin(start: usize, length: usize) -> Result<(), c_int> {
+    ok(cu!(cuMemHostRegister_v2(start, length, PORTABLE)))
+}
+
+pub fn unpin(start: usize) {
+    cu!(cuMemHostUnregister(start));
 }
 
 pub fn query(context: usize, stream: usize) -> c_int {

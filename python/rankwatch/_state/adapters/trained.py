@@ -7,7 +7,7 @@ import collections
 import contextlib
 import logging
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +51,11 @@ class Survey(NamedTuple):
     parameters: dict[int, tuple[str, Any]]
     optimizers: list[tuple[str, Any]]
     ddps: list[Any]
+    #: The ids of the parameters that have gradients, or an optimizer.
+    trained: Container[int]
+
+    def frozen(self) -> list[tuple[str, Any]]:
+        return [named for key, named in self.parameters.items() if key not in self.trained]
 
 
 def find(values: dict[str, Any]) -> list[Trained]:
@@ -70,7 +75,7 @@ def survey(values: dict[str, Any]) -> Survey:
         for key, one in search.offered.items()
         if isinstance(one, torch.nn.Parameter)
     }
-    return Survey(named, search.optimizers, ddps)
+    return Survey(named, search.optimizers, ddps, search.names)
 
 
 def state_of(name: str, optimizer: Any) -> Iterator[tuple[Any, str, Any, Any]]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -65,9 +65,19 @@ def _tiling(held: list[tuple[int, Entry]]) -> list[tuple[int, Entry]]:
     return (list(shards.values()) or held[:1]) if covered == math.prod(first["whole"]) else []
 
 
-def holder(own: Part, rank: int, digest: str) -> int:
-    """The rank whose file has this record of `rank`'s."""
-    return rank if digest in own["records"] else 0
+def locate(part: Callable[[int], Part], rank: int, digest: str) -> tuple[str, int, int, int]:
+    """The file that has this record of `rank`'s, and its offset, length and checksum."""
+    for writer in (rank, 0):
+        for file, records in files_of(part(writer), writer).items():
+            if digest in records:
+                return (file, *records[digest])
+    raise KeyError(digest)
+
+
+def files_of(part: Part, rank: int) -> dict[str, dict[str, Any]]:
+    """The records in each file that this rank has written."""
+    files = {saves.data_file(rank): part["records"]}
+    return files | {saves.frozen_file(rank): part["frozen"]} if "frozen" in part else files
 
 
 def metadata(parts: list[Part]) -> bytes:
@@ -84,10 +94,8 @@ def metadata(parts: list[Part]) -> bytes:
             if "sizes" in entry:
                 offsets = torch.Size(entry["offsets"] if is_sharded else [0] * len(entry["sizes"]))
                 chunks.append(dcp.ChunkStorageMetadata(offsets, torch.Size(entry["sizes"])))
-            writer = holder(parts[rank], rank, entry["digest"])
-            offset, length, _ = parts[writer]["records"][entry["digest"]]
-            place = filesystem._StorageInfo(saves.data_file(writer), offset, length)
-            places[dcp.MetadataIndex(key, offsets)] = place
+            file, offset, length, _ = locate(parts.__getitem__, rank, entry["digest"])
+            places[dcp.MetadataIndex(key, offsets)] = filesystem._StorageInfo(file, offset, length)
         paths[key], first = path, pieces[0][1]
         if chunks:
             properties = dcp.TensorProperties(dtype=getattr(torch, first["dtype"]))

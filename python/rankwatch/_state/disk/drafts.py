@@ -22,7 +22,9 @@ DIGESTS = "digests.json"
 CLAIMS = ".claims-"
 _PROBE = "probe"
 _TRASH = re.compile(r"\.trash-[0-9a-f]{8}")
-_OUR_FILE = re.compile(r"rankwatch\.json|\.metadata|digests\.json|rank-\d+\.json|__\d+_0\.distcp")
+_OUR_FILE = re.compile(
+    r"rankwatch\.json|\.metadata|digests\.json|rank-\d+\.json|__\d+_[01]\.distcp"
+)
 _NO_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 

@@ -18,7 +18,7 @@ import torch
 
 from ... import _format
 from ..adapters.objects import Path, children, dotted, step
-from ..memory.layout import Contents
+from ..memory.contents import Contents
 from ..serialize import skeleton
 from ..serialize.shards import Placing
 

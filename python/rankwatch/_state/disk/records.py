@@ -18,7 +18,7 @@ class Reader:
         self.manifest = saves.read_manifest(save)
         self.world_size: int = self.manifest["world_size"]
         self._parts: dict[int, catalog.Part] = {}
-        self._checked: set[tuple[int, str]] = set()
+        self._checked: set[tuple[str, str]] = set()
 
     def part(self, rank: int) -> catalog.Part:
         if rank not in self._parts:
@@ -26,9 +26,9 @@ class Reader:
         return self._parts[rank]
 
     def record(self, rank: int, digest: str) -> bytes:
-        rank = catalog.holder(self.part(rank), rank, digest)
-        data = self._read(saves.data_file(rank), *self.part(rank)["records"][digest])
-        self._checked.add((rank, digest))
+        file, *place = catalog.locate(self.part, rank, digest)
+        data = self._read(file, *place)
+        self._checked.add((file, digest))
         return data
 
     def tensor(self, rank: int, digest: str) -> Any:
@@ -43,11 +43,18 @@ class Reader:
         if rank == 0:
             self._file(saves.METADATA)
         for writer in range(rank, self.world_size, world_size):
-            records, name = self.part(writer)["records"], saves.data_file(writer)
-            for digest in records:
-                if (writer, digest) not in self._checked:
-                    self.record(writer, digest)
-            self._read(name, sum(record[1] for record in records.values()), -1, zlib.crc32(b""))
+            for file, records in catalog.files_of(self.part(writer), writer).items():
+                self._check(file, records)
+
+    def check_frozen(self, rank: int) -> None:
+        self._check(saves.frozen_file(rank), self.part(rank)["frozen"])
+
+    def _check(self, file: str, records: dict[str, Any]) -> None:
+        for digest, place in records.items():
+            if (file, digest) not in self._checked:
+                self._read(file, *place)
+                self._checked.add((file, digest))
+        self._read(file, sum(place[1] for place in records.values()), -1, zlib.crc32(b""))
 
     def _file(self, name: str) -> bytes:
         return self._read(name, 0, -1, self.manifest["files"][name])

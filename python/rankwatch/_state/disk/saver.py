@@ -9,6 +9,7 @@ writing a save at once, each in a draft of its own.
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -23,8 +24,8 @@ import torch
 
 from ..._util.warn import say
 from ..errors import StateError
-from ..memory.layout import Contents
-from . import catalog, drafts, outline, parts, saves
+from ..memory.contents import Contents
+from . import catalog, drafts, frozen, outline, parts, saves
 from .lineage import Lineage, SupersededError
 from .retention import Retention
 
@@ -38,7 +39,7 @@ _Result = TypeVar("_Result")
 
 
 def save(
-    descriptor: int,
+    contents: Contents,
     folder: Path,
     rank: int,
     world_size: int,
@@ -51,7 +52,7 @@ def save(
 
     `name` is the same for the savers of one save, and for no others that may run meanwhile.
     """
-    commit = outline.Outline(Contents(descriptor))
+    commit = outline.Outline(contents)
     lineage = Lineage(job, commit.contents.origin, commit.notes)
     manifest: dict[str, Any] = {"format": saves.FORMAT, "job": job, "name": name}
     manifest |= {"world_size": world_size, **lineage.progress._asdict()}
@@ -93,17 +94,25 @@ def _write(
             (digests,) = _wait_for_files(draft, [drafts.DIGESTS]).values()
             for digest in json.loads(digests):
                 records.pop(digest, None)
+        kept_apart = [part["tensors"][number][0] for number in commit.contents.frozen]
+        if apart := {digest: records.pop(digest) for digest in kept_apart if digest in records}:
+            file = draft.path / saves.frozen_file(rank)
+            linked = frozen.link_from_last_save(folder, rank, list(apart), file)
+            part["frozen"] = linked or retention.with_room(_write_records, file, apart)
         data_file = draft.path / saves.data_file(rank)
         part["records"] = retention.with_room(_write_records, data_file, records)
         retention.with_room(_write_json, draft.path / saves.part_file(rank), part)
         if rank != 0:
             return ""
         files = _wait_for_files(draft, list(map(saves.part_file, range(manifest["world_size"]))))
-        files[saves.METADATA] = catalog.metadata(list(map(json.loads, files.values())))
+        described = list(map(json.loads, files.values()))
+        written = [file for at, one in enumerate(described) for file in catalog.files_of(one, at)]
+        files[saves.METADATA] = catalog.metadata(described)
         retention.with_room(_write_file, draft.path / saves.METADATA, files[saves.METADATA])
         (draft.path / drafts.DIGESTS).unlink(missing_ok=True)
         manifest = manifest | {"files": {name: zlib.crc32(data) for name, data in files.items()}}
-        return _despite_rivals(lambda: retention.with_room(_publish, draft, manifest, retention))
+        publish = functools.partial(_publish, draft, manifest, written, retention)
+        return _despite_rivals(lambda: retention.with_room(publish))
     except Exception as error:
         if draft is not None:
             draft.discard()
@@ -132,10 +141,12 @@ def _begin(folder: Path, retention: Retention) -> drafts.Draft:
     return drafts.begin(folder, retention.label, name)
 
 
-def _publish(draft: drafts.Draft, manifest: dict[str, Any], retention: Retention) -> str:
+def _publish(
+    draft: drafts.Draft, manifest: dict[str, Any], written: list[str], retention: Retention
+) -> str:
     """The rename fails if another save has appeared since the folder was checked."""
     place = retention.next_save() | ({"folder": draft.path.name} if draft.marker else {})
-    expected = {*manifest["files"], *map(saves.data_file, range(manifest["world_size"]))}
+    expected = {*manifest["files"], *written}
     if missing := expected.difference(os.listdir(draft.path)):
         raise FileNotFoundError(min(missing))
     _write_file(draft.path / saves.MANIFEST, saves.sign(manifest | place | {"time": time.time()}))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..errors import StateError
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "rankwatch.json"
 METADATA = ".metadata"
 NAME = re.compile(r"save-[0-9]{8,}")
@@ -40,6 +40,10 @@ class Save(NamedTuple):
 
 def data_file(rank: int) -> str:
     return f"__{rank}_0.distcp"
+
+
+def frozen_file(rank: int) -> str:
+    return f"__{rank}_1.distcp"
 
 
 def part_file(rank: int) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ... import _native
 from ..._util.warn import warn_once
-from ..memory.layout import Contents
+from ..memory.contents import Contents
 from . import planning
 from .fetcher import Fetcher, in_background
 from .held import Held, Memory

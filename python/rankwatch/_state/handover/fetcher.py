@@ -11,7 +11,7 @@ from typing import Any
 from ... import _native
 from ..errors import one_line
 from ..memory import allocation
-from ..memory.layout import Contents
+from ..memory.contents import Contents
 from .held import Held, Memory
 from .planning import Holder, Plan
 

@@ -9,6 +9,7 @@ from ..._util.warn import warn_once
 from ..disk import from_parts, lineage, saves, votes
 from ..errors import MismatchError, StateError
 from ..memory import from_memory
+from ..memory.contents import Contents
 from ..values.resume import Review
 from .fetcher import GoneError
 from .local import Agent, Ticket
@@ -67,7 +68,7 @@ def _unpack(
         reader = Reader(agent, rank)
         return from_parts.Unpacked(reader, values, rank, world_size), reader.origin
     slot = agent.slot(rank)
-    unpacked = from_memory.Unpacked(slot.descriptor, values, may_have_moved=True)
+    unpacked = from_memory.Unpacked(Contents(slot.descriptor), values, may_have_moved=True)
     return unpacked, unpacked.origin
 
 

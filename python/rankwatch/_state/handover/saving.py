@@ -16,7 +16,7 @@ from ... import _native
 from ..disk import drafts, outline, saver, saves
 from ..disk.lineage import Lineage, SupersededError
 from ..errors import StateError
-from ..memory.layout import Contents
+from ..memory.contents import Contents
 from .fetcher import in_background
 from .held import Memory
 from .planning import Commit
@@ -113,7 +113,9 @@ class _Share:
         def write(rank: int) -> None:
             place = (rank, self._commit.world_size, self._commit.job, self._name)
             try:
-                saver.save(slots[rank].descriptor, self._folder, *place, after_failure=True)
+                saver.save(
+                    Contents(slots[rank].descriptor), self._folder, *place, after_failure=True
+                )
                 outcomes[rank].set_result(None)
             except Exception as error:
                 is_plain = isinstance(error, StateError)

@@ -1,12 +1,13 @@
-"""Grows the slots without calling down the OOM killer."""
+"""Grows the slots and the pool without calling down the OOM killer."""
 
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ... import _native
+from .layout import Block
 
 _PROC = Path("/proc")
 #: Every job needs at least two slots. A keeper passes two more, for copies on other hosts.
@@ -18,23 +19,34 @@ _GIVING_BACK = 10.0
 class Allocator:
     """Gives the slots their memory. That for copies is taken last, and given back first."""
 
-    def __init__(self, descriptors: list[int]) -> None:
+    def __init__(self, descriptors: list[int], pool: _native.Pool | None = None) -> None:
         #: The size of any slot that is written.
         self.capacity = 0
-        self._descriptors = descriptors
+        self._descriptors, self._pool = descriptors, pool
+        #: Those that the pool has room for.
+        self._blocks: Sequence[Block] = ()
         count = max(len(descriptors) - _FOR_COPIES, _FEWEST)
         self._usual, self._extra = descriptors[:count], descriptors[count:]
         self._wants_copies, self._is_ready = True, False
         #: Whether there is nothing more to settle with the keeper, after copies were given up.
         self._is_settled = False
 
-    def reserve(self, size: int, slot: int, unmap: Callable[[int], None]) -> None:
+    @property
+    def versions(self) -> int:
+        """How many commits can be needed at once."""
+        may_copy = self._wants_copies and _native.are_copies_wanted()
+        return len(self._descriptors if may_copy else self._usual)
+
+    def reserve(
+        self, size: int, slot: int, unmap: Callable[[int], None], blocks: Sequence[Block] = ()
+    ) -> None:
         """All slots grow at once, so that too little memory shows at the first commit.
 
         `slot` is the one to be written. `unmap` is called with any that is about to be emptied.
         """
-        before = self.capacity
-        taken = self._grow_usual(size) if size > self.capacity else 0
+        before = self.capacity, self._blocks
+        is_news = size > self.capacity or (blocks and blocks is not self._blocks)
+        taken = self._grow_usual(max(size, self.capacity), blocks) if is_news else 0
         if self._wants_copies and not self._is_ready and _native.are_copies_wanted():
             self._grow_extra(taken)
         written = [self._descriptors[slot]]
@@ -44,29 +56,42 @@ class Allocator:
             except MemoryError:
                 self._wants_copies = False
         if not self._wants_copies:
+            if self._pool and not self._is_settled:
+                self._pool.trim(before[1], len(self._usual))
             self._give_back(slot, unmap)
             try:
-                _grow_with_retries(written, self.capacity)
+                _with_retries(lambda: _grow(written, self.capacity))
+                if is_news:
+                    _with_retries(lambda: self._grow_pool(blocks))
             except MemoryError:
-                self.capacity = before
+                self.capacity, self._blocks = before
                 raise
 
-    def _grow_usual(self, capacity: int) -> int:
+    def _grow_pool(self, blocks: Sequence[Block]) -> int:
+        with growing_the_pool():
+            return (
+                self._pool.reserve(blocks, len(self._usual), None) if self._pool and blocks else 0
+            )
+
+    def _grow_usual(self, capacity: int, blocks: Sequence[Block]) -> int:
         """Returns how many bytes it took."""
         taken = _missing(self._usual, capacity)
         try:
             _grow(self._usual, capacity)
+            taken += self._grow_pool(blocks)
         except MemoryError:
             if self._wants_copies and not any(map(_size, self._extra)):
                 raise
             self._wants_copies = False
-        self.capacity, self._is_ready = capacity, False
+        self.capacity, self._blocks, self._is_ready = capacity, blocks, False
         return taken
 
     def _grow_extra(self, taken: int) -> None:
         """Ranks beside this one may be about to take `taken` too. By the next commit they have."""
         try:
             _native.grow_slots(_PROC, self._extra, self.capacity, taken)
+            if self._pool and self._blocks:
+                self._pool.reserve(self._blocks, len(self._descriptors), taken)
         except MemoryError:
             if taken:
                 _native.tell_slots_ready(len(self._usual))
@@ -114,13 +139,25 @@ def _grow(descriptors: list[int], size: int) -> None:
         ) from None
 
 
-def _grow_with_retries(descriptors: list[int], size: int) -> None:
+@contextlib.contextmanager
+def growing_the_pool() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise MemoryError(
+            "State.commit() needs more host memory for what is frozen, or what this host's ranks "
+            f"have in common, but {error}. Give the job more memory, or put less in State."
+        ) from None
+
+
+def _with_retries(grow: Callable[[], object]) -> None:
     deadline = time.monotonic() + _GIVING_BACK
     while time.monotonic() < deadline and not _native.fault_is_open():
         with contextlib.suppress(MemoryError):
-            return _grow(descriptors, size)
+            grow()
+            return
         time.sleep(0.05)
-    _grow(descriptors, size)
+    grow()
 
 
 def room() -> tuple[int, str] | None:

@@ -8,19 +8,18 @@ from ..errors import MismatchError, StateError
 from ..serialize import shards
 from ..serialize.skeleton import Unpacker
 from ..values import resume
-from .layout import Contents
+from .contents import Contents
 
 
 class _Source:
-    def __init__(self, contents: Contents, live: resume.Live, devices: dict[str, Any]) -> None:
-        self._contents, self._live, self._devices = contents, live, devices
+    def __init__(self, tensors: list[Any], live: resume.Live) -> None:
+        self._tensors, self._live = tensors, live
 
     def given(self, name: tuple[Any, ...]) -> Any:
         return self._live.linked(name)
 
     def tensor(self, number: int) -> Any:
-        device = self._devices[self._contents.places[number].device]
-        return self._contents.view(number).to(device, copy=True)
+        return self._tensors[number]
 
     def shard(self, local: Any, placing: shards.Placing) -> Any:
         local = self.tensor(local) if isinstance(local, int) else local
@@ -32,10 +31,10 @@ class Unpacked:
     """A slot's commit has been read, and the script's values are still as they were."""
 
     def __init__(
-        self, descriptor: int, values: dict[str, Any], may_have_moved: bool = False
+        self, contents: Contents, values: dict[str, Any], may_have_moved: bool = False
     ) -> None:
         """A rank that `may_have_moved` to another host may have another GPU there."""
-        contents, self._live = Contents(descriptor), resume.Live(values)
+        self._live = resume.Live(values)
         self.origin = contents.origin
         choose = self._live.device_like if may_have_moved else torch.device
         devices = {name: choose(name) for name in {place.device for place in contents.places}}
@@ -44,7 +43,7 @@ class Unpacked:
             torch.empty(0, device=device).device if device.index is None else device
             for device in devices.values()
         }
-        source = _Source(contents, self._live, devices)
+        source = _Source(contents.copies(devices), self._live)
         self._saved, self.context = Unpacker(contents.pickles, source).read()
 
     def load(self, review: resume.Review) -> None:
@@ -53,10 +52,10 @@ class Unpacked:
         resume.apply(self._live, self._saved, self.context, self._devices)
 
 
-def load(descriptor: int, values: dict[str, Any], review: resume.Review) -> str:
+def load(contents: Contents, values: dict[str, Any], review: resume.Review) -> str:
     """Loads the slot's commit into `values`, and returns the origin of its job."""
     try:
-        unpacked = Unpacked(descriptor, values)
+        unpacked = Unpacked(contents, values)
         unpacked.load(review)
     except MismatchError as mismatch:
         raise StateError(

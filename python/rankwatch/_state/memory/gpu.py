@@ -1,15 +1,12 @@
-"""Copies GPU tensors into a slot while the next step runs.
+"""Copies GPU tensors to the host while the next step runs.
 
 One kernel on the script's stream checks them, digests them, and copies them to a staging buffer,
-which fixes their values. The copy thread, a thread in Rust, takes them from there to the slot, and
-seals it if they were finite. The script waits for none of that.
+which fixes their values. The copy thread, a thread in Rust, takes them from there to the host, and
+seals the slot if they were finite. The script waits for none of that, unless the commit has frozen
+tensors: those are not staged, so it waits until they are known to be unchanged or have been copied.
 """
 
 import contextlib
-import ctypes
-import mmap
-import os
-import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,78 +15,25 @@ import torch
 from ... import _native
 from ..._util.warn import warn_once
 from .finite import Span
-from .layout import DIGESTS_AT, GROWTH, Layout, round_up
+from .layout import Block
 from .staging import Staging
-
-_PORTABLE = 1
 
 
 class Target(NamedTuple):
     descriptor: int
-    mapped_at: int
-    #: Of the GPU's tensors in the slot.
-    start: int
-    end: int
+    #: The part of the slot that has the GPU's tensors.
+    own: tuple[int, int]
     digests_at: int
     seal: int
-
-
-class _Pinned:
-    """The start of a slot, which the GPU can write to."""
-
-    def __init__(self, descriptor: int, size: int) -> None:
-        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-        self.memory = torch.frombuffer(mmap.mmap(descriptor, size, flags), dtype=torch.uint8)
-        # Through the runtime, a refusal would also fail the script's next kernel launch.
-        driver = ctypes.CDLL("libcuda.so.1")
-        address = ctypes.c_void_p(self.memory.data_ptr())
-        error = driver.cuMemHostRegister_v2(address, ctypes.c_size_t(size), _PORTABLE)
-        self.is_pinned = not error
-        if error:
-            warn_once(
-                f"CUDA cannot pin the memory for snapshots (error {error}), so each commit waits "
-                "for its copy. Check `ulimit -l`."
-            )
-        else:
-            weakref.finalize(self, _unpin, driver, self.memory, os.getpid()).atexit = False
-
-
-def _unpin(driver: Any, memory: Any, owner: int) -> None:
-    if os.getpid() == owner:
-        driver.cuMemHostUnregister(ctypes.c_void_p(memory.data_ptr()))
-
-
-class _Plan:
-    """What does not change from one commit to the next."""
-
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-        self._places = [layout.places[number] for number in layout.on_gpu]
-        self._sizes = [place.size for place in self._places]
-        self._offsets = [place.offset for place in self._places]
-        strides = (layout.forms[number][2] for number in layout.on_gpu)
-        pairs = enumerate(zip(strides, self._places, strict=True))
-        self._with_gaps = {index for index, (own, place) in pairs if list(own) != place.stride}
-
-    def dense(self, tensors: list[Any]) -> list[Any]:
-        """The GPU's tensors, or copies of those whose bytes are not what the slot is to hold."""
-        found = [tensors[number] for number in self.layout.on_gpu]
-        odd = self._with_gaps
-        if any(map(torch.Tensor.is_conj, found)) or any(map(torch.Tensor.is_neg, found)):
-            odd = odd | {at for at, one in enumerate(found) if one.is_conj() or one.is_neg()}
-        for index in odd:
-            place = self._places[index]
-            found[index] = (
-                found[index].new_empty_strided(place.shape, place.stride).copy_(found[index])
-            )
-        return found
-
-    def stored(self, dense: list[Any]) -> list[tuple[int, int, int]]:
-        return list(zip(map(torch.Tensor.data_ptr, dense), self._sizes, self._offsets, strict=True))
+    pool: _native.Pool | None
+    blocks: list[Block]
+    #: Of each block that is not frozen.
+    versions: int
+    list_at: int
 
 
 class Copier:
-    def __init__(self, device: Any, spares_memory: bool) -> None:
+    def __init__(self, device: Any, spares_memory: bool, has_trained: bool) -> None:
         self.device = device
         with self._context():
             self._copy_thread = _native.CopyThread()
@@ -100,9 +44,9 @@ class Copier:
                 "the CUDA driver cannot compile rankwatch's check for NaNs, so each commit waits "
                 "for the GPU. Check that libnvidia-ptxjitcompiler is installed."
             )
-        self._slots: dict[int, _Pinned] = {}
-        self._staging = Staging(device) if self.can_scan and not spares_memory else None
-        self._plan: _Plan | None = None
+        self._staging = (
+            Staging(device, has_trained) if self.can_scan and not spares_memory else None
+        )
 
     @contextlib.contextmanager
     def _context(self) -> Iterator[None]:
@@ -112,23 +56,24 @@ class Copier:
             yield
 
     def send(
-        self, tensors: list[Any], layout: Layout, descriptor: int, seal: int, checked: list[Span]
-    ) -> None:
-        """Queues the work on the current stream, once the last commit's has ended."""
+        self, target: Target, stored: list[tuple[int, int, int]], checked: list[Span]
+    ) -> list[int]:
+        """Queues the work on the current stream. Returns the blocks' digests, if any is frozen."""
+        if error := self._copy_thread.refusal():
+            warn_once(
+                f"CUDA cannot pin the memory for snapshots (error {error}), so commits are slow. "
+                "Check `ulimit -l`."
+            )
+        size = target.own[1] - target.own[0]
+        size += sum(block.length for block in target.blocks if not block.is_frozen)
         with self._context():
-            if self._plan is None or self._plan.layout is not layout:
-                self._plan = _Plan(layout)
-            dense = self._plan.dense(tensors)
-            slot, start, end = self._pinned(descriptor, layout), layout.gpu_start, layout.gpu_end
-            target = Target(descriptor, slot.memory.data_ptr(), start, end, DIGESTS_AT, seal)
-            staging = self._staging if slot.is_pinned else None
             stream = torch.cuda.current_stream().cuda_stream
             try:
-                buffer = staging.begin(end - start) if staging else None
-                self._copy_thread.send(stream, buffer, target, self._plan.stored(dense), checked)
+                buffer = self._staging.begin(size) if self._staging else None
+                return self._copy_thread.send(stream, buffer, target, stored, checked)
             finally:
-                if staging:
-                    staging.end()
+                if self._staging:
+                    self._staging.end()
 
     def release(self) -> None:
         """Frees the staging buffer."""
@@ -138,10 +83,4 @@ class Copier:
 
     def unpin(self, descriptor: int) -> None:
         with self._context():
-            self._slots.pop(descriptor, None)
-
-    def _pinned(self, descriptor: int, layout: Layout) -> _Pinned:
-        if descriptor not in self._slots or len(self._slots[descriptor].memory) < layout.gpu_end:
-            self._slots.pop(descriptor, None)
-            self._slots[descriptor] = _Pinned(descriptor, round_up(layout.gpu_end, GROWTH))
-        return self._slots[descriptor]
+            self._copy_thread.unpin(descriptor)

@@ -6,10 +6,23 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ... import _native
 from ..adapters.given import Given
 from ..values.capture import Capturer
 from . import allocation, finite, gpu
-from .layout import GROWTH, HEADER, SEAL_SIZE, Layout, round_up
+from .layout import (
+    DIGESTS_AT,
+    GROWTH,
+    HEADER,
+    LISTED_SIZE,
+    SEAL_SIZE,
+    Block,
+    Layout,
+    Spans,
+    gpu_of,
+    round_up,
+)
+from .planning import Planner
 
 _FENCE = threading.Lock()
 
@@ -22,6 +35,11 @@ class Captured(NamedTuple):
     pickles: bytes
     values: dict[str, Any]
 
+    @property
+    def list_at(self) -> int:
+        """Where the slot lists the blocks."""
+        return self.layout.own_end + len(self.layout.table) + len(self.pickles)
+
 
 class Writer:
     def __init__(
@@ -30,65 +48,106 @@ class Writer:
         origin: str,
         given: Given | None = None,
         *,
+        pool: _native.Pool | None = None,
         resumed: dict[str, Any] | None = None,
         spares_gpu_memory: bool = False,
+        has_trained: bool = False,
     ) -> None:
-        """`given` is what State was called with, and `resumed` the values that it begins from."""
+        """`given` is what State was called with, and `resumed` the values that it begins from.
+
+        `has_trained` says that an earlier worker has shown the job to fit into its GPU.
+        """
         #: Whether the last captured commit's write goes on after `write` returns.
         self.is_overlapped = False
         #: The bytes in the last captured commit.
         self.size = 0
-        self._descriptors, self._origin = descriptors, origin
-        self._layout = Layout([], origin)
+        self.planner = Planner()
+        self._descriptors, self._origin, self._pool = descriptors, origin, pool
+        self._use(Layout([], origin))
         self._capturer = Capturer(given)
-        self._allocator = allocation.Allocator(descriptors)
+        self._allocator = allocation.Allocator(descriptors, pool)
         self._slots: dict[int, _Slot] = {}
         self._copier: gpu.Copier | None = None
-        self._spares_gpu_memory = spares_gpu_memory
+        self._spares_gpu_memory, self._has_trained = spares_gpu_memory, has_trained
         self._check = finite.Check(resumed or {})
+
+    def _use(self, layout: Layout) -> None:
+        self._layout = layout
+        self._on_gpu = Spans(layout, layout.on_gpu)
+        self._pooled_on_host = Spans(layout, layout.pooled_on_host)
+        #: Of the frozen blocks in the last commit.
+        self._digests: dict[Block, int] = {}
 
     def capture(self, values: dict[str, Any], notes: dict[str, Any]) -> Captured:
         """`notes` are plain data, which a resume finds in the commit's context."""
-        packer = self._capturer.capture(values, notes)
-        if packer.forms != self._layout.forms:
-            self._layout = Layout(packer.forms, self._origin)
-        layout, pickles = self._layout, packer.buffer.getvalue()
+        packer, layout = self._capturer.capture(values, notes), self._layout
+        forms = layout.forms if packer.forms == layout.forms else packer.forms
+        self.planner.follow(values, packer.tensors, forms)
+        regions, frozen = self.planner.regions if self._pool else [], self.planner.frozen
+        if forms is not layout.forms or (regions, frozen) != (layout.regions, layout.frozen):
+            can_scan = (device := gpu_of(forms)) is not None and self._copier_for(device).can_scan
+            self._use(layout := Layout(forms, self._origin, regions, frozen, can_scan))
+        pickles = packer.buffer.getvalue()
         self.is_overlapped = layout.gpu is not None
         self.size = layout.end + len(layout.table) + len(pickles)
         return Captured(layout, packer.tensors, pickles, values)
+
+    def _copier_for(self, device: Any) -> gpu.Copier:
+        if self._copier is None or self._copier.device != device:
+            self._take_counts()
+            self.release()
+            self._copier = gpu.Copier(device, self._spares_gpu_memory, self._has_trained)
+        return self._copier
+
+    def _take_counts(self) -> None:
+        if self._copier is not None and (counts := self._copier.take_counts()) is not None:
+            self._check.accept(counts)
 
     def write(self, captured: Captured, slot: int, seal: int) -> None:
         """Leaves the slot unsealed if trained tensors have turned non-finite.
 
         It then raises `NonFinite`. If they are on the GPU, the copy thread reports the fault.
+        A fault that ends a wait for another rank of the host raises `InterruptedError`.
         """
-        layout, tensors, pickles, values = captured
-        descriptor = self._descriptors[slot]
-        self._reserve(layout.end + len(layout.table) + len(pickles), slot)
-        if self._copier is not None and (counts := self._copier.take_counts()) is not None:
-            self._check.accept(counts)
+        layout, descriptor = captured.layout, self._descriptors[slot]
+        self._take_counts()
+        self._reserve(captured, slot)
         # Cached views made in this mode work under any mode that the script is in.
-        with torch.inference_mode():
+        with torch.inference_mode(), allocation.growing_the_pool():
             if slot not in self._slots:
                 self._slots[slot] = _Slot(descriptor, self._allocator.capacity)
             host = self._slots[slot]
             host.seal(0)
-            if layout.gpu is None:
-                self._check.begin(values, None)
-                host.fill(captured)
+            copier = None if layout.gpu is None else self._copier_for(layout.gpu)
+            scanned = layout.gpu.index if copier is not None and copier.can_scan else None
+            checked = self._check.begin(captured.values, scanned)
+            host.fill(captured)
+            if layout.blocks_on_host:
+                self._store_from_host(captured, descriptor)
+            if copier is None:
                 host.seal(seal)
                 self._check.accept([])
                 return
-            if self._copier is None or self._copier.device != layout.gpu:
-                self.release()
-                self._copier = gpu.Copier(layout.gpu, self._spares_gpu_memory)
-            copier = self._copier
-            if not copier.can_scan:
-                layout.digests.clear()
-            host.fill(captured)
-            spans = self._check.begin(values, layout.gpu.index if copier.can_scan else None)
-            copier.send(tensors, layout, descriptor, seal, spans)
+            own, blocks = (layout.gpu_start, layout.gpu_end), layout.blocks_on_gpu
+            pooled = (self._pool, blocks, self._allocator.versions, captured.list_at)
+            _held, stored = self._on_gpu.of(captured.tensors)
+            target = gpu.Target(descriptor, own, DIGESTS_AT, seal, *pooled)
+            self._note_digests(blocks, copier.send(target, stored, checked))
             self._check.drop_copies()
+
+    def _store_from_host(self, captured: Captured, descriptor: int) -> None:
+        assert self._pool is not None
+        _held, spans = self._pooled_on_host.of(captured.tensors)
+        blocks, listing = captured.layout.blocks_on_host, (descriptor, captured.list_at)
+        self._note_digests(
+            blocks, self._pool.store(listing, blocks, self._allocator.versions, spans)
+        )
+
+    def _note_digests(self, blocks: list[Block], digests: list[int]) -> None:
+        now = {block: one for block, one in zip(blocks, digests, strict=False) if block.is_frozen}
+        changed = [block for block in now if self._digests.get(block, now[block]) != now[block]]
+        self._digests |= now
+        self.planner.note_changes(set().union(*map(self._layout.frozen_in, changed)))
 
     def finish(self) -> None:
         """Waits until the last write is whole, or has failed with the CUDA context."""
@@ -100,10 +159,12 @@ class Writer:
         if self._copier is not None:
             self._copier.release()
 
-    def _reserve(self, size: int, slot: int) -> None:
+    def _reserve(self, captured: Captured, slot: int) -> None:
+        blocks = captured.layout.blocks
+        size = captured.list_at + LISTED_SIZE * len(blocks)
         if size > self._allocator.capacity:
             self._slots.clear()
-        self._allocator.reserve(round_up(size, GROWTH), slot, self._unmap)
+        self._allocator.reserve(round_up(size, GROWTH), slot, self._unmap, blocks)
 
     def _unmap(self, slot: int) -> None:
         self._slots.pop(slot, None)
@@ -130,13 +191,16 @@ class _Slot:
 
     def fill(self, captured: Captured) -> None:
         layout, tensors, pickles, _ = captured
-        start = layout.end + len(layout.table)
+        start = layout.own_end + len(layout.table)
         if layout is not self._layout:
             self._layout = None
             whole = torch.frombuffer(self._memory, dtype=torch.uint8)
             self._views = [layout.places[number].within(whole) for number in layout.on_host]
-            self._memory[layout.end : start] = layout.table
+            self._memory[layout.own_end : start] = layout.table
             self._layout = layout
         torch._foreach_copy_(self._views, [tensors[number] for number in layout.on_host])
         self._memory[start : start + len(pickles)] = pickles
-        HEADER.pack_into(self._memory, SEAL_SIZE, layout.end, len(layout.table), len(pickles))
+        blocks = (layout.own_end if layout.blocks else 0, len(layout.blocks))
+        HEADER.pack_into(
+            self._memory, SEAL_SIZE, layout.end, len(layout.table), len(pickles), *blocks
+        )

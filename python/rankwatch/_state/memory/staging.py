@@ -17,16 +17,16 @@ _FIRST_PAUSE = 16
 class Staging:
     """Its methods need the device's context to be current."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: Any, has_trained: bool) -> None:
         self._device = device
         self._buffer: _native.Staging | None = None
         self._size = 0
-        # The first commit may come before any step has shown how much memory training needs.
-        self._commits_to_skip, self._pause = 1, _FIRST_PAUSE
+        # A job's first commit may come before any step has shown how much memory training needs.
+        self._commits_to_skip, self._pause = int(not has_trained), _FIRST_PAUSE
 
     def begin(self, size: int) -> _native.Staging | None:
         """The buffer, if there is room for one. It is then kept until `end`."""
-        size = round_up(size, GROWTH)
+        size = round_up(max(size, 1), GROWTH)
         if self._buffer is not None and self._size < size:
             self.release()
         if self._commits_to_skip:

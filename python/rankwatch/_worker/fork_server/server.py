@@ -110,14 +110,15 @@ def _save(
     """Signals stay blocked here, since a save must outlast the job's SIGTERM."""
     status = 1
     try:
-        (slot,) = receive(keeper, 1)[1]
+        descriptors = receive(keeper, 1)[1]
         state_dir = Path(os.fsdecode(bytes(folder)))
         lifeline.start(keeper, state_dir, **alone)
         from ..._state import errors
         from ..._state.disk import saver
+        from ..._state.memory.contents import Contents
 
         try:
-            saver.save(slot, state_dir, **details)
+            saver.save(Contents(*descriptors), state_dir, **details)
             status = 0
         except errors.StateError as error:
             keeper.sendall(str(error).encode(errors="replace"))

@@ -1,33 +1,36 @@
-//! The thread that takes a commit from the GPU to its slot, and then seals the slot.
-//!
-//! It hands the GPU one piece at a time. The script's `.item()` and `synchronize()` wait for every
-//! copy to the host that the GPU has been given, which for a whole commit takes tens of
-//! milliseconds.
+//! The thread that takes a commit from the GPU to the host, and then seals its slot.
 
 pub mod allocator;
+mod bus;
 pub mod scan;
 pub mod staging;
 
 use std::ffi::c_int;
-use std::fs::File;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::ops::Range;
+use std::os::fd::RawFd;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
-use rankwatch_core::types::cause::Cause;
-use tracing::{debug, warn};
+use rankwatch_core::types::call::GpuWait;
+use rankwatch_core::types::cause::{Cause, Raised};
+use rankwatch_core::types::commit::CommitId;
+use rankwatch_memory::pool::{Listing, Placed, Pool, Visit};
+use rankwatch_memory::tensors::{Span, Tensors};
+use tracing::debug;
 
-use self::scan::{Checked, Scanner, Stored};
+use self::bus::{Bus, ToPool};
+use self::scan::{Area, Checked, Scanner};
 use self::staging::Staging;
+use super::cudart;
 use crate::state::gpu::is_fatal;
 use crate::state::{commits, fault};
-use crate::sys::{driver, thread};
+use crate::sys::driver::{self, Failure, failure};
+use crate::sys::thread;
 
-const PIECE: usize = 32 << 20;
 /// How long the exit waits for a copy thread to get out of the driver.
 const TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -39,17 +42,36 @@ struct Shutdown {
 static SHUTDOWN: Shutdown =
     Shutdown { stopping: AtomicBool::new(false), in_driver: RwLock::new(()) };
 
+/// A commit's tensors on one GPU, and where they go.
 pub struct Load {
-    /// Without one, the script's stream writes to the slot itself.
+    /// Has room for `own`, and then for each block that is not frozen. Without one, the script waits.
     pub staging: Option<Arc<Staging>>,
-    /// Where the slot is mapped, which it stays until [`CopyThread::wait`] has returned.
-    pub mapped_at: usize,
-    /// The part of the slot that has the GPU's tensors. The staging buffer is an image of it.
-    pub part: Range<usize>,
-    /// Where in the slot their digests go.
+    /// The part of the commit that goes into the slot.
+    pub own: Range<usize>,
+    pub blocks: Vec<Placed>,
+    pub pool: Option<Arc<Pool>>,
+    /// The script's own for the slot, which names it.
+    pub descriptor: RawFd,
+    pub listing: Listing,
+    /// Where in the slot the tensors' digests go.
     pub digests_at: u64,
-    pub slot: File,
+    pub commit_id: CommitId,
     pub seal: u64,
+}
+
+impl Load {
+    /// `own`, and then each block.
+    fn areas(&self) -> Vec<Area> {
+        let mut next = self.staging.as_ref().map(|staging| staging.address);
+        let blocks = self.blocks.iter().map(|block| (block.range(), block.is_frozen()));
+        let areas =
+            [(self.own.clone(), false)].into_iter().chain(blocks).map(|(range, is_frozen)| {
+                let staged_at = next.filter(|_| !is_frozen);
+                next = staged_at.map(|address| address + range.len()).or(next);
+                Area { range, staged_at }
+            });
+        areas.collect()
+    }
 }
 
 /// The thread drops the sender when it is done with the load. If it has sealed the slot, it first
@@ -57,86 +79,94 @@ pub struct Load {
 type Order = (Load, mpsc::Sender<Vec<u64>>);
 
 pub struct CopyThread {
-    handles: Handles,
+    /// The script's thread has it while a commit is sent, and the copy thread until it is sealed.
+    carrier: Arc<Mutex<Carrier>>,
     orders: mpsc::Sender<Order>,
     done: Mutex<Option<mpsc::Receiver<Vec<u64>>>>,
     counts: Mutex<Option<Vec<u64>>>,
 }
 
-#[derive(Clone)]
-struct Handles {
-    stream: usize,
+struct Carrier {
+    bus: Bus,
+    /// Follows what the script's stream does for a commit.
     event: usize,
     /// `None` if the driver cannot compile the kernel.
-    scanner: Option<Arc<Mutex<Scanner>>>,
+    scanner: Option<Scanner>,
+    /// The offsets of the pool's cells, as last seen.
+    cells: Option<Vec<u64>>,
 }
 
-fn failure(code: c_int) -> io::Error {
-    io::Error::other(format!("CUDA error: {}", driver::describe(code).meaning))
+fn unless_exiting() -> io::Result<()> {
+    if SHUTDOWN.stopping.load(SeqCst) { Err(ErrorKind::Interrupted.into()) } else { Ok(()) }
 }
 
 impl CopyThread {
     /// For the context that is current on this thread.
     pub fn new() -> io::Result<Self> {
         let context = driver::current_context();
-        let stream = driver::new_stream().map_err(failure)?;
+        let bus = Bus::new(unless_exiting).map_err(failure)?;
         let event = driver::new_event().map_err(failure)?;
-        let scanner = Scanner::new()
-            .inspect_err(|code| debug!(code, "cannot load the kernel"))
-            .ok()
-            .map(|scanner| Arc::new(Mutex::new(scanner)));
-        let handles = Handles { stream, event, scanner };
+        let scanner =
+            Scanner::new().inspect_err(|code| debug!(code, "cannot load the kernel")).ok();
+        let carrier = Arc::new(Mutex::new(Carrier { bus, event, scanner, cells: None }));
         let (orders, inbox) = mpsc::channel::<Order>();
-        let own = handles.clone();
+        let own = carrier.clone();
         thread::spawn("rankwatch-copy", move || {
             driver::adopt_context(context);
             for (load, done) in inbox {
-                if let Some(counts) = own.deliver(&load)
-                    && done.send(counts).is_err()
-                {
+                let counts = own.lock().deliver(&load);
+                if counts.is_some_and(|counts| done.send(counts).is_err()) {
                     debug!("nobody waits for a commit's copy");
                 }
             }
+            let _inside = SHUTDOWN.in_driver.read();
+            match unless_exiting() {
+                Ok(()) => drop(own),
+                Err(_) => std::mem::forget(own),
+            }
         })?;
-        Ok(Self { handles, orders, done: Mutex::new(None), counts: Mutex::new(None) })
+        Ok(Self { carrier, orders, done: Mutex::new(None), counts: Mutex::new(None) })
     }
 
+    /// A staging buffer and blocks need that.
     pub fn can_scan(&self) -> bool {
-        self.handles.scanner.is_some()
+        self.carrier.lock().scanner.is_some()
     }
 
-    /// Begins once the script's `stream` has done what it has been given so far. `stored` has each
-    /// tensor's bytes and its offset in the slot. The slot is sealed only if the `checked` tensors
-    /// are within their limits. A staging buffer needs [`Self::can_scan`].
+    /// Why some host memory could not be pinned.
+    pub fn refusal(&self) -> Option<c_int> {
+        self.wait();
+        self.carrier.lock().bus.refusal
+    }
+
+    /// Before a slot is emptied.
+    pub fn unpin(&self, slot: RawFd) {
+        self.wait();
+        self.carrier.lock().bus.forget_slot(slot);
+    }
+
+    /// Begins once the script's `stream` has done what it has been given so far. The slot is sealed
+    /// only if the `checked` tensors are within their limits.
+    ///
+    /// Blocks that are not staged are stored before it returns. It then gives all blocks' digests.
     ///
     /// # Safety
-    /// The tensors must stay allocated for the stream's work so far, and lie within `load.part`.
+    /// The tensors must stay allocated until it returns, and for the stream's work so far.
     pub unsafe fn send(
         &self,
         stream: usize,
         load: Load,
-        stored: Vec<(Range<usize>, usize)>,
+        stored: Vec<Span>,
         checked: Vec<Checked>,
-    ) -> io::Result<()> {
+    ) -> io::Result<Vec<u128>> {
         self.take_counts();
-        let staged_at = |offset| Some(load.staging.as_ref()?.address + offset - load.part.start);
-        let stored: Vec<_> = (stored.into_iter())
-            .map(|(bytes, offset)| Stored { bytes, offset, staged_at: staged_at(offset) })
-            .collect();
-        if let Some(scanner) = &self.handles.scanner {
-            // SAFETY: the caller's promise.
-            unsafe { scanner.lock().launch(&stored, checked, stream) }.map_err(failure)?;
-        }
-        for tensor in stored.iter().filter(|one| one.staged_at.is_none() && !one.bytes.is_empty()) {
-            let (to, from) = (load.mapped_at + tensor.offset, &tensor.bytes);
-            // SAFETY: the caller's promise.
-            unsafe { driver::copy_to_host(to, from.start, from.len(), stream) }.map_err(failure)?;
-        }
-        driver::record(self.handles.event, stream).map_err(failure)?;
+        // SAFETY: the caller's promise.
+        let digests = unsafe { self.carrier.lock().begin(stream, &load, stored, checked) }?;
         let (sender, receiver) = mpsc::channel();
         *self.done.lock() = Some(receiver);
         load.staging.iter().for_each(|staging| staging.begin_carrying());
-        self.orders.send((load, sender)).map_err(io::Error::other)
+        self.orders.send((load, sender)).map_err(io::Error::other)?;
+        Ok(digests)
     }
 
     pub fn wait(&self) {
@@ -152,75 +182,124 @@ impl CopyThread {
     }
 }
 
-/// Why a slot stays unsealed.
-enum Unsealed {
-    Exiting,
-    Cuda(c_int),
-    NonFinite(Cause),
-}
+impl Carrier {
+    /// On the script's thread.
+    ///
+    /// # Safety
+    /// As for [`CopyThread::send`].
+    unsafe fn begin(
+        &mut self,
+        stream: usize,
+        load: &Load,
+        stored: Vec<Span>,
+        checked: Vec<Checked>,
+    ) -> io::Result<Vec<u128>> {
+        self.cells.take().into_iter().for_each(|cells| self.bus.forget_cells_but(cells));
+        self.bus.prepare_slot(load.descriptor, load.own.end);
+        let areas = load.areas();
+        if let Some(scanner) = &mut self.scanner {
+            // SAFETY: the caller's promise.
+            unsafe { scanner.launch(&stored, &areas, checked, stream) }.map_err(failure)?;
+        }
+        let tensors = Tensors::new(stored);
+        if load.staging.is_none() {
+            self.bus.to_slot(
+                (load.descriptor, &load.listing.slot),
+                &tensors,
+                load.own.end,
+                stream,
+            )?;
+        }
+        driver::record(self.event, stream).map_err(failure)?;
+        if areas[1..].iter().all(|area| area.staged_at.is_some()) {
+            return Ok(Vec::new());
+        }
+        let wait = || driver::await_event(self.event).err().unwrap_or(0);
+        match cudart::wait(GpuWait::Stream(stream as u64), wait) {
+            0 => self.store(load, &tensors, |area| area.staged_at.is_none()),
+            code => Err(failure(code)),
+        }
+    }
 
-impl Handles {
-    fn deliver(&self, load: &Load) -> Option<Vec<u64>> {
+    /// Stores the blocks of the chosen areas. Returns the digests of all.
+    fn store(
+        &mut self,
+        load: &Load,
+        from: &Tensors,
+        is_chosen: fn(&Area) -> bool,
+    ) -> io::Result<Vec<u128>> {
+        let (Some(pool), Some(scanner)) = (&load.pool, &self.scanner) else {
+            return Ok(Vec::new());
+        };
+        let (areas, all) = (load.areas(), scanner.area_digests().split_off(1));
+        let chosen = (0..all.len()).filter(|index| is_chosen(&areas[index + 1]));
+        let (blocks, digests): (Vec<_>, Vec<_>) =
+            chosen.map(|at| (load.blocks[at], all[at])).unzip();
+        if !blocks.is_empty() {
+            let go_on = || unless_exiting().and_then(|()| commits::unless_cancelled());
+            let visit = Visit { pool, commit_id: load.commit_id, go_on: &go_on };
+            let mut writer =
+                ToPool { bus: &mut self.bus, memory: &pool.memory, blocks: &blocks, from };
+            self.cells =
+                Some(visit.store_and_list(&load.listing, &blocks, &digests, &mut writer)?);
+        }
+        Ok(all)
+    }
+
+    /// Without a fault, all ranks would wait for ever for a commit that stays unsealed.
+    fn deliver(&mut self, load: &Load) -> Option<Vec<u64>> {
         let outcome = self.carry(load);
         load.staging.iter().for_each(|staging| staging.end_carrying());
-        match outcome {
-            Ok(counts) => {
-                // The slot's memory is there already, so the write cannot fail.
-                if let Err(error) = load.slot.write_all_at(&load.seal.to_le_bytes(), 0) {
-                    warn!(%error, "cannot seal a commit");
-                }
-                return Some(counts);
+        let cause = match outcome {
+            Ok(Ok(counts)) => return Some(counts),
+            Ok(Err(cause)) => cause,
+            Err(error) if error.kind() == ErrorKind::Interrupted || unless_exiting().is_err() => {
+                debug!("the exit or a fault has left a commit unsealed");
+                return None;
             }
-            // Without a fault, all ranks would wait for this commit for ever.
-            Err(Unsealed::Cuda(code)) if !SHUTDOWN.stopping.load(SeqCst) && !is_fatal(code) => {
-                fault::report(Cause::CudaError(driver::describe(code)));
-            }
-            Err(Unsealed::NonFinite(cause)) => {
-                commits::await_announcement(load.seal);
-                fault::report(cause);
-            }
-            Err(Unsealed::Cuda(code)) => debug!(code, "a CUDA error left a commit unsealed"),
-            Err(Unsealed::Exiting) => debug!("the exit left a commit unsealed"),
-        }
+            Err(error) => match error.downcast::<Failure>() {
+                Ok(Failure(code)) if is_fatal(code) => return None,
+                Ok(Failure(code)) => Cause::CudaError(driver::describe(code)),
+                Err(error) => Cause::Exception(Raised {
+                    class: "MemoryError".to_owned(),
+                    text: format!("State.commit() needs more host memory: {error}"),
+                    stack: Vec::new(),
+                }),
+            },
+        };
+        commits::await_announcement(load.seal);
+        fault::report(cause);
         None
     }
 
-    fn carry(&self, load: &Load) -> Result<Vec<u64>, Unsealed> {
+    fn carry(&mut self, load: &Load) -> io::Result<Result<Vec<u64>, Cause>> {
         let _inside = SHUTDOWN.in_driver.read();
-        self.await_gpu()?;
-        let counts = self.check(load)?;
-        let Some(staging) = &load.staging else { return Ok(counts) };
-        let length = load.part.len();
-        for offset in (0..length).step_by(PIECE) {
-            let (to, from) = (load.mapped_at + load.part.start + offset, staging.address + offset);
-            // SAFETY: the caller of `send` answers for both ranges.
-            unsafe { driver::copy_to_host(to, from, PIECE.min(length - offset), self.stream) }
-                .and_then(|()| driver::record(self.event, self.stream))
-                .map_err(Unsealed::Cuda)?;
-            self.await_gpu()?;
+        unless_exiting()?;
+        driver::await_event(self.event).map_err(failure)?;
+        unless_exiting()?;
+        let (slot, mut counts) = (&load.listing.slot, Vec::new());
+        if let Some(scanner) = &self.scanner {
+            counts = match scanner.counts() {
+                Ok(counts) => counts,
+                Err(Checked { name, sharded, .. }) => {
+                    return Ok(Err(Cause::NonFinite { what: name.clone(), sharded: *sharded }));
+                }
+            };
+            let digests: Vec<_> = scanner.digests().flat_map(u64::to_le_bytes).collect();
+            slot.write_all_at(&digests, load.digests_at)?;
         }
-        Ok(counts)
-    }
-
-    fn await_gpu(&self) -> Result<(), Unsealed> {
-        if !SHUTDOWN.stopping.load(SeqCst) {
-            driver::await_event(self.event).map_err(Unsealed::Cuda)?;
+        if load.staging.is_some() {
+            let staged = load.areas().into_iter().filter_map(|Area { range, staged_at }| {
+                Some(Span { address: staged_at?, length: range.len(), offset: range.start })
+            });
+            let staged = Tensors::new(staged.collect());
+            self.store(load, &staged, |area| area.staged_at.is_some())?;
+            let queued =
+                self.bus.to_slot((load.descriptor, slot), &staged, load.own.end, self.bus.stream);
+            queued.and(self.bus.finish())?;
         }
-        if SHUTDOWN.stopping.load(SeqCst) { Err(Unsealed::Exiting) } else { Ok(()) }
-    }
-
-    fn check(&self, load: &Load) -> Result<Vec<u64>, Unsealed> {
-        let Some(scanner) = self.scanner.as_ref().map(|one| one.lock()) else {
-            return Ok(Vec::new());
-        };
-        let digests: Vec<_> = scanner.digests().flat_map(u64::to_le_bytes).collect();
-        if let Err(error) = load.slot.write_all_at(&digests, load.digests_at) {
-            warn!(%error, "cannot write a commit's digests");
-        }
-        scanner.counts().map_err(|tensor| {
-            let (what, sharded) = (tensor.name.clone(), tensor.sharded);
-            Unsealed::NonFinite(Cause::NonFinite { what, sharded })
-        })
+        slot.write_all_at(&load.seal.to_le_bytes(), 0)?;
+        Ok(Ok(counts))
     }
 }
 

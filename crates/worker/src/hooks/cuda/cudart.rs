@@ -33,7 +33,7 @@ unsafe fn forgive_with_zero<T: Default>(code: c_int, result: *mut T) -> c_int {
     forgive(code)
 }
 
-fn wait(what: GpuWait, real: impl FnOnce() -> c_int) -> c_int {
+pub(super) fn wait(what: GpuWait, real: impl FnOnce() -> c_int) -> c_int {
     let Some(keeper) = keeper::get() else { return real() };
     let waiting = keeper.ring.begin_gpu_wait(threads::issuer(), what);
     let code = real();

@@ -6,11 +6,13 @@ pub mod copy_thread;
 mod cudart;
 pub(crate) mod events;
 pub mod launches;
+mod load;
 mod marks;
 mod poller;
 
 pub use busy::is_busy;
 pub(crate) use cudart::{forgive, hooks};
+pub use load::load;
 pub(crate) use marks::{mark_end, mark_start};
 pub use poller::check;
 

@@ -6,7 +6,9 @@
 use std::ffi::{CStr, c_int, c_uint};
 use std::ops::Range;
 
+use rankwatch_memory::tensors::Span;
 use rustc_hash::FxHashMap;
+use xxhash_rust::xxh3::xxh3_128;
 
 use crate::sys::driver;
 
@@ -18,16 +20,11 @@ const PTX: &CStr =
 /// As the kernel has it.
 const THREADS: c_uint = 512;
 const WORD: usize = size_of::<u64>();
-/// No piece of a stored tensor crosses a multiple of this in the slot.
 const BYTES_IN_A_PIECE: usize = 512 << 10;
 
-pub type Digest = [u64; 2];
-
-/// A tensor of the commit, with no gaps.
-pub struct Stored {
-    pub bytes: Range<usize>,
-    /// In the slot. It is a multiple of a word, and the rest of the last word is unused.
-    pub offset: usize,
+/// A part of the commit. Its tensors start at multiples of a word, and have their last to themselves.
+pub struct Area {
+    pub range: Range<usize>,
     /// Its place in the staging buffer, if it has one.
     pub staged_at: Option<usize>,
 }
@@ -55,52 +52,65 @@ struct Piece {
     first_word: usize,
     length: usize,
     count: u64,
-    digest: Digest,
+    digest: [u64; 2],
 }
 
 #[derive(Default)]
 struct Plan {
     pieces: Vec<Piece>,
+    /// For each piece of a stored tensor: its area, and its offset there.
+    places: Vec<(usize, usize)>,
+    areas: usize,
     /// The pieces of each stored tensor, and those of each checked one.
     stored: Vec<Range<usize>>,
     checked: Vec<Range<usize>>,
 }
 
 impl Plan {
-    fn new(stored: &[Stored], checked: &[Checked]) -> Self {
-        let mut plan = Self::default();
+    /// The areas are in order, and have all stored tensors.
+    fn new(stored: &[Span], areas: &[Area], checked: &[Checked]) -> Self {
+        let mut plan = Self { areas: areas.len(), ..Self::default() };
         let mut unchecked = FxHashMap::default();
         for tensor in stored {
-            let pieces = plan.cut(&tensor.bytes, tensor.offset, tensor.staged_at);
-            unchecked.insert(&tensor.bytes, pieces.clone());
-            plan.stored.push(pieces);
+            let (first, mut done) = (plan.pieces.len(), 0);
+            while done < tensor.length {
+                let index = areas.partition_point(|area| area.range.end <= tensor.offset + done);
+                let Area { range, staged_at } = &areas[index];
+                let offset = tensor.offset + done - range.start;
+                let length = BYTES_IN_A_PIECE.min(range.len() - offset).min(tensor.length - done);
+                plan.add(tensor.address, done..done + length, staged_at.map(|at| at + offset));
+                plan.places.push((index, offset));
+                done += length;
+            }
+            plan.stored.push(first..plan.pieces.len());
+            unchecked
+                .insert(tensor.address..tensor.address + tensor.length, first..plan.pieces.len());
         }
-        for tensor in checked {
-            let pieces = unchecked.remove(&tensor.bytes);
-            let pieces = pieces.unwrap_or_else(|| plan.cut(&tensor.bytes, 0, None));
-            plan.pieces[pieces.clone()].iter_mut().for_each(|one| one.exponents = tensor.exponents);
+        for Checked { bytes, exponents, .. } in checked {
+            let pieces = unchecked.remove(bytes).unwrap_or_else(|| {
+                let first = plan.pieces.len();
+                for done in (0..bytes.len()).step_by(BYTES_IN_A_PIECE) {
+                    plan.add(bytes.start, done..bytes.len().min(done + BYTES_IN_A_PIECE), None);
+                }
+                first..plan.pieces.len()
+            });
+            plan.pieces[pieces.clone()].iter_mut().for_each(|piece| piece.exponents = *exponents);
             plan.checked.push(pieces);
         }
         plan
     }
 
-    fn cut(&mut self, bytes: &Range<usize>, offset: usize, target: Option<usize>) -> Range<usize> {
-        let (first, mut done) = (self.pieces.len(), 0);
-        while done < bytes.len() {
-            let room = BYTES_IN_A_PIECE - (offset + done) % BYTES_IN_A_PIECE;
-            let length = room.min(bytes.len() - done);
-            self.pieces.push(Piece {
-                start: bytes.start + done,
-                target: target.map_or(0, |target| target + done),
-                exponents: 0,
-                first_word: done / WORD,
-                length,
-                count: 0,
-                digest: [0; 2],
-            });
-            done += length;
-        }
-        first..self.pieces.len()
+    /// `part` is of the tensor at `address`.
+    fn add(&mut self, address: usize, part: Range<usize>, target: Option<usize>) {
+        self.pieces.push(Piece {
+            start: address + part.start,
+            target: target.unwrap_or(0),
+            exponents: 0,
+            first_word: part.start / WORD,
+            length: part.len(),
+            count: 0,
+            digest: [0; 2],
+        });
     }
 }
 
@@ -125,11 +135,12 @@ impl Scanner {
     /// stay allocated until this one has.
     pub unsafe fn launch(
         &mut self,
-        stored: &[Stored],
+        stored: &[Span],
+        areas: &[Area],
         checked: Vec<Checked>,
         stream: usize,
     ) -> Result<(), c_int> {
-        let plan = Plan::new(stored, &checked);
+        let plan = Plan::new(stored, areas, &checked);
         let count = plan.pieces.len();
         if count > self.capacity {
             // Pinning waits for the GPU, so there is room for an optimizer's state to come.
@@ -152,7 +163,7 @@ impl Scanner {
     }
 
     /// Once the launch has ended.
-    fn results(&self, pieces: &Range<usize>) -> impl Iterator<Item = Piece> {
+    fn results(&self, pieces: &Range<usize>) -> impl Iterator<Item = Piece> + use<> {
         let table = self.table as *const Piece;
         // SAFETY: `launch` has written the plan's pieces there.
         pieces.clone().map(move |index| unsafe { table.add(index).read_volatile() })
@@ -173,6 +184,19 @@ impl Scanner {
         let add = |sum: u64, piece: Piece| sum.wrapping_add(piece.digest[0]);
         self.plan.stored.iter().map(move |pieces| self.results(pieces).fold(0, add))
     }
+
+    pub fn area_digests(&self) -> Vec<u128> {
+        let mut described = vec![Vec::new(); self.plan.areas];
+        let pieces = self.results(&(0..self.plan.places.len()));
+        for (Piece { first_word, length, digest, .. }, (area, offset)) in
+            pieces.zip(&self.plan.places)
+        {
+            let words =
+                [*offset, length, first_word].map(|word| word as u64).into_iter().chain(digest);
+            described[*area].extend(words.flat_map(u64::to_le_bytes));
+        }
+        described.iter().map(|bytes| xxh3_128(bytes)).collect()
+    }
 }
 
 #[cfg(test)]
@@ -186,23 +210,27 @@ mod tests {
     #[test]
     fn pieces_cover_each_byte_of_a_tensor_once_and_keep_its_words_whole() {
         let lengths = (0..20).chain([BYTES_IN_A_PIECE, 2 * BYTES_IN_A_PIECE + 11]);
-        for (length, offset) in lengths.flat_map(|one| [(one, 0), (one, BYTES_IN_A_PIECE - 8)]) {
-            let bytes = 13..13 + length;
-            let tensor = Stored { bytes: bytes.clone(), offset, staged_at: Some(64) };
-            let Plan { pieces, .. } = Plan::new(&[tensor], &[]);
-            assert!(pieces.iter().flat_map(|one| one.start..one.start + one.length).eq(bytes));
+        let areas = [(0..72, 1000), (72..1 << 30, 2000)];
+        let areas = areas.map(|(range, at)| Area { range, staged_at: Some(at) });
+        for length in lengths {
+            let Plan { pieces, .. } =
+                Plan::new(&[Span { address: 13, length, offset: 64 }], &areas, &[]);
+            assert!(
+                pieces.iter().flat_map(|one| one.start..one.start + one.length).eq(13..13 + length)
+            );
             for piece in pieces {
                 let done = piece.first_word * WORD;
-                assert_eq!((piece.start, piece.target), (13 + done, 64 + done));
-                assert!((offset + done) % BYTES_IN_A_PIECE + piece.length <= BYTES_IN_A_PIECE);
+                let target = if done == 0 { 1064 } else { 2000 + done - 8 };
+                assert_eq!((piece.start, piece.target), (13 + done, target));
             }
         }
     }
 
     #[test]
     fn a_checked_tensor_is_read_again_only_if_it_is_not_stored() {
-        let stored = [Stored { bytes: 0..32, offset: 0, staged_at: None }];
-        let plan = Plan::new(&stored, &[checked(0..32), checked(0..16), checked(0..32)]);
+        let stored = [Span { address: 0, length: 32, offset: 0 }];
+        let areas = [Area { range: 0..64, staged_at: None }];
+        let plan = Plan::new(&stored, &areas, &[checked(0..32), checked(0..16), checked(0..32)]);
         assert_eq!(plan.checked, [0..1, 1..2, 2..3]);
         assert!(plan.pieces.iter().all(|piece| piece.exponents == 7));
     }

@@ -9,8 +9,8 @@ use nix::fcntl::posix_fallocate;
 use nix::sys::stat::fstat;
 use nix::unistd::ftruncate;
 
-use super::cgroup::{MemoryCgroup, memory_cgroups, read};
-use super::or_log::OrLog;
+use crate::cgroup::{MemoryCgroup, memory_cgroups, read};
+use crate::mapping::fill_with_huge_pages;
 
 pub const PROC: &str = "/proc";
 const CHUNK: u64 = 16 << 20;
@@ -100,6 +100,7 @@ pub fn grow(proc: &Path, files: &[BorrowedFd<'_>], size: u64, need: Need) -> io:
         Need::Optional { spare } => margin + needed.min(room.total / 10) + spare,
     };
     let (cgroups, mut taken) = (memory_cgroups(&proc.join("self")), 0);
+    let mut has_huge_pages = true;
     let mut take = |file: BorrowedFd<'_>, offset: u64| {
         // Other ranks are taking from the same memory, so it is looked at for each chunk.
         let usable = |room: Room| ((room.free + taken).saturating_sub(kept_free(&room)), room.name);
@@ -111,6 +112,8 @@ pub fn grow(proc: &Path, files: &[BorrowedFd<'_>], size: u64, need: Need) -> io:
         }
         let length = CHUNK.min(size - offset);
         taken += length;
+        // Where the kernel has none at hand, each try can take long.
+        has_huge_pages = has_huge_pages && fill_with_huge_pages(file, offset..offset + length);
         loop {
             match posix_fallocate(file, offset as i64, length as i64) {
                 Err(Errno::EINTR) => {}
@@ -123,7 +126,9 @@ pub fn grow(proc: &Path, files: &[BorrowedFd<'_>], size: u64, need: Need) -> io:
     });
     if outcome.is_err() {
         for (file, length) in short {
-            ftruncate(file, length as i64).or_log("give memory back");
+            if let Err(error) = ftruncate(file, length as i64) {
+                tracing::debug!(%error, "cannot give memory back");
+            }
         }
     }
     outcome
