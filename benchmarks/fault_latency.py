@@ -1,6 +1,7 @@
 """From a fault on one rank to the last survivor's handler, beside plain torchrun.
 
-Each sample is a job of its own: 3 ranks run all_reduce in a loop until rank 1 fails. Both times
+Each sample is a job of its own: 3 ranks run all_reduce, or train with DDP, until rank 1 fails.
+ Both times
 come from the host's monotonic clock. The two launchers take turns, one job at a time. A handler
 that has not run 3 s after the fault counts as never.
 
@@ -18,8 +19,17 @@ from pathlib import Path
 JOB = Path(__file__).with_name("fault_latency_job.py")
 RANKS = 3
 LAUNCHERS = {"rankwatch": ["rankwatch", "run"], "torchrun": ["torch.distributed.run"]}
-FAULTS = ["kill", "kill-4GiB", "exception", "left", "mismatch", "deadlock", "device-assert"]
-SUDDEN = ["kill", "exception", "device-assert"]
+FAULTS = [
+    "kill",
+    "kill-4GiB",
+    "kill-in-ddp",
+    "exception",
+    "left",
+    "mismatch",
+    "deadlock",
+    "device-assert",
+]
+SUDDEN = ["kill", "kill-in-ddp", "exception", "device-assert"]
 
 
 def measure(launcher: list[str], backend: str, fault: str, faults: int = 1) -> list[float | None]:

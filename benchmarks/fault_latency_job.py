@@ -26,7 +26,10 @@ def stamp() -> None:
 
 
 def step() -> None:
-    dist.all_reduce(data)
+    if model is None:
+        dist.all_reduce(data)
+    else:
+        model(torch.ones(8, 256, device=device)).sum().backward()
     data[0].item()
 
 
@@ -53,11 +56,19 @@ index += len(data)
 dist.init_process_group(backend)
 other_group = dist.new_group()
 dist.all_reduce(data, group=other_group)
+model = None
+if fault == "kill-in-ddp":
+    layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(8))).to(device)
+    model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=0.5)
 for _ in range(50):
     step()
 
 signal.alarm(3)
 if rank == 1:
+    if model is not None:
+        # The others then wait in their backward pass.
+        model(torch.ones(8, 256, device=device))
+        time.sleep(0.05)
     stamp()
     fail()
     while True:

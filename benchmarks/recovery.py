@@ -55,6 +55,7 @@ class Tool:
 
 TOOLS = {
     "rankwatch": Tool(["rankwatch", "run", "--restarts=1000"], "state"),
+    "rankwatch-script": Tool(["rankwatch", "run", "--restarts=1000", "--standby=script"], "state"),
     "torchrun": Tool(TORCHRUN, "checkpoints"),
     "torchrun-alert": Tool(TORCHRUN + ALERT, "checkpoints", OWN_STORE),
     "torchrun-tuned": Tool(TORCHRUN + ALERT + FORK, "checkpoints", OWN_STORE),

@@ -13,8 +13,9 @@ attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 class Model(nn.Module):
     def __init__(self, frozen_mb, trained_mb):
         super().__init__()
-        parts = [torch.arange(frozen_mb * 10**6 // 16, device=device) + n for n in range(4)]
-        self.base = nn.ParameterList(part.float() for part in parts).requires_grad_(False)
+        count = frozen_mb * 10**6 // 16
+        parts = [torch.arange(n, count + n, dtype=torch.float, device=device) for n in range(4)]
+        self.base = nn.ParameterList(parts).requires_grad_(False)
         self.adapter = nn.Parameter(torch.ones(trained_mb * 10**6 // 4, device=device))
 
     def forward(self, x):

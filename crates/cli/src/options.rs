@@ -19,7 +19,10 @@ use rankwatch_core::types::duration::Limit;
 pub use command_line::{check_variables, split};
 use torch::{monitoring_is_off, policy_from_torch};
 pub use values::path;
-use values::{Typed, address, count, limit, ports, positive_count, positive_limit, timeout, words};
+use values::{
+    Typed, address, count, limit, ports, positive_count, positive_limit, runs_script, timeout,
+    words,
+};
 
 fn absolute(path: &Path) -> PathBuf {
     std::path::absolute(path).unwrap_or_else(|_| path.to_owned())
@@ -85,6 +88,9 @@ pub struct Options {
     /// How many steps' batches may be left out because they fail again on replay [default: 0]
     #[arg(long, env = "RANKWATCH_MAX_SKIPS", value_name = "N", value_parser = count, allow_negative_numbers = true)]
     max_skips: Option<u16>,
+    /// How far the next workers get before a fault: the imports, or the script up to State() [default: imports]
+    #[arg(long, env = "RANKWATCH_STANDBY", value_name = "imports|script", value_parser = runs_script)]
+    standby: Option<Typed<bool>>,
     /// Where rankwatch.State is saved and resumed from, shared by all hosts
     #[arg(long, env = "RANKWATCH_STATE_DIR", value_name = "DIR", value_parser = path())]
     state_dir: Option<PathBuf>,
@@ -112,6 +118,10 @@ impl Options {
         self.policy.or_else(|| policy_from_torch().map(|(policy, _)| policy)).unwrap_or_default()
     }
 
+    fn standby_script(&self) -> bool {
+        self.standby.as_ref().is_some_and(|typed| typed.value)
+    }
+
     pub fn config(&self) -> JobConfig {
         let mut default = JobConfig::default();
         if monitoring_is_off() {
@@ -128,6 +138,7 @@ impl Options {
             grace: given(&self.grace).unwrap_or(default.grace),
             restarts: self.restarts.unwrap_or(0).into(),
             max_skips: self.max_skips.unwrap_or(0).into(),
+            standby_script: self.standby_script(),
             save_every: given(&self.save_every).unwrap_or(default.save_every),
             keep_saves: self.keep_saves.map_or(default.keep_saves, Into::into),
             resume_anyway: self.resume_anyway,
@@ -188,6 +199,9 @@ impl Options {
         if self.max_skips > Some(0) && self.restarts.unwrap_or(0) == 0 {
             warn("without --restarts no step is replayed, so --max-skips has no effect");
         }
+        if self.standby_script() && self.restarts.unwrap_or(0) == 0 {
+            warn("there are no --restarts, so --standby has no effect");
+        }
         let for_saves = [
             ("--save-every", self.save_every.is_some()),
             ("--keep-saves", self.keep_saves.is_some()),
@@ -241,6 +255,7 @@ impl Options {
             ("HOST_CHECK", self.host_check.as_ref().map(|typed| typed.text.clone().into())),
             ("RESTARTS", self.restarts.map(|count| count.to_string().into())),
             ("MAX_SKIPS", self.max_skips.map(|count| count.to_string().into())),
+            ("STANDBY", self.standby.as_ref().map(|typed| typed.text.clone().into())),
             ("STATE_DIR", self.state_dir.as_deref().map(|folder| absolute(folder).into())),
             ("SAVE_EVERY", text(&self.save_every)),
             ("KEEP_SAVES", self.keep_saves.map(|count| count.to_string().into())),

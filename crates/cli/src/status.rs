@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
-use rankwatch_core::protocol::status::{Cohort, Status};
+use rankwatch_core::protocol::status::{Cohort, Standbys, Status};
 use rankwatch_core::types::duration;
 use rankwatch_core::types::stack;
 use rankwatch_core::types::text::{clip, printable};
@@ -110,6 +110,9 @@ fn progress(status: &Status) -> Vec<String> {
     if status.restarts_allowed > 0 {
         let Status { restarts_used, restarts_allowed, .. } = status;
         lines.push(format!("Restarts used: {restarts_used} of {restarts_allowed}"));
+    }
+    if let Some(Standbys { ranks, most }) = &status.standbys {
+        lines.push(format!("Standbys wait in State() on {ranks}, each with up to {most}"));
     }
     lines
 }

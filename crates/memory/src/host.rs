@@ -7,7 +7,6 @@ use std::os::unix::fs::FileExt;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::image::Image;
-use crate::mapping::prefer_huge_pages;
 use crate::pool::{Listing, Placed, Visit, Writer};
 use crate::tensors::{Span, Tensors};
 
@@ -70,8 +69,6 @@ pub unsafe fn store(
 /// The tensors must be writable, and out of all other use, until it returns.
 pub unsafe fn load(image: &Image, tensors: &Tensors) -> io::Result<()> {
     const PIECE: usize = 8 << 20;
-    let all = tensors.within(tensors.extent());
-    all.for_each(|span| prefer_huge_pages(span.address..span.address + span.length));
     tensors.in_parallel(PIECE, |pieces| {
         pieces.flat_map(|piece| tensors.within(piece)).try_for_each(|span| {
             // SAFETY: the caller's promise, and no two pieces overlap.

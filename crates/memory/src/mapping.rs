@@ -7,11 +7,24 @@ use std::ffi::c_int;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use nix::fcntl::posix_fallocate;
 
 pub const HUGE_PAGE: u64 = 2 << 20;
 const MADV_COLLAPSE: c_int = 25;
+
+static IS_FOR_A_GPU: AtomicBool = AtomicBool::new(false);
+
+/// The memory that this process takes from now on is to be pinned. Only then are huge pages worth
+/// their first use, which in a virtual machine can take seconds for each gigabyte.
+pub fn want_huge_pages() {
+    IS_FOR_A_GPU.store(true, Relaxed);
+}
+
+pub(crate) fn are_huge_pages_wanted() -> bool {
+    IS_FOR_A_GPU.load(Relaxed)
+}
 
 /// A part of a file, shared and writable. A child that is forked does not have it.
 pub struct Mapping {
@@ -77,13 +90,4 @@ pub(crate) fn fill_with_huge_pages(file: BorrowedFd<'_>, range: Range<u64>) -> b
         || starts.all(|start| posix_fallocate(file, (start + HUGE_PAGE - 1) as i64, 1).is_ok())
             && Mapping::new(file, range, false)
                 .is_ok_and(|one| advise(one.address..one.address + one.length, MADV_COLLAPSE))
-}
-
-/// For memory that is about to be written for the first time, which is then several times faster.
-pub fn prefer_huge_pages(bytes: Range<usize>) {
-    let page = HUGE_PAGE as usize;
-    let whole = bytes.start.next_multiple_of(page)..bytes.end / page * page;
-    if !whole.is_empty() {
-        advise(whole, libc::MADV_HUGEPAGE);
-    }
 }

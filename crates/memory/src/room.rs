@@ -10,7 +10,7 @@ use nix::sys::stat::fstat;
 use nix::unistd::ftruncate;
 
 use crate::cgroup::{MemoryCgroup, memory_cgroups, read};
-use crate::mapping::fill_with_huge_pages;
+use crate::mapping::{are_huge_pages_wanted, fill_with_huge_pages};
 
 pub const PROC: &str = "/proc";
 const CHUNK: u64 = 16 << 20;
@@ -100,7 +100,7 @@ pub fn grow(proc: &Path, files: &[BorrowedFd<'_>], size: u64, need: Need) -> io:
         Need::Optional { spare } => margin + needed.min(room.total / 10) + spare,
     };
     let (cgroups, mut taken) = (memory_cgroups(&proc.join("self")), 0);
-    let mut has_huge_pages = true;
+    let mut has_huge_pages = are_huge_pages_wanted();
     let mut take = |file: BorrowedFd<'_>, offset: u64| {
         // Other ranks are taking from the same memory, so it is looked at for each chunk.
         let usable = |room: Room| ((room.free + taken).saturating_sub(kept_free(&room)), room.name);

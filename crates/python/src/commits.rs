@@ -83,8 +83,7 @@ pub struct ReplayConfig {
 
 #[pyfunction]
 fn replay_config() -> ReplayConfig {
-    let config =
-        keeper::get().map(|keeper| keeper.worker_config.replay.clone()).unwrap_or_default();
+    let config = keeper::replay_config();
     ReplayConfig {
         commits: config.commits,
         non_finite: config.non_finite,

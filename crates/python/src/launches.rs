@@ -20,7 +20,7 @@ static DESCRIBE: OnceLock<Py<PyAny>> = OnceLock::new();
 /// False if this worker replays no `cuda_error` of its own, or CUPTI cannot be had.
 #[pyfunction]
 fn begin_kernel_search(py: Python<'_>, describe: Py<PyAny>) -> bool {
-    let calls = keeper::get().and_then(|keeper| keeper.worker_config.replay.bad_kernel.clone());
+    let calls = keeper::replay_config().bad_kernel;
     DESCRIBE.get_or_init(|| describe);
     calls.is_some_and(|calls| py.detach(|| launches::begin(calls, tell_keeper)))
 }

@@ -7,10 +7,12 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use rankwatch_core::protocol::worker_message::FromWorker;
+use rankwatch_core::protocol::census::Held;
+use rankwatch_core::protocol::worker_message::{self, FromWorker};
 use rankwatch_core::types::duration;
 use rankwatch_core::types::stack::StackSample;
 use rankwatch_core::types::text::clip;
@@ -19,7 +21,7 @@ use rankwatch_worker::{cuda, fault, gpu, keeper, threads, watchdog};
 use crate::faults::{PyStack, stack};
 use crate::gil_thread::{self, GilThread};
 
-/// What Python needs of [`rankwatch_core::protocol::worker_message::WorkerConfig`].
+/// What Python needs of [`worker_message::WorkerConfig`].
 #[pyclass(frozen, get_all, module = "rankwatch._native")]
 pub struct WorkerConfig {
     followed: bool,
@@ -30,6 +32,27 @@ pub struct WorkerConfig {
     resume_anyway: bool,
     checks_settings: bool,
     spares_gpu_memory: bool,
+    is_standby: bool,
+    wants_standby: bool,
+    store_port: Option<u16>,
+}
+
+impl From<worker_message::WorkerConfig> for WorkerConfig {
+    fn from(config: worker_message::WorkerConfig) -> Self {
+        Self {
+            followed: config.followed,
+            epoch: config.epoch,
+            state_dir: config.state_dir.map(|bytes| OsString::from_vec(bytes).into()),
+            seconds_to_save: config.time_to_save.map(|time| time.as_secs_f64()),
+            resume: config.resume,
+            resume_anyway: config.resume_anyway,
+            checks_settings: config.checks_settings,
+            spares_gpu_memory: config.spares_gpu_memory,
+            is_standby: config.is_standby,
+            wants_standby: config.wants_standby,
+            store_port: config.store_port,
+        }
+    }
 }
 
 /// Takes the two descriptors over.
@@ -43,17 +66,25 @@ fn connect(
     // SAFETY: the keeper has passed these to this process for this one purpose.
     let (socket, ring) = unsafe { (UnixStream::from_raw_fd(socket), File::from_raw_fd(ring)) };
     gil_thread::start(gil_tasks)?;
-    let config = watchdog::start(socket, &ring, signalled, &GilThread)?.worker_config.clone();
-    Ok(WorkerConfig {
-        followed: config.followed,
-        epoch: config.epoch,
-        state_dir: config.state_dir.map(|bytes| OsString::from_vec(bytes).into()),
-        seconds_to_save: config.time_to_save.map(|time| time.as_secs_f64()),
-        resume: config.resume,
-        resume_anyway: config.resume_anyway,
-        checks_settings: config.checks_settings,
-        spares_gpu_memory: config.spares_gpu_memory,
-    })
+    Ok(watchdog::start(socket, &ring, signalled, &GilThread)?.worker_config.clone().into())
+}
+
+#[pyfunction]
+fn tell_room_for_standby(on_gpu: bool) {
+    keeper::tell(&FromWorker::RoomForStandby { on_gpu });
+}
+
+#[pyfunction]
+fn tell_standby_waits(host_memory: u64, gpu_memory: u64) {
+    keeper::tell(&FromWorker::StandbyWaits(Held { host_memory, gpu_memory }));
+}
+
+/// What this standby is told as it takes over, if it does by then. Its store stays where it is.
+#[pyfunction]
+fn await_turn(py: Python<'_>, seconds: f64) -> Option<WorkerConfig> {
+    let later = py.detach(|| keeper::await_turn(Duration::from_secs_f64(seconds)))?;
+    let first = &keeper::get()?.worker_config;
+    Some(WorkerConfig { epoch: first.epoch.clone(), store_port: first.store_port, ..later.into() })
 }
 
 #[pyfunction]
@@ -186,7 +217,8 @@ fn await_gloo(py: Python<'_>) {
 
 export!(
     functions: [
-        connect, is_watched, policy, is_blind, issuer, has_issued, enter_phase, leave_phase,
+        connect, tell_room_for_standby, tell_standby_waits, await_turn,
+        is_watched, policy, is_blind, issuer, has_issued, enter_phase, leave_phase,
         set_debugging, send_stack_sample, waits_in_a_store, tell_unfixable, want_callbacks,
         tell_callbacks_done, tell_exiting, tell_preload_unusable, wind_down, await_gloo,
         send_profile_sample,

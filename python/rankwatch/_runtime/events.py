@@ -10,3 +10,5 @@ timeouts_changed: list[Callable[[], None]] = []
 endpoints_wanted: list[Callable[[], None]] = []
 #: The script has ended, and Python can still run other threads.
 exiting: list[Callable[[], None]] = []
+#: This process has waited in its State, and is the worker from now on.
+standby_takes_over: list[Callable[[], None]] = []

@@ -20,6 +20,8 @@ PACKAGES = frozenset(
 #: rankwatch's own slow steps, which a worker takes when it first forms a group or makes a State.
 HOOKS = "rankwatch._torch.attach"
 _OWN = (HOOKS, "rankwatch._runtime.fault", "rankwatch._torch.world", "rankwatch._state.commits")
+#: Begins the note of something that a worker has found out about this host.
+FACT = "fact:"
 
 
 class Note(NamedTuple):
@@ -65,6 +67,8 @@ def completed(note: Note, environ: dict[str, str]) -> Note | None:
     """Takes what a note that was written ahead lacks from this process."""
     if note.cwd:
         return note
+    if note.module.startswith(FACT):
+        return None
     package = package_of(note.module)
     origin, cpus = origin_of(package), sorted(os.sched_getaffinity(0))
     whole = Note(note.module, origin, environ, os.getcwd(), cpus, note.path)
@@ -97,7 +101,18 @@ class ImportRecorder:
                 note = Note(
                     module, origin, dict(os.environ), os.getcwd(), cpus, list(map(str, sys.path))
                 )
-                os.write(self._descriptor, json.dumps(note).encode() + b"\n")
+                self._write(note)
+
+    def has_fact(self, fact: str) -> bool:
+        return FACT + fact in self._noted
+
+    def note_fact(self, fact: str) -> None:
+        self._noted.add(FACT + fact)
+        self._write(Note(FACT + fact, "", {}, "", [], []))
+
+    def _write(self, note: Note) -> None:
+        if os.getpid() == self._pid:
+            os.write(self._descriptor, json.dumps(note).encode() + b"\n")
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

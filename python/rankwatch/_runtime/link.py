@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from .. import _native
 from .._util.handover import receive
 from .._util.patching import after_import
-from . import delivery, gil_tasks
+from . import delivery, events, gil_tasks
 
 
 class Connection(NamedTuple):
@@ -58,6 +58,17 @@ def connect(keeper: socket.socket) -> Connection:
         # A fork server, or persistent loader workers, may start before State().
         after_import("multiprocessing", _spare_loaders)
     return connection
+
+
+def await_turn_as_standby(host_memory: int, gpu_memory: int) -> None:
+    global connection
+    assert connection is not None
+    _native.tell_standby_waits(host_memory, gpu_memory)
+    while (worker_config := _native.await_turn(1)) is None:
+        pass
+    connection = connection._replace(worker_config=worker_config)
+    for listener in events.standby_takes_over:
+        listener()
 
 
 @functools.cache

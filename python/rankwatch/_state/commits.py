@@ -12,6 +12,7 @@ import torch
 from .. import _native
 from .._runtime import delivery, link, preemption, stack_sample, taint
 from .._util.warn import warn_once
+from . import standby
 from .adapters import norms, objects, unreduced
 from .adapters.deepspeed import ZeroOptimizer
 from .adapters.given import Given
@@ -44,6 +45,7 @@ class Committer:
         _native.tell_state_made()
         if folder is not None:
             lock.await_turn()
+        self._room = standby.Room() if self._worker_config.wants_standby else None
         pool, pool_memory = link.await_pool()
         resume = self._worker_config.resume
         last = None if resume is None else Contents(slots[resume], pool_memory)
@@ -86,6 +88,8 @@ class Committer:
                 self._writer.write(captured, slot, seal)
                 if (sets := self._writer.planner.news(captured.layout)) is not None:
                     _native.tell_replicas(sets)
+                if self._room is not None:
+                    self._room.note_commit()
                 written = True
         except finite.NonFinite as error:
             _native.report_non_finite(error.name, error.sharded)

@@ -35,10 +35,12 @@ class State:
         if api.is_watched():
             if _made:
                 raise RuntimeError("a process has one State: put all values in the first")
+            from . import standby
             from .adapters import loaders
             from .commits import Committer
             from .values.variables import Variables
 
+            standby.wait_if_ahead()
             caller, steps = sys._getframe(1), None
             # The callbacks keep their trainer's counters and its place in the data themselves.
             if not str(caller.f_globals.get("__name__")).startswith("rankwatch._integrations"):

@@ -195,7 +195,11 @@ def _serve_store(c10d: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         return real(*args, **kwargs)
     early = None
     with _or_unwatched():
-        given = inspect.signature(real).bind(*args, **kwargs).arguments
+        call = inspect.signature(real).bind(*args, **kwargs)
+        given, port = call.arguments, link.connection and link.connection.worker_config.store_port
+        if port and is_initializing and not _agent_serves():
+            given["port"] = port
+            args, kwargs = call.args, call.kwargs
         early = _join_early(c10d, given) if is_initializing else None
         is_restart = _epoch() or os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
         if is_restart and given["rank"] != 0 and not _agent_serves():

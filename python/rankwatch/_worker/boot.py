@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from .. import _native
-from .._runtime import delivery, exits, link, save_guard, sidecar, torch_layers
+from .._runtime import delivery, events, exits, link, save_guard, sidecar, torch_layers
 from .._util.patching import after_import, wrap
 from .._util.warn import warn_once
 from . import secrets
@@ -54,12 +54,16 @@ def _start_cold(keeper: socket.socket) -> None:
 
 def _start_warm(keeper: socket.socket) -> None:
     try:
-        from .fork_server import import_hook, server
+        from .fork_server import import_hook, server, title
 
-        keeper, preloaded = server.serve(keeper)
-        may_be_edited = link.connect(keeper).worker_config.checks_settings
+        keeper, preloaded = server.serve(keeper, shown := title.Title())
+        worker_config = link.connect(keeper).worker_config
+        if worker_config.is_standby:
+            events.standby_takes_over.append(shown.restore)
+        else:
+            shown.restore()
         sys.meta_path[:0] = [
-            import_hook.ImportHook(preloaded, may_be_edited),
+            import_hook.ImportHook(preloaded, worker_config.checks_settings),
             link.import_recorder(),
         ]
     except BaseException as error:
@@ -77,6 +81,7 @@ def prepare() -> None:
     secrets.install()
     torch_layers.install()
     after_import("torch.distributed.distributed_c10d", _watch_torch)
+    after_import("torch._inductor.cpu_vec_isa", _remember_trial_builds)
     after_import("pdb", _pause_limits_at_the_prompt)
     after_import("pydevd", lambda _: _native.set_debugging(True))
 
@@ -86,6 +91,12 @@ def _watch_torch(c10d: ModuleType) -> None:
 
     lifecycle.install(c10d)
     shrinking.install(c10d)
+
+
+def _remember_trial_builds(module: ModuleType) -> None:
+    from .._runtime import compiler
+
+    compiler.remember_trial_builds(lambda: link.connection and link.import_recorder(), module)
 
 
 def _pause_limits_at_the_prompt(pdb: ModuleType) -> None:

@@ -40,6 +40,15 @@ pub fn timeout(text: &str) -> Result<Typed<Option<Limit>>, String> {
     Ok(Typed { text: text.to_owned(), value })
 }
 
+pub fn runs_script(text: &str) -> Result<Typed<bool>, &'static str> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        word @ ("imports" | "script") => {
+            Ok(Typed { text: text.to_owned(), value: word == "script" })
+        }
+        _ => Err("write imports or script"),
+    }
+}
+
 pub fn ports(text: &str) -> Result<Typed<Option<RangeInclusive<u16>>>, &'static str> {
     let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
     let value = match (first.trim().parse(), last.trim().parse()) {

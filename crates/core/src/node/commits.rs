@@ -34,7 +34,9 @@ impl Node {
         }
         let exchanges = exchanges.into_values().collect();
         let (origin, reach) = (Some(origin), self.reach());
-        let vote = Vote { commit_id, ranks: 1, sum, replicas: 0, origin, last, reach };
+        let standby_fits = self.attempt.standby.has_room();
+        let vote =
+            Vote { commit_id, ranks: 1, sum, replicas: 0, origin, last, reach, standby_fits };
         self.replicas.begin_commit();
         self.commits.begin(Snapshot { vote, call_id, places, exchanges });
     }
@@ -93,6 +95,9 @@ impl Node {
     fn count(&mut self, vote: Vote) {
         self.accept(vote.count());
         self.note_reach(vote.reach);
+        if vote.standby_fits {
+            self.order_standbys();
+        }
     }
 
     /// Takes rank 0's word on a commit, and passes it down the tree.

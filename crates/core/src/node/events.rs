@@ -76,6 +76,10 @@ pub enum Event {
     HostChecked(Option<String>),
     /// The answer to [`Action::CheckThrottling`]: a clause for each GPU that is throttled.
     Throttling(Vec<String>),
+    /// The answer to [`Action::FindPort`].
+    PortFound(Option<u16>),
+    /// The standby will not get to its State, or has gone from there. This reads "was killed".
+    StandbyLost(String),
     /// A host waits to join. A restart forgets this.
     GrowWanted,
     /// The answer to [`Action::Regroup`] if the job cannot go on.
@@ -108,7 +112,15 @@ pub enum Action {
         page: bool,
     },
     /// Start a new worker, and give it [`Node::welcome`](super::Node::welcome).
-    Restart,
+    Restart {
+        /// It is the standby that has run the script ahead.
+        takes_standby: bool,
+    },
+    /// Find a free port for the standbys' store, and answer with [`Event::PortFound`].
+    FindPort,
+    /// Have the next worker run the script ahead.
+    StartStandby,
+    DropStandby,
     /// Check this rank's GPUs, and answer with [`Event::HostChecked`].
     CheckHost {
         /// One keeper of a host also runs `--host-check`.

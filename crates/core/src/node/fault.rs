@@ -130,7 +130,8 @@ impl Node {
             aftermath: None,
             telling: Telling::Due,
             armed: false,
-            held_gpu_memory: self.attempt.worker.holds_gpu_memory,
+            held_gpu_memory: self.attempt.worker.holds_gpu_memory
+                || self.attempt.standby.holds_gpu_memory(),
             refusals: Refusals::None,
             delivered: false,
             callbacks_done: false,

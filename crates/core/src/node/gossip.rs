@@ -96,6 +96,7 @@ impl Node {
             Message::Grow => self.grow(Some(from)),
             Message::RestartWanted(request) => self.hear_request(Some(from), request),
             Message::RestartRefused { number, why } => self.refuse_request(Some(from), number, why),
+            Message::Standbys(port) => self.hear_of_standbys(Some(from), port),
             Message::WaitsWanted(number) => self.hear_waits_request(number),
             Message::Waits(reply) => self.hear_waits(from, reply),
             Message::Profile(pair) => self.profile(pair),

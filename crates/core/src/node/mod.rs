@@ -23,6 +23,7 @@ mod request;
 mod restart;
 mod saves;
 mod stalls;
+mod standby;
 mod status;
 mod stragglers;
 mod timeouts;
@@ -44,7 +45,9 @@ use crate::protocol::peer_message::{QueryId, Question};
 use crate::protocol::status::WaitRatio;
 use crate::protocol::view::Lost;
 use crate::protocol::worker_message::{FaultNumber, FromWorker, ToWorker};
-use crate::recovery::{Commits, Copies, LastSave, Preemption, Replicas, Request, Restarts, Saves};
+use crate::recovery::{
+    Commits, Copies, LastSave, Preemption, Replicas, Request, Restarts, Saves, Standby,
+};
 use crate::types::cause::is_stop_signal;
 use crate::types::config::JobConfig;
 use crate::types::ranks::Rank;
@@ -81,6 +84,7 @@ struct Attempt {
     health: health::Health,
     grouping: hosts::Grouping,
     request: Request,
+    standby: Standby,
     waits: stragglers::Gathering,
     /// When the workers stopped at a commit, for a host to join or for a restart.
     stopped_at: Option<Time>,
@@ -244,6 +248,8 @@ impl Node {
             Event::SaverEnded(rank, error) => self.saver_ends(rank, error),
             Event::HostChecked(finding) => self.note_health(finding),
             Event::Throttling(clauses) => self.note_throttling(clauses),
+            Event::PortFound(port) => self.hear_of_standbys(None, port),
+            Event::StandbyLost(why) => self.lose_standby(&why),
             Event::GrowWanted => self.grow(None),
             Event::RegroupRefused => self.note_refusal_to_regroup(),
             Event::StatusWanted => self.query_for_status(true),

@@ -328,7 +328,7 @@ impl Node {
                 self.attempt.asking.paid_at.max(self.now) + timers::IDLE_QUERY_INTERVAL;
         }
         if restarts {
-            self.restart();
+            self.restart(view);
         }
         if let Some(claim) = conclusion.claim {
             let side = (!view.cut_off().is_empty()).then_some(self.rank);

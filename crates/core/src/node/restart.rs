@@ -5,7 +5,7 @@ use crate::protocol::replay::RestartPlan;
 use crate::protocol::restart::RestartNews;
 use crate::protocol::view::{JobView, Trait};
 use crate::protocol::worker_message::{ToWorker, WorkerConfig};
-use crate::types::commit::Count;
+use crate::types::commit::{Count, Slot};
 use crate::types::ranks::Rank;
 
 use super::hosts::Grouping;
@@ -14,6 +14,11 @@ use super::{Action, Node};
 impl Node {
     pub(super) fn has_restarts_left(&self) -> bool {
         self.restarts.are_left(&self.config)
+    }
+
+    /// Whether a restart may yet come, and is not under way.
+    pub fn may_restart(&self) -> bool {
+        self.has_restarts_left() && self.attempt.fault.is_none() && !self.attempt.worker.exiting
     }
 
     pub(super) fn covers_all(&self, view: &JobView) -> bool {
@@ -28,9 +33,13 @@ impl Node {
     /// The first message for a new worker.
     pub fn welcome(&mut self, state_dir: Option<Vec<u8>>) -> ToWorker {
         let next = self.claim_free_slot();
+        ToWorker::Welcome(self.worker_config(state_dir, next))
+    }
+
+    pub(super) fn worker_config(&self, state_dir: Option<Vec<u8>>, next: Slot) -> WorkerConfig {
         let edit = self.untried_edit();
         let (round, config) = (self.restarts.round(), &self.config);
-        let worker_config = WorkerConfig {
+        WorkerConfig {
             report_dir: self.identity.report_dir.clone(),
             policy: config.policy,
             sidecar: config.sidecar,
@@ -45,8 +54,10 @@ impl Node {
             spares_gpu_memory: self.restarts.spares_gpu_memory(),
             replay: self.replay_config(),
             next,
-        };
-        ToWorker::Welcome(worker_config)
+            is_standby: false,
+            wants_standby: self.wants_standby(),
+            store_port: None,
+        }
     }
 
     /// May take back a decision that the job is over. Says whether the job restarts.
@@ -77,8 +88,8 @@ impl Node {
         if !stopping && self.was_short_of_gpu_memory(view, decision) {
             self.restarts.set_spares_gpu_memory(true);
             decision.over = false;
-            let remark = "The GPU ran out of memory while rankwatch held some for commits, so the \
-                          job restarts without that. This uses no restart.";
+            let remark = "The GPU ran out of memory while rankwatch held some for commits or \
+                          standbys, so the job restarts without that. This uses no restart.";
             decision.remark = Some(remark.to_owned());
             return true;
         }
@@ -138,8 +149,9 @@ impl Node {
     }
 
     /// On the leader.
-    pub(super) fn restart(&mut self) {
+    pub(super) fn restart(&mut self, view: &JobView) {
         self.note_edit();
+        self.choose_standbys(view);
         self.begin_round();
     }
 
@@ -153,7 +165,7 @@ impl Node {
         self.announce_restart();
         self.stragglers.drop_suspicion();
         self.tell_the_user(RestartNews::Restarting(self.commit_count()));
-        self.actions.push(Action::Restart);
+        self.actions.push(Action::Restart { takes_standby: self.restarts.takes_standbys });
         self.begin_attempt();
     }
 

@@ -92,6 +92,7 @@ impl Node {
             copy_lag: self.copy_lag(),
             restarts_used: self.config.restarts_used,
             restarts_allowed: self.config.restarts,
+            standbys: status::standbys(&view),
             fault: self.attempt.fault.as_ref().map(|fault| fault.alarm.claim.headline()),
             late: status::late(&view),
             cohorts: status::cohorts(&view, self.world_size),

@@ -77,6 +77,7 @@ impl Node {
             | FromWorker::PreloadUnusable(_)
             | FromWorker::Secret(_)
             | FromWorker::UsesGpu(_)
+            | FromWorker::StandbyWaits(_)
             | FromWorker::Sampled(_) => {}
             FromWorker::Group(group) => {
                 // A script can catch its own `SystemExit` and go on.
@@ -142,6 +143,7 @@ impl Node {
             FromWorker::Replay(note) => self.hear_replay_note(note),
             FromWorker::AwaitsCommit(waits) => self.hear_commit_wait(waits),
             FromWorker::HoldsGpuMemory(held) => worker.holds_gpu_memory = held,
+            FromWorker::RoomForStandby { on_gpu } => self.attempt.standby.note_room(on_gpu),
             FromWorker::Preempted => self.preempt(None),
             FromWorker::Failing => worker.failing = true,
             FromWorker::Exiting => {
@@ -321,6 +323,7 @@ impl Node {
             (Trait::Excused, alive && (worker.debugging || worker.traced || phase == Some(true))),
             (Trait::Overran, phase == Some(false)),
             (Trait::Unfixable, worker.unfixable),
+            (Trait::HasStandby, self.attempt.standby.is_running()),
         ];
         traits.into_iter().filter_map(|(found, holds)| holds.then_some(found)).collect()
     }

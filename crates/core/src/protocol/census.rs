@@ -1,6 +1,7 @@
 //! What each keeper adds to a query for `rankwatch status` or for the metrics.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +14,26 @@ pub struct Vitals {
     pub pid: Option<i32>,
     /// The seconds that its workers have spent in collectives. Only measured for the metrics.
     pub waited: f64,
+    /// Of a standby that waits in its State.
+    pub standby: Option<Held>,
+}
+
+/// In bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Held {
+    pub host_memory: u64,
+    /// In torch's allocator.
+    pub gpu_memory: u64,
+}
+
+impl fmt::Display for Held {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} MiB of host memory", self.host_memory >> 20)?;
+        match self.gpu_memory >> 20 {
+            0 => Ok(()),
+            size => write!(f, " and {size} MiB of GPU memory besides its CUDA context"),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -93,6 +93,8 @@ pub enum Message {
         number: u32,
         why: String,
     },
+    /// Flooded: standbys are to run the script, with their store at this port, or to be dropped.
+    Standbys(Option<u16>),
     /// Down the tree of commits: asks for the waits since the last such message, which it counts.
     WaitsWanted(u64),
     /// Up it.

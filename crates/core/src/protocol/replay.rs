@@ -72,6 +72,7 @@ pub type Skip = String;
 pub struct RestartPlan {
     pub restarts_used: u32,
     pub edit: Option<Edit>,
+    pub takes_standbys: bool,
     pub skips: Vec<Skip>,
 }
 

@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, VecDeque};
 use serde::{Deserialize, Serialize};
 
 use crate::Time;
+use crate::protocol::census::Held;
 use crate::protocol::view::{JobView, Stance, Trait};
 use crate::types::ranks::{Rank, RankSet};
 use crate::types::stack::Stack;
@@ -33,11 +34,19 @@ pub struct Status {
     pub copy_lag: Option<u64>,
     pub restarts_used: u32,
     pub restarts_allowed: u32,
+    /// The ranks whose standby waits in its State, and the most that one holds.
+    pub standbys: Option<Standbys>,
     /// The headline of the open fault.
     pub fault: Option<String>,
     /// The ranks that the others wait for, step after step.
     pub late: RankSet,
     pub cohorts: Vec<Cohort>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Standbys {
+    pub ranks: RankSet,
+    pub most: Held,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -95,6 +104,15 @@ impl WaitRatio {
         let waiting = self.samples.iter().filter(|waiting| **waiting).count();
         (self.samples.len() >= FEWEST_SAMPLES).then(|| (waiting * 100 / self.samples.len()) as u8)
     }
+}
+
+pub fn standbys(view: &JobView) -> Option<Standbys> {
+    let all = view.census.ranks.iter();
+    let waiting = all.filter_map(|(rank, (_, vitals))| Some((*rank, vitals.standby?)));
+    let (ranks, held): (Vec<_>, Vec<_>) = waiting.unzip();
+    let host_memory = held.iter().map(|held| held.host_memory).max()?;
+    let gpu_memory = held.iter().map(|held| held.gpu_memory).max()?;
+    Some(Standbys { ranks: ranks.into_iter().collect(), most: Held { host_memory, gpu_memory } })
 }
 
 pub fn late(view: &JobView) -> RankSet {

@@ -97,6 +97,8 @@ pub enum Trait {
     Unfixable,
     /// rankwatch held some of its GPU's memory when the fault came.
     HeldGpuMemory,
+    /// The next worker has begun to run the script.
+    HasStandby,
     /// No other thread of it could make a call.
     Alone,
     /// It may be waiting for other ranks where the hooks cannot see.

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::protocol::census::Held;
 use crate::protocol::replay::{ReplayConfig, ReplayNote};
 use crate::types::call::{Call, Group, GroupId, SiteId};
 use crate::types::cause::{Cause, Raised};
@@ -106,6 +107,12 @@ pub enum FromWorker {
     AwaitsCommit(bool),
     /// Whether rankwatch holds memory on the GPU that the script could use.
     HoldsGpuMemory(bool),
+    /// There is room for a standby that runs the script.
+    RoomForStandby {
+        on_gpu: bool,
+    },
+    /// This standby has come to its State.
+    StandbyWaits(Held),
     /// SIGTERM has come, and is rankwatch's to handle.
     Preempted,
     /// The script will not stop for the request to restart with this number, for this reason.
@@ -159,6 +166,12 @@ pub struct WorkerConfig {
     pub replay: ReplayConfig,
     /// The slot for the first commit.
     pub next: Slot,
+    /// It runs ahead of a restart, and its State waits for a second [`ToWorker::Welcome`].
+    pub is_standby: bool,
+    /// It is to say whether there is room for one.
+    pub wants_standby: bool,
+    /// Where rank 0 serves the store, as the script's own port is the live job's.
+    pub store_port: Option<u16>,
 }
 
 /// What a `Fault` is made from.
@@ -180,7 +193,7 @@ pub struct FaultInfo {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToWorker {
-    /// The first message.
+    /// The first message. A standby gets another when it takes over.
     Welcome(WorkerConfig),
     /// Rank 0's policy.
     Policy(Policy),

@@ -267,6 +267,7 @@ mod tests {
             origin: Some(0),
             last: false,
             reach: Default::default(),
+            standby_fits: false,
         }
     }
 

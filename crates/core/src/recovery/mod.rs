@@ -11,6 +11,7 @@ mod replicas;
 mod request;
 mod restarts;
 mod saves;
+mod standby;
 
 pub use commits::{Commits, Snapshot};
 pub use copies::{Copies, Pinned, candidates};
@@ -21,3 +22,4 @@ pub use replicas::Replicas;
 pub use request::Request;
 pub use restarts::{MOST_OCCURRENCES, Restarts};
 pub use saves::Saves;
+pub use standby::Standby;

@@ -28,6 +28,8 @@ pub struct Restarts {
     pub replays: Replays,
     /// The latest that `rankwatch restart` has brought.
     pub edit: Option<Edit>,
+    /// The latest one has let the standbys take over.
+    pub takes_standbys: bool,
     skips: Vec<Skip>,
     /// The last restart was made to leave a step out, and so used none.
     is_skipping: bool,
@@ -140,7 +142,7 @@ impl Restarts {
     /// Takes over what the leader has allowed.
     pub fn adopt(&mut self, plan: RestartPlan, config: &mut JobConfig) {
         (self.skips, config.restarts_used) = (plan.skips, plan.restarts_used);
-        self.edit = plan.edit;
+        (self.edit, self.takes_standbys) = (plan.edit, plan.takes_standbys);
     }
 
     pub fn begin_round(&mut self, neighbours: impl Iterator<Item = Rank>) {
@@ -163,6 +165,7 @@ impl Restarts {
         let plan = RestartPlan {
             restarts_used: config.restarts_used,
             edit: self.edit,
+            takes_standbys: self.takes_standbys,
             skips: self.skips.clone(),
         };
         (round > 0).then_some(Message::Restart { round, good, spares_gpu_memory, plan })

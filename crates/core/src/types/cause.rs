@@ -207,6 +207,16 @@ impl Cause {
         }
     }
 
+    pub fn in_brief(&self) -> String {
+        match self {
+            Self::Exception(raised) | Self::Declared(raised) => {
+                format!("{raised}{}", stack::at(&raised.stack))
+            }
+            Self::CudaError(error) => error.meaning.clone(),
+            _ => self.kind().to_owned(),
+        }
+    }
+
     /// Ends a `Fault`'s message with what code that was written for stock PyTorch looks for.
     pub fn in_torchs_words(&self) -> String {
         match self {

@@ -56,6 +56,8 @@ pub struct Vote {
     /// Each of them waits in this commit, and can stop there.
     pub last: bool,
     pub reach: Reach,
+    /// Each has room for a standby that runs the script.
+    pub standby_fits: bool,
 }
 
 /// Whether some ranks can copy their commits to other hosts.
@@ -87,6 +89,7 @@ impl Vote {
         self.replicas = self.replicas.wrapping_add(other.replicas);
         self.origin = self.origin.filter(|_| self.origin == other.origin);
         self.last &= other.last;
+        self.standby_fits &= other.standby_fits;
         self.reach.add(other.reach);
     }
 

@@ -84,6 +84,8 @@ pub struct JobConfig {
     /// How many of them are used, also by earlier groupings of hosts. The node keeps it up to date.
     pub restarts_used: u32,
     pub max_skips: u32,
+    /// The next workers run the script up to its State before a fault.
+    pub standby_script: bool,
     /// The launcher can go on with other hosts.
     pub elastic: bool,
     /// There is a state folder.
@@ -127,6 +129,7 @@ impl Default for JobConfig {
             restarts: 0,
             restarts_used: 0,
             max_skips: 0,
+            standby_script: false,
             elastic: false,
             saves: false,
             save_every: Some(Duration::from_secs(600)),

@@ -398,9 +398,10 @@ impl<'a> Cluster<'a> {
                     self.stragglers.push((self.now, straggler));
                 }
             }
+            Action::FindPort | Action::StartStandby | Action::DropStandby => {}
             Action::CheckThrottling => self.tell(rank, Event::Throttling(Vec::new())),
             Action::RestartNews(news) => keeper.restart_news.push(news),
-            Action::Restart => {
+            Action::Restart { .. } => {
                 assert!(worker.exit.is_some(), "rank {rank} restarts beside its old worker");
                 keeper.open.clear();
                 keeper.restarting = true;

@@ -9,9 +9,11 @@ use std::time::{Duration, Instant};
 use nix::unistd::{Pid, getpgid, getpgrp, setpgid};
 use rankwatch_core::protocol::worker_message::SOCKET;
 use rankwatch_core::types::cause::Exit;
+use rankwatch_core::types::config::JobConfig;
 use serde_json::json;
 
 use super::log::HandleLogged;
+use super::standby::Standby;
 use super::{Keeper, LOCAL};
 use crate::job;
 use crate::processes::fork_server::{self, ForkServer, Role};
@@ -39,9 +41,12 @@ impl Keeper {
     pub(super) fn release_worker(&mut self, pid: Pid) {
         tracing::debug!(%pid, self.generation, "the worker begins");
         self.sentinel.iter_mut().for_each(|sentinel| sentinel.guard(Some(pid)));
-        let state_dir =
-            self.state_dir.as_ref().map(|folder| folder.as_os_str().as_bytes().to_vec());
-        self.worker.release(pid, &self.memory, &self.node.welcome(state_dir));
+        let welcome = self.node.welcome(self.state_dir_bytes());
+        self.worker.release(pid, &self.memory, &welcome);
+    }
+
+    pub(super) fn state_dir_bytes(&self) -> Option<Vec<u8>> {
+        self.state_dir.as_ref().map(|folder| folder.as_os_str().as_bytes().to_vec())
     }
 
     pub(super) fn fork_server(&mut self) -> io::Result<&mut ForkServer> {
@@ -57,43 +62,78 @@ impl Keeper {
         Ok(self.fork_server.insert(fork_server))
     }
 
+    /// In other jobs, the fork server has made only a saver's imports, and not as a worker does.
+    pub(super) fn restarts_are_warm(&self) -> bool {
+        let config = self.node.config();
+        (config.restarts > 0 || config.elastic) && !self.restarts_are_cold && self.command.is_some()
+    }
+
     /// The node has already forgotten the old worker.
-    pub(super) fn restart(&mut self) {
+    pub(super) fn restart(&mut self, takes_standby: bool) {
         job::note_attempt(self.node.config());
         self.kill_strays();
-        // In other jobs, the fork server has made only a saver's imports, and not as a worker does.
-        let is_followed = self.node.config().restarts > 0 || self.node.config().elastic;
-        if self.restarts_are_cold || !is_followed {
-            return self.restart_cold();
+        let standby = self.standbys.take(takes_standby, self.memory.imports_length());
+        self.standbys.discard();
+        match standby {
+            Some(standby) if takes_standby => self.promote(standby),
+            // The other ranks' standbys have their groups with one that is gone.
+            None if takes_standby => {
+                self.renew_worker().or_log("replace the worker");
+                self.worker_ends(Exit::KILLED_UNSEEN);
+            }
+            _ if !self.restarts_are_warm() => self.restart_cold(),
+            Some(Standby { worker, pid, .. }) if self.standbys.dying.is_none() => {
+                self.replace_worker(worker);
+                self.take_up(Role::Worker, pid);
+            }
+            _ => self.start_warm(),
         }
-        self.start_warm();
+    }
+
+    fn promote(&mut self, Standby { worker, heard, .. }: Standby) {
+        self.replace_worker(worker);
+        let (pid, welcome) = (self.worker.pid, self.node.welcome(self.state_dir_bytes()));
+        tracing::debug!(%pid, self.generation, "the standby takes over");
+        joins_our_group(pid);
+        self.sentinel.iter_mut().for_each(|sentinel| sentinel.guard(Some(pid)));
+        heard.into_iter().flatten().for_each(|message| self.hear_worker(message));
+        self.worker.take_over(&welcome);
+    }
+
+    pub(super) fn worker_order(&self, config: &JobConfig) -> serde_json::Value {
+        let mut variables = self.regrouping.variables.clone();
+        variables
+            .extend(job::variables(config).map(|(name, value)| (name.to_owned(), Some(value))));
+        let blocked: Vec<_> = self.signals.inherited.iter().map(|signal| signal as i32).collect();
+        json!({"variables": variables, "blocked": blocked})
     }
 
     pub(super) fn start_warm(&mut self) {
-        let mut variables = self.regrouping.variables.clone();
-        variables.extend(
-            job::variables(self.node.config()).map(|(name, value)| (name.to_owned(), Some(value))),
-        );
-        let blocked: Vec<_> = self.signals.inherited.iter().map(|signal| signal as i32).collect();
-        let order = json!({"variables": variables, "blocked": blocked});
-        let ordered = self.renew_worker().and_then(|socket| {
-            self.fork_server()
-                .and_then(|fork_server| fork_server.order(Role::Worker, &order, &socket))
-        });
-        if let Err(error) = ordered {
+        match self.renew_worker() {
+            Ok(socket) if self.standbys.dying.is_some() => self.held_back = Some(socket),
+            socket => self.order_worker(socket),
+        }
+    }
+
+    fn order_worker(&mut self, socket: io::Result<UnixStream>) {
+        let order = |socket| self.fork_server()?.order(Role::Worker, &json!({}), &socket);
+        if let Err(error) = socket.and_then(order) {
             tracing::debug!(%error, "cannot fork a worker, so this restart is cold");
             self.restart_cold();
         }
     }
 
     fn renew_worker(&mut self) -> io::Result<UnixStream> {
+        let (socket, theirs) = UnixStream::pair()?;
+        self.replace_worker(Worker::new(socket, (self.poll.registry(), LOCAL))?);
+        Ok(theirs)
+    }
+
+    fn replace_worker(&mut self, mut worker: Worker) {
         (self.looking_since, self.spying) = (None, false);
         self.generation += 1;
-        let (socket, theirs) = UnixStream::pair()?;
-        let mut worker = Worker::new(socket, (self.poll.registry(), LOCAL))?;
         worker.take_over_from(&mut self.worker);
         self.worker = worker;
-        Ok(theirs)
     }
 
     pub(super) fn start_over_cold(&mut self, why: &str) {
@@ -123,9 +163,11 @@ impl Keeper {
     fn take_up(&mut self, role: Role, pid: Option<Pid>) {
         match (role, pid) {
             (Role::Worker, Some(pid)) if !procfs::has_ended(pid) && joins_our_group(pid) => {
+                self.worker.give_order(&self.worker_order(self.node.config()));
                 self.release_worker(pid);
             }
             (Role::Worker, _) => self.restart_cold(),
+            (Role::Standby(number), pid) => self.take_up_standby(number, pid),
             (Role::Saver(number), pid) => self.take_up_saver(number, pid),
         }
     }
@@ -157,11 +199,16 @@ impl Keeper {
             } else if self.fork_server.as_ref().is_some_and(|fork_server| fork_server.pid == pid) {
                 self.hear_fork_server();
                 self.fork_server = None;
-            } else if !self.reap_saver(pid, exit)
+            } else if !self.reap_standby(pid, exit)
+                && !self.reap_saver(pid, exit)
                 && let Some(warning) = pager.reaped(pid, exit)
             {
                 self.reporter.submit(Task::Warn(warning));
             }
+        }
+        drop(pager);
+        if let Some(socket) = self.held_back.take_if(|_| self.standbys.dying.is_none()) {
+            self.order_worker(Ok(socket));
         }
         worker
     }
@@ -181,6 +228,7 @@ impl Keeper {
         let spared = [
             self.sentinel.as_ref().map(|sentinel| sentinel.pid),
             self.fork_server.as_ref().map(|fork_server| fork_server.pid),
+            self.standbys.pid(),
         ];
         let savers = self.savers.iter().map(|saver| saver.pid);
         let pager = self.pager.lock();
@@ -211,7 +259,9 @@ impl Keeper {
         let own = [
             self.sentinel.take().map(|sentinel| sentinel.pid),
             self.fork_server.take().map(|server| server.pid),
+            self.standbys.pid(),
         ];
+        self.standbys.discard();
         children::end(&own.into_iter().flatten().collect::<Vec<_>>());
         let start = Instant::now();
         while sweep && self.kill_strays() && start.elapsed() < SWEEP {

@@ -8,6 +8,7 @@ mod monitor;
 mod pooling;
 mod regroup;
 mod savers;
+mod standby;
 mod state_dir;
 
 use std::fs::File;
@@ -65,6 +66,7 @@ use monitor::{Monitor, MonitorNews};
 use pooling::Pooling;
 use regroup::Regrouping;
 use savers::Savers;
+use standby::Standbys;
 use state_dir::Turn;
 
 /// For everything but the links to peers: those sources are read on every turn.
@@ -110,6 +112,9 @@ pub struct Keeper {
     /// Counts the workers.
     generation: u32,
     fork_server: Option<ForkServer>,
+    standbys: Standbys,
+    /// The socket of a worker that is forked once a discarded standby has gone.
+    held_back: Option<UnixStream>,
     /// The fork server's imports have not fitted a worker, so restarts are cold.
     restarts_are_cold: bool,
     savers: Savers,
@@ -205,6 +210,8 @@ impl Keeper {
             fork_server_command,
             generation: 0,
             fork_server: None,
+            standbys: Standbys::default(),
+            held_back: None,
             restarts_are_cold: false,
             savers: Savers::default(),
             turn: Turn::NotAsked,
@@ -253,6 +260,7 @@ impl Keeper {
             self.node.advance(self.now, clock::unix_time());
             self.watch_worker();
             self.replace_frozen_helpers();
+            self.tend_standby();
             self.tend_monitor();
             self.hear_host_check();
             if let Some(exit) = self.hear_agent() {
@@ -522,10 +530,13 @@ impl Keeper {
                 let alone = !self.node.has_joined();
                 self.reporter.submit(Task::Report { name, incident, announce, page, alone });
             }
-            Action::Restart => {
-                self.restart();
+            Action::Restart { takes_standby } => {
+                self.restart(takes_standby);
                 self.host_check.compute();
             }
+            Action::FindPort => self.find_port(),
+            Action::StartStandby => self.want_script_ahead(),
+            Action::DropStandby => self.standbys.discard(),
             Action::CheckHost { runs_command } => {
                 self.host_check.begin(runs_command, self.node.config().unresponsive);
                 self.hear_host_check();

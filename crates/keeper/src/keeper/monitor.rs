@@ -74,7 +74,8 @@ impl Keeper {
     pub(super) fn tend_monitor(&mut self) {
         self.sample_waiting();
         let waited = self.monitor.sampler.as_ref().map_or(0.0, |sampler| sampler.waited);
-        self.node.note_vitals(Vitals { pid: self.worker.unreaped().map(Pid::as_raw), waited });
+        let (pid, standby) = (self.worker.unreaped().map(Pid::as_raw), self.standbys.held());
+        self.node.note_vitals(Vitals { pid, waited, standby });
         self.pager.lock().tell_if_due();
         if !self.node.is_surely_rank_0() {
             return;

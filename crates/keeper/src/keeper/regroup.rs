@@ -133,7 +133,10 @@ impl Keeper {
     /// Afterwards nothing of this keeper computes, or writes to the state folder.
     fn stop_working(&mut self) {
         self.savers = Savers::default();
-        children::end(self.worker.unreaped().as_slice());
+        let processes: Vec<_> =
+            self.worker.unreaped().into_iter().chain(self.standbys.pid()).collect();
+        self.standbys.discard();
+        children::end(&processes);
         self.sentinel.iter_mut().for_each(|sentinel| sentinel.guard(None));
         self.kill_strays();
         self.turn = Turn::NotAsked;

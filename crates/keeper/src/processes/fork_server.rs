@@ -2,7 +2,8 @@
 //! order.
 //!
 //! An order is JSON, with a socket for the new process. The answer is that process's id, given
-//! once the keeper has adopted it. It does nothing until the keeper writes to its socket.
+//! once the keeper has adopted it. It does nothing until the keeper writes to its socket:
+//! for a worker, first its variables and its signal mask.
 
 use std::collections::VecDeque;
 use std::io;
@@ -28,6 +29,8 @@ use crate::sys::{children, signals};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     Worker,
+    /// The one with this number.
+    Standby(u32),
     /// For the save with this number.
     Saver(u32),
 }

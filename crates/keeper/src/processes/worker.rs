@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream as StdStream;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mio::net::UnixStream;
 use mio::{Interest, Registry, Token};
@@ -60,6 +60,7 @@ pub struct Worker {
     owed: (Vec<ToWorker>, Vec<i32>),
     /// The last moment at which it was not born yet.
     unborn_at: Option<Time>,
+    released_at: Option<Instant>,
     /// The last heartbeat, and when it was first seen.
     beat: (u64, Time),
     /// Messages that are read and not yet handed out.
@@ -95,6 +96,7 @@ impl Worker {
             reader: Reader::default(),
             owed: Default::default(),
             unborn_at: None,
+            released_at: None,
             beat: (0, Time::ZERO),
             unread: Vec::new(),
             garbled: false,
@@ -111,9 +113,26 @@ impl Worker {
         (self.owed, self.unborn_at) = (std::mem::take(&mut other.owed), other.unborn_at);
     }
 
+    /// For one that the fork server forks, before it is released.
+    pub fn give_order(&mut self, order: &serde_json::Value) {
+        let text = order.to_string();
+        let frame = [&(text.len() as u32).to_le_bytes(), text.as_bytes()].concat();
+        io::Write::write_all(&mut self.socket, &frame).or_log("give the worker its variables");
+    }
+
+    /// For a standby that has been released before.
+    pub fn take_over(&mut self, welcome: &ToWorker) {
+        self.released_at = Some(Instant::now());
+        self.tell(welcome);
+    }
+
+    pub fn released_at(&self) -> Option<Instant> {
+        self.released_at
+    }
+
     /// Lets the process at the other end of the socket begin.
     pub fn release(&mut self, pid: Pid, memory: &Memory, welcome: &ToWorker) {
-        (self.pid, self.life) = (pid, Life::Alive);
+        (self.pid, self.life, self.released_at) = (pid, Life::Alive, Some(Instant::now()));
         self.pidfd = PidFd::open(pid);
         let files = [&self.ring_file, &self.dump, &memory.imports].into_iter().chain(&memory.slots);
         let state_socket = self.state_sockets.1.take();

@@ -28,6 +28,10 @@ impl Memory {
         Ok(Self { imports, slots: slots.collect::<io::Result<_>>()?, pool: None })
     }
 
+    pub fn imports_length(&self) -> u64 {
+        self.imports.metadata().map_or(0, |file| file.len())
+    }
+
     /// Of the commit in a sealed slot.
     pub fn image(&self, slot: Slot) -> io::Result<Image> {
         let slot = self.slots.get(usize::from(slot)).ok_or(io::ErrorKind::NotFound)?;

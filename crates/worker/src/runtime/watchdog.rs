@@ -80,6 +80,7 @@ pub fn start(
         socket: Mutex::new(socket),
         policy: RwLock::new(worker_config.policy),
         worker_config,
+        later_config: Default::default(),
         endpoint: Default::default(),
         wanted_endpoints: Default::default(),
         is_linked: Default::default(),
@@ -137,7 +138,11 @@ fn go_on_alone(keeper: &Connection) {
 
 fn obey(keeper: &Connection, order: ToWorker) {
     match order {
-        ToWorker::Welcome(_) => {}
+        ToWorker::Welcome(config) => {
+            commits::settle(Resolution::Void, config.next);
+            *keeper.later_config.0.lock() = Some(config);
+            keeper.later_config.1.notify_all();
+        }
         ToWorker::Policy(policy) => {
             if std::mem::replace(&mut *keeper.policy.write(), policy) != policy {
                 keeper.python.post(GilTask::Timeouts);

@@ -10,6 +10,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, send};
 use parking_lot::{Condvar, Mutex, RwLock};
+use rankwatch_core::protocol::replay::ReplayConfig;
 use rankwatch_core::protocol::wire;
 use rankwatch_core::protocol::worker_message::{FromWorker, WorkerConfig};
 use rankwatch_core::types::commit::Slot;
@@ -28,7 +29,10 @@ pub type Endpoint = (Option<Vec<u8>>, Vec<Rank>);
 
 pub struct Connection {
     pub ring: Ring,
+    /// As it was at the worker's start.
     pub worker_config: WorkerConfig,
+    /// What a standby is told when it takes over.
+    pub(crate) later_config: (Mutex<Option<WorkerConfig>>, Condvar),
     pub(crate) python: &'static dyn Interpreter,
     pub(crate) socket: Mutex<UnixStream>,
     pub(crate) policy: RwLock<Policy>,
@@ -91,6 +95,19 @@ fn send_all(socket: &UnixStream, mut bytes: &[u8]) -> nix::Result<()> {
         }
     }
     Ok(())
+}
+
+/// `None` if this standby has not taken over by then.
+pub fn await_turn(timeout: Duration) -> Option<WorkerConfig> {
+    let (config, arrived) = &get()?.later_config;
+    let mut config = config.lock();
+    arrived.wait_while_for(&mut config, |config| config.is_none(), timeout);
+    config.clone()
+}
+
+pub fn replay_config() -> ReplayConfig {
+    let first = || get().map(|keeper| keeper.worker_config.clone());
+    await_turn(Duration::ZERO).or_else(first).map(|config| config.replay).unwrap_or_default()
 }
 
 pub fn policy() -> Policy {

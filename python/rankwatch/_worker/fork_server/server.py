@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ... import _native
-from ..._runtime import import_notes
+from ..._runtime import compiler, import_notes
 from ..._util.handover import launch_environment, receive
 from . import lifeline, preload
 from .title import Title
@@ -24,9 +24,8 @@ _PROBE = b"probe"
 _SHORTEST_NAP, _LONGEST_NAP = 0.05, 1.0
 
 
-def serve(keeper: socket.socket) -> tuple[socket.socket, preload.Preload]:
+def serve(keeper: socket.socket, title: Title) -> tuple[socket.socket, preload.Preload]:
     """Returns only in a new worker, with its socket."""
-    title = Title()
     title.show("standby")
     if afresh := os.environ.pop(_AFRESH, None):
         notes_fd, limit = map(int, afresh.split())
@@ -42,6 +41,8 @@ def serve(keeper: socket.socket) -> tuple[socket.socket, preload.Preload]:
             if not preload.can_fork():
                 _start_afresh(keeper, notes_fd, followed)
             followed += 1
+        if news:
+            compiler.hash_sources()
         if not ordered:
             continue
         text, descriptors = receive(keeper)
@@ -54,12 +55,12 @@ def serve(keeper: socket.socket) -> tuple[socket.socket, preload.Preload]:
         if _fork(keeper):
             keeper.close()
             os.close(notes_fd)
-            order = json.loads(text)
-            if "save" in order:
+            own = socket.socket(fileno=descriptors[0])
+            if order := json.loads(text):
                 title.show("saver")
-            else:
-                title.restore()
-            return _take_up(order, socket.socket(fileno=descriptors[0])), imports
+                _save(own, order["lifeline"], **order["save"])
+            _await_start(own)
+            return own, imports
         os.close(descriptors[0])
 
 
@@ -92,16 +93,19 @@ def _fork(keeper: socket.socket) -> bool:
     return False
 
 
-def _take_up(order: dict[str, Any], keeper: socket.socket) -> socket.socket:
-    if "save" in order:
-        _save(keeper, order["lifeline"], **order["save"])
+def _await_start(keeper: socket.socket) -> None:
+    """A worker is forked ahead of the restart that needs it, which may never come."""
+    try:
+        length = int.from_bytes(keeper.recv(4, socket.MSG_WAITALL), "little")
+        order = json.loads(keeper.recv(length, socket.MSG_WAITALL))
+    except (ConnectionError, ValueError):
+        os._exit(0)
     for name, value in order["variables"].items():
         if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
     signal.pthread_sigmask(signal.SIG_SETMASK, order["blocked"])
-    return keeper
 
 
 def _save(

@@ -130,7 +130,7 @@ impl Node {
 
     pub(super) fn keep_history(&mut self) {
         let actions = std::mem::take(&mut self.actions);
-        self.follow_the_job(actions.iter().any(|action| matches!(action, Action::Restart)));
+        self.follow_the_job(actions.iter().any(|action| matches!(action, Action::Restart { .. })));
         for action in actions {
             // A report comes before its entry, which names the file. The keeper may not come back
             // from the others.
@@ -228,7 +228,7 @@ impl Node {
             Action::Report { name, incident, .. } if incident.replay.is_some() => {
                 self.revise(name, |fault| fault.replay = incident.replay);
             }
-            Action::Restart => {
+            Action::Restart { .. } => {
                 self.end_attempt(false);
                 self.conclude(Outcome::Restarting);
                 self.history.open_fault = None;

@@ -10,7 +10,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, RawFd};
 
-use rankwatch_memory::mapping::{HUGE_PAGE, Mapping};
+use rankwatch_memory::mapping::{HUGE_PAGE, Mapping, want_huge_pages};
 use rankwatch_memory::pool::{Placed, Writer};
 use rankwatch_memory::tensors::Tensors;
 
@@ -50,6 +50,7 @@ impl Bus {
     pub fn new(go_on: fn() -> io::Result<()>) -> Result<Self, c_int> {
         let (stream, events) =
             (driver::new_stream()?, [driver::new_event()?, driver::new_event()?]);
+        want_huge_pages();
         Ok(Self { stream, events, turn: 0, pieces: HashMap::new(), refusal: None, go_on })
     }
 
