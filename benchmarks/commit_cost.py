@@ -89,7 +89,7 @@ def summarise(samples: list[float], form: str, unit: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parallel", nargs="+", choices=["ddp", "fsdp"], default=["ddp", "fsdp"])
-    parser.add_argument("--size", choices=["tiny", "30m", "124m"], default="124m")
+    parser.add_argument("--size", choices=["tiny", "30m", "124m", "1.5b"], default="124m")
     parser.add_argument("--batch", type=int, default=40, help="sequences on each rank")
     parser.add_argument("--ranks", type=int, default=1, help="each needs a GPU of its own")
     parser.add_argument("--rounds", type=int, default=9)

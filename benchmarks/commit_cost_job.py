@@ -38,7 +38,8 @@ def main(address: str, parallel: str, size_name: str, batch: str) -> None:
                     state.commit() if state is not None and action == "commit" else loss.item()
                 times.append(time.perf_counter())
             if device.type == "cuda":
-                torch.cuda.synchronize()
+                # The other job takes its turn on the same GPU.
+                torch.cuda.empty_cache()
             connection.sendall(f"{(times[-1] - times[UNTIMED - 1]) / steps}\n".encode())
     torch.distributed.destroy_process_group()
 

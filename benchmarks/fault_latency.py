@@ -22,14 +22,15 @@ LAUNCHERS = {"rankwatch": ["rankwatch", "run"], "torchrun": ["torch.distributed.
 FAULTS = [
     "kill",
     "kill-4GiB",
-    "kill-in-ddp",
+    "kill-before-backward",
+    "kill-in-backward",
     "exception",
     "left",
     "mismatch",
     "deadlock",
     "device-assert",
 ]
-SUDDEN = ["kill", "kill-in-ddp", "exception", "device-assert"]
+SUDDEN = ["kill", "kill-before-backward", "kill-in-backward", "exception", "device-assert"]
 
 
 def measure(launcher: list[str], backend: str, fault: str, faults: int = 1) -> list[float | None]:

@@ -57,7 +57,7 @@ dist.init_process_group(backend)
 other_group = dist.new_group()
 dist.all_reduce(data, group=other_group)
 model = None
-if fault == "kill-in-ddp":
+if fault.endswith("backward"):
     layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(8))).to(device)
     model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=0.5)
 for _ in range(50):
@@ -65,9 +65,12 @@ for _ in range(50):
 
 signal.alarm(3)
 if rank == 1:
-    if model is not None:
-        # The others then wait in their backward pass.
-        model(torch.ones(8, 256, device=device))
+    if fault == "kill-in-backward":
+        layers[4].weight.register_hook(lambda _: (stamp(), fail()))
+        step()
+    elif fault == "kill-before-backward":
+        # The others then wait at the end of theirs.
+        layers(torch.ones(8, 256, device=device))
         time.sleep(0.05)
     stamp()
     fail()

@@ -97,14 +97,10 @@ def test_a_standby_that_fails_costs_the_job_nothing(start):
 
 
 def test_status_shows_them_and_an_edited_script_does_not_take_them(start):
-    job = start(
-        TRAINING, *OPTIONS, "--on-event=tee -a events", "--state-dir=state", launcher="run", ranks=2
-    )
+    job = start(TRAINING, *OPTIONS, launcher="run", ranks=2)
     ahead = of_attempt(job, "top", 1)
-    events = job.folder / "events"
-    name = json.loads(
-        eventually(lambda: events.exists() and events.read_text(), "events").splitlines()[0]
-    )["job"]
+    listed = subprocess.run([*RANKWATCH, "status", "none"], capture_output=True, text=True).stderr
+    (name,) = [line.split()[0] for line in listed.splitlines() if str(job.folder) in line]
 
     def standbys():
         shown = subprocess.run(

@@ -1,5 +1,6 @@
 """What only a GPU shows of warm restarts and preemption."""
 
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -35,10 +36,16 @@ def test_a_fork_server_holds_nothing_of_the_gpu_and_its_workers_can_use_it(start
         lambda: [note for note in job.notes("step") if note["step"] > 12], "the last attempt"
     )
     workers = {note["worker"] for note in job.notes("pid")[-2:]}
-    users = {
-        pid for pid in job.living() if "/dev/nvidia-uvm" in Path(f"/proc/{pid}/maps").read_text()
-    }
-    assert users == workers
+
+    def read(pid, file):
+        """The check of the host has processes that come and go."""
+        with contextlib.suppress(OSError):
+            return Path(f"/proc/{pid}/{file}").read_text()
+        return ""
+
+    users = {pid for pid in job.living() if "/dev/nvidia-uvm" in read(pid, "maps")}
+    standbys = {pid for pid in job.living() if read(pid, "comm") == "rw-standby\n"}
+    assert workers <= users and len(standbys) >= 2 and standbys.isdisjoint(users)
     os.kill(workers.pop(), signal.SIGTERM)
     assert job.finish().statuses == [143]
     assert [note["is_warm"] for note in job.notes("warm")] == [False] * 2 + [True] * 6

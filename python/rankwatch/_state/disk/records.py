@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..memory.layout import Place
 from . import catalog, saves
 
 
@@ -18,6 +19,7 @@ class Reader:
         self.manifest = saves.read_manifest(save)
         self.world_size: int = self.manifest["world_size"]
         self._parts: dict[int, catalog.Part] = {}
+        self._places_by_rank: dict[int, dict[str, Place]] = {}
         self._checked: set[tuple[str, str]] = set()
 
     def part(self, rank: int) -> catalog.Part:
@@ -33,7 +35,23 @@ class Reader:
 
     def tensor(self, rank: int, digest: str) -> Any:
         data = io.BytesIO(self.record(rank, digest))
-        return torch.load(data, map_location="cpu", weights_only=True)
+        place = self._places(rank).get(digest)
+        if place is None or not place.size:
+            return torch.load(data, map_location="cpu", weights_only=True)
+        # The record's pickle would say no more, and takes five times as long.
+        archive = torch._C.PyTorchFileReader(data)
+        storage = archive.get_storage_from_record(
+            "data/0", place.size, torch.uint8
+        ).untyped_storage()
+        tensor = torch.empty(0, dtype=getattr(torch, place.dtype), device="cpu")
+        return tensor.set_(storage, 0, place.shape, place.stride)
+
+    def _places(self, rank: int) -> dict[str, Place]:
+        """By their digests. Saves before format 3 list none."""
+        if rank not in self._places_by_rank:
+            pairs = zip(self.part(rank)["tensors"], self.part(rank).get("forms", ()), strict=False)
+            self._places_by_rank[rank] = {one[0]: Place(*form, "cpu", 0) for one, form in pairs}
+        return self._places_by_rank[rank]
 
     def crop(self, rank: int, digest: str, box: tuple[slice, ...]) -> Any:
         return self.tensor(rank, digest)[box]

@@ -94,6 +94,7 @@ def _write(
             (digests,) = _wait_for_files(draft, [drafts.DIGESTS]).values()
             for digest in json.loads(digests):
                 records.pop(digest, None)
+        part["forms"] = [place[:3] for place in commit.contents.places]
         kept_apart = [part["tensors"][number][0] for number in commit.contents.frozen]
         if apart := {digest: records.pop(digest) for digest in kept_apart if digest in records}:
             file = draft.path / saves.frozen_file(rank)

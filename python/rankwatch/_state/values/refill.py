@@ -284,7 +284,7 @@ class _Filler:
     def _fill_dict(self, saved: Any, target: Any, live: Any, path: Path) -> None:
         keys = self._fill_items(list(saved), None, path)
         items = [
-            self.fill(item, _child(live, key), (*path, str(key))) for key, item in saved.items()
+            self.fill(item, _child(live, key), (*path, _shown(key))) for key, item in saved.items()
         ]
         if _are_same(keys, target) and _are_same(items, target.values()):
             return
@@ -306,6 +306,11 @@ class _Filler:
                     attributes.put(target, name, result)
         for name in own.keys() - held.keys() - left_out:
             attributes.remove(target, name)
+
+
+def _shown(key: Any) -> str:
+    """An optimizer's keys are tensors. Printing one takes a millisecond, and waits for its GPU."""
+    return "(a tensor)" if isinstance(key, torch.Tensor) else str(key)
 
 
 def _fits(saved: Any, own: Any, is_holder: bool) -> bool:
