@@ -120,6 +120,7 @@ test-gpu:
 	$(or $(GPU_PYTHON),$(VENV)/bin/python) $(PYTEST) -m 'gpu and not fills_gpu'
 	$(or $(GPU_PYTHON),$(VENV)/bin/python) -m pytest -m fills_gpu
 
+MODELS = $(VENV)/bin/python benchmarks/recovery.py --kills 3 --tools rankwatch rankwatch-script torchrun-alert
 bench: install
 	$(PIP) --requirement requirements-bench.txt
 	$(VENV)/bin/python benchmarks/fault_latency.py
@@ -127,9 +128,11 @@ bench: install
 	$(VENV)/bin/python benchmarks/footprint.py
 	$(VENV)/bin/python benchmarks/scale.py
 	$(VENV)/bin/python benchmarks/check_cost.py
-	if [ "$$(id -u)" = 0 ]; then $(VENV)/bin/python benchmarks/copy_cost.py; fi
+	$(VENV)/bin/python benchmarks/copy_cost.py
+	$(VENV)/bin/python benchmarks/restore.py many
 	$(VENV)/bin/python benchmarks/recovery_hosts.py
 	$(VENV)/bin/python benchmarks/recovery.py --plot docs/progress.png
+	for job in 124m compiled lora; do $(MODELS) --job $$job --ranks 2 --settling 10 || exit; done
 
 bench-gpu: install
 	$(VENV)/bin/python benchmarks/fault_latency.py --backend nccl --in-a-row 30
@@ -137,4 +140,8 @@ bench-gpu: install
 	$(VENV)/bin/python benchmarks/overlap.py
 	$(VENV)/bin/python benchmarks/recovery.py --backend nccl --ranks 2 --every 0 \
 		--tools rankwatch torchrun torchrun-tuned
+	for job in 124m compiled; do $(MODELS) --backend nccl --job $$job --ranks 2 --settling 5 || exit; done
+	$(MODELS) --backend nccl --job 1.5b --ranks 1 --settling 5
+	$(VENV)/bin/python benchmarks/restore.py bandwidth
 	$(VENV)/bin/python benchmarks/commit_cost.py
+	$(VENV)/bin/python benchmarks/commit_cost.py --size 1.5b --batch 8 --parallel fsdp

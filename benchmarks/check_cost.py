@@ -19,7 +19,7 @@ import rankwatch
 import torch
 from rankwatch import _native
 from rankwatch._state.adapters import norms
-from rankwatch._state.memory import finite, replicas
+from rankwatch._state.memory import finite, planning
 
 
 def seconds_of(work: Callable[[], object], rounds: int) -> float:
@@ -37,7 +37,7 @@ def keepers_seconds() -> float:
 
 
 def seconds_to_digest(state: rankwatch.State, spans: list[tuple[int, int]], rounds: int) -> float:
-    everything = replicas.ReplicaSet(1, (0,), True, False, False, [""] * len(spans), spans)
+    everything = planning.ReplicaSet(1, (0,), True, False, [""] * len(spans), spans)
     added = []
     for _ in range(rounds):
         took = []

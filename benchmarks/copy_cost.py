@@ -1,14 +1,13 @@
 """What copies on another host add to a step of GPT-2 with AdamW, and how many bytes they send.
 
-Two jobs run on the same two hosts, which are network namespaces, so this needs root. One rank is on
-each host, and both jobs commit after every step. The ranks of one job are given the same host name,
-so it makes no copies. The jobs take turns, as in commit_cost.py. Copies need a free core for each
-rank: with fewer than four cores, the share of commits that are copied shows what they get.
+Two jobs run on the CPU, each with two launchers of one rank, and both commit after every step. The
+launchers of one job pass for two hosts, so it makes copies, over loopback. The jobs take turns, as
+in commit_cost.py. Copies need a free core for each rank: with fewer than four cores, the share of
+commits that are copied shows what they get.
 """
 
 import argparse
 import contextlib
-import importlib
 import os
 import random
 import re
@@ -19,17 +18,15 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from commit_cost import JOB, summarise, turn
+from recovery import free_port
 
-TESTS = Path(__file__).parents[1] / "tests"
-ONE_NAME = ["unshare", "--uts", "sh", "-c", 'hostname one && exec "$@"', "sh"]
-#: For each case: what goes before its launcher, and its store's port.
-CASES: dict[str, tuple[list[str], int]] = {"plain": (ONE_NAME, 29500), "copies": ([], 29501)}
+CASES = {"plain": ["127.0.0.1", "127.0.0.1"], "copies": ["127.0.0.1", "127.0.0.2"]}
 COPIED = re.compile(r"a commit is copied .*count: (\d+) } bytes=(\d+)")
 VARIABLES = {
-    "GLOO_SOCKET_IFNAME": "wire",
+    "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     "CUDA_VISIBLE_DEVICES": "",
     "RANKWATCH_LOG": "rankwatch_keeper::copies=debug",
@@ -37,45 +34,42 @@ VARIABLES = {
 
 
 @contextlib.contextmanager
-def start(hosts: Any, case: str, arguments: list[str]) -> Iterator[list[TextIO]]:
+def start(folder: Path, case: str, arguments: list[str]) -> Iterator[list[TextIO]]:
     """Yields a line to each rank. They exit when they are hung up on."""
-    prefix, port = CASES[case]
     with contextlib.ExitStack() as stack:
-        log = stack.enter_context(open(hosts.folder / f"{case}.log", "a"))
+        log = stack.enter_context(open(folder / f"{case}.log", "a"))
         server = stack.enter_context(socket.socket(socket.AF_UNIX))
-        server.bind(f"{hosts.folder}/{case}")
+        server.bind(f"{folder}/{case}")
         server.listen()
         server.settimeout(300)
-        for number, host in enumerate(hosts.addresses):
-            command = [*hosts.on(host), *prefix, sys.executable, "-m", "rankwatch", "run"]
-            command += ["--nnodes=2", f"--node-rank={number}", f"--master-port={port}"]
-            command += [f"--master-addr={hosts.addresses['node0']}", str(JOB.resolve())]
-            command += [server.getsockname(), *arguments]
-            environment = os.environ | VARIABLES
-            hosts.daemons.append(
-                subprocess.Popen(command, cwd=hosts.folder, env=environment, stderr=log)
-            )
-        connections = [stack.enter_context(server.accept()[0]) for _ in hosts.addresses]
+        port = free_port()
+        for number, host in enumerate(CASES[case]):
+            command = [sys.executable, "-m", "rankwatch", "run", "--nnodes=2"]
+            command += [f"--node-rank={number}", f"--master-port={port}", "--master-addr=127.0.0.1"]
+            command += [str(JOB.resolve()), server.getsockname(), *arguments]
+            environment = os.environ | VARIABLES | {"_RANKWATCH_HOST": host}
+            launcher = subprocess.Popen(command, cwd=folder, env=environment, stderr=log)
+            stack.enter_context(launcher)
+            stack.callback(launcher.terminate)
+        connections = [stack.enter_context(server.accept()[0]) for _ in CASES[case]]
         yield [stack.enter_context(connection.makefile("rw")) for connection in connections]
 
 
 def measure(parallel: str, options: argparse.Namespace) -> str:
-    sys.path.append(str(TESTS))
-    make_hosts = importlib.import_module("support.hosts").Hosts
-    with tempfile.TemporaryDirectory() as name, contextlib.closing(make_hosts(Path(name))) as hosts:
-        hosts.build(2)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
         times: dict[str, list[float]] = {case: [] for case in CASES}
         try:
             with contextlib.ExitStack() as stack:
                 arguments = [parallel, options.size, str(options.batch)]
-                jobs = {case: stack.enter_context(start(hosts, case, arguments)) for case in CASES}
+                jobs = {case: stack.enter_context(start(folder, case, arguments)) for case in CASES}
                 for ranks in jobs.values():
                     turn(ranks, 2, ["commit"])
                 for number in range(options.rounds):
                     for case in random.Random(number).sample(list(CASES), len(CASES)):
                         times[case].append(turn(jobs[case], options.steps, ["commit"]))
         except BaseException:
-            sys.stderr.writelines(log.read_text() for log in hosts.folder.glob("*.log"))
+            sys.stderr.writelines(log.read_text() for log in folder.glob("*.log"))
             raise
         plain, copied = (COPIED.findall(Path(name, f"{case}.log").read_text()) for case in CASES)
     if plain or not copied:
@@ -100,8 +94,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--steps", type=int, default=4, help="in each turn")
     options = parser.parse_args()
-    if os.geteuid() != 0:
-        sys.exit("making network namespaces needs root")
 
     cores = len(os.sched_getaffinity(0))
     print(

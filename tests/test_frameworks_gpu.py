@@ -1,6 +1,7 @@
 """The callbacks on real NCCL. The model is a tiny one, so that no model hub is needed."""
 
 import pytest
+import torch
 from support.trainers import Trainings, epochs, faults, resumed_after
 
 pytestmark = pytest.mark.gpu
@@ -17,3 +18,17 @@ def test_restarts_give_the_weights_of_an_undisturbed_run(start, tmp_path, framew
     expected.finish().assert_healthy()
     assert job.results == expected.results != []
     assert epochs(job) == epochs(expected)
+
+
+@pytest.mark.parametrize("sharder", ["fsdp1", "fsdp2"])
+@pytest.mark.parametrize("framework", ["trainer", "lightning"])
+def test_a_sharded_model_resumes_exactly(start, tmp_path, framework, sharder):
+    jobs = Trainings(start, tmp_path, framework, "nccl", script="with_sharding", sharder=sharder)
+    expected = jobs.start(launcher="exec")
+    mishaps = [["train", 4, 0, "late kill"]]
+    job = jobs.run("--restarts=1", launcher="exec", callback=True, mishaps=mishaps)
+    assert (job.statuses, faults(job)) == ([0, 0], [("died", [0])])
+    assert (resumed_after(job), job.said("warning")) == ([4], [])
+    assert expected.finish().statuses == [0, 0]
+    weights = [torch.load(one.folder / "weights.pt") for one in (job, expected)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)

@@ -51,7 +51,10 @@ def test_a_host_keeps_one_copy_of_what_is_frozen_and_three_of_what_is_trained(st
     assert torch.equal(found["model"]["module.base.0"], torch.arange(50 * MB // 4).float())
 
 
-@pytest.mark.parametrize("change", ["merge", "average", "own", "flip"])
+@pytest.mark.parametrize(
+    "change",
+    ["merge", *(pytest.param(one, marks=pytest.mark.slow) for one in ("average", "own", "flip"))],
+)
 def test_what_only_seems_frozen_or_equal_is_kept_as_it_is(run, change):
     job = run(
         f"compare(24, 5, 9, {change}, kill_at=6)", "--restarts=2", prelude=PRELUDE, launcher="run"
@@ -61,6 +64,7 @@ def test_what_only_seems_frozen_or_equal_is_kept_as_it_is(run, change):
     assert kinds == ["diverged"] * (change == "flip") + ["died"]
 
 
+@pytest.mark.slow
 def test_a_new_job_does_not_take_over_a_damaged_file_of_frozen_weights(run, tmp_path):
     options = f"--state-dir={tmp_path / 'state'}", "--save-every=1s"
     assert_exact(run("compare(24, 5, 2)", *options, prelude=PRELUDE, ranks=2))

@@ -204,3 +204,34 @@ def test_format_2_is_still_read(run, tmp_path):
         momentum = momentum / 2 + first + second
         weight -= momentum
     assert ended["weight"] == weight
+
+
+#: The sample of format 3 was written by this script with STOP=2. Its frozen weights have a file of
+#: their own.
+FROZEN_SCRIPT = """
+    init()
+    model = torch.nn.Linear(1024, 1024)
+    torch.nn.init.constant_(model.weight.requires_grad_(False), 0.5)
+    torch.nn.init.zeros_(model.bias)
+    optimizer = torch.optim.SGD([model.bias], lr=1, momentum=0.5)
+    state = rankwatch.State(model=model, optimizer=optimizer, step=0)
+    note("began", step=state.step)
+    while state.step < 3:
+        optimizer.zero_grad()
+        model(torch.ones(1024)).sum().backward()
+        optimizer.step()
+        state.step += 1
+        state.commit()
+        if str(state.step) == os.environ.get("STOP"):
+            os._exit(1)
+    note("ended", outputs=model(torch.ones(1024)).unique().tolist())
+"""
+
+
+@pytest.mark.core
+def test_format_3_is_still_read(run, tmp_path):
+    shutil.unpack_archive(SAMPLE.with_name("save-format-3.zip"), tmp_path / "state")
+    assert len(list(tmp_path.glob("state/save-*/__0_1.distcp"))) == 1
+    resumed = run(FROZEN_SCRIPT, f"--state-dir={tmp_path / 'state'}", ranks=1)
+    assert (resumed.statuses, resumed.notes("began")[0]["step"]) == ([0], 2)
+    assert resumed.notes("ended")[0]["outputs"] == [512 - 1 - 1.5 - 1.75]

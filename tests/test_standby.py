@@ -62,7 +62,7 @@ def assert_exact(job, device="cpu", backend="gloo"):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("launcher", ["run", "exec"])
+@pytest.mark.parametrize("launcher", ["run", pytest.param("exec", marks=pytest.mark.slow)])
 def test_the_standbys_take_over_and_the_weights_are_the_same(start, launcher, device="cpu"):
     job = start(TRAINING, *OPTIONS, launcher=launcher, ranks=2)
     eventually(lambda: job.said("standby waits in State(), with "), "a standby")
@@ -80,6 +80,7 @@ def test_the_standbys_take_over_and_the_weights_are_the_same(start, launcher, de
     assert [incident["replay"] for incident in job.incidents] == ["passed"] * 2
 
 
+@pytest.mark.slow
 def test_a_standby_that_fails_costs_the_job_nothing(start):
     job = start(TRAINING, *OPTIONS, ranks=2, env={"SPOIL": "1"})
     (warning,) = eventually(lambda: job.said("warning"), "the warning")
@@ -96,6 +97,7 @@ def test_a_standby_that_fails_costs_the_job_nothing(start):
     assert job.incident["kind"] == "died"
 
 
+@pytest.mark.slow
 def test_status_shows_them_and_an_edited_script_does_not_take_them(start):
     job = start(TRAINING, *OPTIONS, launcher="run", ranks=2)
     ahead = of_attempt(job, "top", 1)

@@ -1,8 +1,10 @@
 """Trains a tiny model under a sharder, with Trainer or Lightning.
 
 The recipe's `sharder` is fsdp1, fsdp2 or zero1 to zero3. The frameworks allow those only on a GPU,
-so this talks them into the CPU. Rank 0 writes the final weights, as the sharder gathers them.
+so on Gloo this talks them into the CPU. Rank 0 writes the final weights, as the sharder gathers them.
 """
+
+import os
 
 import recipe
 import torch
@@ -67,10 +69,11 @@ def with_trainer():
     import accelerate
     import transformers
 
-    state, kind = accelerate.PartialState, accelerate.DistributedType.MULTI_GPU
-    state._prepare_backend = lambda *_, **__: ("gloo", kind)
-    state.set_device = lambda self: setattr(self, "device", CPU)
-    transformers.training_args.is_torch_bf16_gpu_available = lambda: True
+    if not recipe.on_gpu:
+        state, kind = accelerate.PartialState, accelerate.DistributedType.MULTI_GPU
+        state._prepare_backend = lambda *_, **__: ("gloo", kind)
+        state.set_device = lambda self: setattr(self, "device", CPU)
+        transformers.training_args.is_torch_bf16_gpu_available = lambda: True
 
     class Trainer(transformers.Trainer):
         def compute_loss(self, model, *args, **kwargs):
@@ -132,7 +135,7 @@ def lightning_strategy():
             given = {"sharding_strategy": self.sharding_strategy, "mixed_precision": precision}
             return wrap(model, device_id=CPU, **given, **self.kwargs)
 
-    return Fsdp(auto_wrap_policy={Block}, **OPTIONS)
+    return (strategies.FSDPStrategy if recipe.on_gpu else Fsdp)(auto_wrap_policy={Block}, **OPTIONS)
 
 
 def with_lightning():
@@ -168,9 +171,13 @@ def with_lightning():
         import rankwatch
 
         callbacks.append(rankwatch.lightning.Callback())
+    shape = {"accelerator": "cpu", "devices": options["ranks"]}
+    if recipe.on_gpu:
+        # With --share-gpu each rank is the first of its host.
+        shape = {"accelerator": "gpu", "devices": 1, "num_nodes": options["ranks"]}
+        os.environ["NODE_RANK"] = os.environ["RANK"]
     trainer = L.Trainer(
-        accelerator="cpu",
-        devices=options["ranks"],
+        **shape,
         strategy=lightning_strategy(),
         max_epochs=recipe.EPOCHS,
         accumulate_grad_batches=recipe.ACCUMULATE,
@@ -189,7 +196,7 @@ def with_lightning():
 def gathered(model):
     with deepspeed.zero.GatheredParameters(list(model.parameters())) if STAGE else torch.no_grad():
         whole = model.state_dict().items()
-        return {key: getattr(one, "full_tensor", one.clone)() for key, one in whole}
+        return {key: getattr(one, "full_tensor", one.clone)().cpu() for key, one in whole}
 
 
 weights = gathered({"trainer": with_trainer, "lightning": with_lightning}[options["framework"]]())

@@ -247,3 +247,29 @@ pub enum ReplayNote {
     /// Sent before the `cuda_error`.
     BadLaunch(BadLaunch),
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Progress;
+
+    fn between(gpu: (u64, u64), script: (u64, u64)) -> Progress {
+        Progress { commits: gpu.0, calls: gpu.1, since_start: false, ahead: Some(script) }
+    }
+
+    #[test]
+    fn a_fault_on_the_gpu_lies_anywhere_between_the_gpu_and_its_script() {
+        let first = between((4, 3), (5, 1));
+        for (other, is_alike) in [
+            (between((4, 3), (4, 3)), true),
+            (between((4, 90), (4, 90)), true),
+            (between((5, 1), (6, 0)), true),
+            (between((4, 0), (4, 2)), false),
+            (between((5, 2), (5, 2)), false),
+        ] {
+            assert_eq!(first.may_be_as_far_as(&other), is_alike, "{other:?}");
+            assert_eq!(other.may_be_as_far_as(&first), is_alike, "{other:?}");
+        }
+        assert!(first.may_have_as_many_commits_as(&between((5, 2), (5, 2))));
+        assert!(!first.may_have_as_many_commits_as(&between((6, 0), (7, 0))));
+    }
+}

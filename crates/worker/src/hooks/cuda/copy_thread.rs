@@ -203,7 +203,7 @@ impl Carrier {
         }
         let tensors = Tensors::new(stored);
         if load.staging.is_none() {
-            self.bus.to_slot(
+            self.bus.fill_slot(
                 (load.descriptor, &load.listing.slot),
                 &tensors,
                 load.own.end,
@@ -295,7 +295,7 @@ impl Carrier {
             let staged = Tensors::new(staged.collect());
             self.store(load, &staged, |area| area.staged_at.is_some())?;
             let queued =
-                self.bus.to_slot((load.descriptor, slot), &staged, load.own.end, self.bus.stream);
+                self.bus.fill_slot((load.descriptor, slot), &staged, load.own.end, self.bus.stream);
             queued.and(self.bus.finish())?;
         }
         slot.write_all_at(&load.seal.to_le_bytes(), 0)?;

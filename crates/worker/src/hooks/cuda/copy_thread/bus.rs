@@ -115,7 +115,7 @@ impl Bus {
     }
 
     /// Copies what lies before `end` in the commit. On the script's stream, all is queued at once.
-    pub fn to_slot(
+    pub fn fill_slot(
         &mut self,
         (descriptor, slot): (RawFd, &File),
         from: &Tensors,
