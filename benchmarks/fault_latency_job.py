@@ -66,7 +66,8 @@ for _ in range(50):
 signal.alarm(3)
 if rank == 1:
     if fault == "kill-in-backward":
-        layers[4].weight.register_hook(lambda _: (stamp(), fail()))
+        layers[4].weight.register_hook(lambda _: stamp())
+        layers[4].weight.register_hook(lambda _: fail())
         step()
     elif fault == "kill-before-backward":
         # The others then wait at the end of theirs.

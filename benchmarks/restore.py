@@ -1,7 +1,7 @@
-"""How long a State takes to resume, beside torch's own ways. One process does it all, with no keeper.
+"""How long a State takes to resume, beside torch's own ways. It is one process, with no keeper.
 
-`many` is a model of small tensors with AdamW, from memory and from a save. `bandwidth` is the copy of
-GPT-2 with AdamW from a commit to the GPU, beside one from pinned memory.
+`many` is a model of small tensors with AdamW, from memory and from a save. `bandwidth` is the copy
+of GPT-2 with AdamW from a commit to the GPU, beside one from pinned memory.
 """
 
 import argparse

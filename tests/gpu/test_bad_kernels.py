@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from support.jobs import TIMEOUT, eventually
 
 pytestmark = pytest.mark.gpu
 
@@ -16,15 +17,17 @@ MARKS = {
 
 
 @pytest.mark.parametrize("part", range(5))
-def test_twenty_faults_are_each_put_on_their_kernel_and_line(run, part):
+def test_twenty_faults_are_each_put_on_their_kernel_and_line(start, part):
     assert len(MARKS) == 20
     faults = list(MARKS)[part::5]
-    job = run(
+    job = start(
         f"train({', '.join(faults)})",
         "--restarts=8",
         prelude="from bad_kernels import *\n",
         ranks=2,
     )
+    eventually(lambda: None not in job.statuses, "the job to end", 3 * TIMEOUT)
+    job.finish()
     print(*(incident["summary"] for incident in job.incidents), sep="\n")
     assert job.noted("done") == [0, 1]
     for fault, incident in zip(sorted(faults * 2, key=faults.index), job.incidents, strict=True):

@@ -1,6 +1,6 @@
 """Spares a new worker what `torch.compile` finds out about the machine, the first time it runs.
 
-Only such facts are kept. Compiling anything ahead would fix settings that the script may yet change.
+Only such facts are kept. Compiling ahead would fix settings that the script may yet change.
 """
 
 import contextlib

@@ -1,7 +1,7 @@
 """Trains a tiny model under a sharder, with Trainer or Lightning.
 
 The recipe's `sharder` is fsdp1, fsdp2 or zero1 to zero3. The frameworks allow those only on a GPU,
-so on Gloo this talks them into the CPU. Rank 0 writes the final weights, as the sharder gathers them.
+so on Gloo this talks them into the CPU. Rank 0 writes the final weights, gathered.
 """
 
 import os

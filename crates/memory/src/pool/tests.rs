@@ -82,7 +82,8 @@ fn a_commit_stays_whole_while_its_keeper_needs_it() {
     for seed in 0..20 {
         let (pool, mut random) = (Pool::new().unwrap(), fastrand::Rng::with_seed(seed));
         // For each rank, the commits that it keeps, each with its digests and offsets.
-        let mut kept: [Vec<(u64, Vec<u128>, Vec<u64>)>; 3] = Default::default();
+        type Kept = (u64, Vec<u128>, Vec<u64>);
+        let mut kept: [Vec<Kept>; 3] = Default::default();
         let mut counts = [0; 3];
         (0..3).for_each(|seat| keep(&pool, seat, 0, &[]));
         for _ in 0..150 {

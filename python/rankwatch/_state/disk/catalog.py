@@ -70,7 +70,8 @@ def locate(part: Callable[[int], Part], rank: int, digest: str) -> tuple[str, in
     for writer in (rank, 0):
         for file, records in files_of(part(writer), writer).items():
             if digest in records:
-                return (file, *records[digest])
+                offset, length, checksum = records[digest]
+                return file, offset, length, checksum
     raise KeyError(digest)
 
 

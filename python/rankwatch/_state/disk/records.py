@@ -50,7 +50,10 @@ class Reader:
         """By their digests. Saves before format 3 list none."""
         if rank not in self._places_by_rank:
             pairs = zip(self.part(rank)["tensors"], self.part(rank).get("forms", ()), strict=False)
-            self._places_by_rank[rank] = {one[0]: Place(*form, "cpu", 0) for one, form in pairs}
+            self._places_by_rank[rank] = {
+                one[0]: Place(dtype, shape, stride, "cpu", 0)
+                for one, (dtype, shape, stride) in pairs
+            }
         return self._places_by_rank[rank]
 
     def crop(self, rank: int, digest: str, box: tuple[slice, ...]) -> Any:

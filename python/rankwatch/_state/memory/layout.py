@@ -85,7 +85,7 @@ class Layout:
         frozen: Sequence[int] = (),
         has_digests: bool = True,
     ) -> None:
-        """`has_digests` says that the GPU can make them, without which its tensors are not pooled."""
+        """`has_digests` says that the GPU can make them. If not, its tensors are not pooled."""
         self.forms, self.regions, self.frozen = forms, regions, frozen
         self.gpu = gpu_of(forms)
         self.on_gpu = [number for number, form in enumerate(forms) if form[3] == self.gpu]
@@ -159,7 +159,7 @@ class Spans:
         self._with_gaps = {index for index, (own, place) in pairs if own != place.stride}
 
     def of(self, tensors: list[Any]) -> tuple[list[Any], list[tuple[int, int, int]]]:
-        """The tensors to hold on to, some of them copies, and each one's address, size and offset."""
+        """The tensors to hold on to, some of them copies, and their addresses, sizes, offsets."""
         found, odd = [tensors[number] for number in self._numbers], self._with_gaps
         if any(map(torch.Tensor.is_conj, found)) or any(map(torch.Tensor.is_neg, found)):
             odd = odd | {at for at, one in enumerate(found) if one.is_conj() or one.is_neg()}

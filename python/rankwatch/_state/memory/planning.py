@@ -83,7 +83,8 @@ class Planner:
         frozen = [number for number, name in names if self._changes[name] < _MOST_CHANGES]
         worth = max(_WORTH_POOLING, _WORTH_WAITING * sum(sizes))
         self.frozen = frozen if sum(sizes[number] for number in frozen) >= worth else []
-        groups, taken = collections.defaultdict(list), set(self.frozen)
+        groups = collections.defaultdict[tuple[replicas.Ranks, str], list[int]](list)
+        taken = set(self.frozen)
         for number in self.frozen:
             groups[(), forms[number][3]].append(number)
         if _native.local_ranks() > 1 and not replicas.is_averaged():
