@@ -76,7 +76,7 @@ def start(variables, values, folder=None):
     os.environ.update(variables)
     loaders.follow(values)
     config = types.SimpleNamespace(resume=None, state_dir=folder, resume_anyway=False)
-    return Start(values, config, [])
+    return Start(values, config, None)
 
 
 def commit_on_ranks(step):

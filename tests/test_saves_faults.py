@@ -230,10 +230,10 @@ def test_only_a_job_that_resumed_from_a_save_replaces_it(tmp_path):
 def test_what_is_not_a_save_of_ours_is_refused(tmp_path):
     commit(1).save(tmp_path)
     manifest = tmp_path / "save-00000001" / "rankwatch.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 3}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 4}))
     before = contents(tmp_path)
     for folder, words in [
-        (tmp_path, "has format 3"),
+        (tmp_path, "has format 4"),
         (manifest.parent, "is itself a checkpoint"),
         (manifest, "cannot (be read|write)"),
     ]:

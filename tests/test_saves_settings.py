@@ -51,7 +51,7 @@ def rates(values, steps):
 
 
 def begin(folder, values, anyway=False):
-    origin = Start(values, SimpleNamespace(resume=None, state_dir=folder, resume_anyway=anyway), [])
+    origin = Start(values, SimpleNamespace(state_dir=folder, resume_anyway=anyway), None)
     if origin._doubt:
         atexit.unregister(origin._doubt[0]._at_exit)
     return origin

@@ -207,6 +207,8 @@ def run_healthy():
         counters.clear()
         note("result", name=program.__name__, value=warmed_up(program)[1])
         note("compiled", name=program.__name__, counts=dynamos_counts())
+    codes = filter(None, (code() for code in torch._dynamo.convert_frame.input_codes.seen))
+    note("frames", names=[f"{code.co_filename}: {code.co_name}" for code in codes])
     end()
 
 

@@ -1,5 +1,7 @@
 """Tests of the programs in `parallel`. The same ones run on Gloo and on NCCL."""
 
+from collections import Counter
+
 
 def assert_stock_results(start, programs, setup=""):
     body = f"import parallel\n{setup}\nparallel.run_healthy()"
@@ -10,7 +12,11 @@ def assert_stock_results(start, programs, setup=""):
         sorted((note["name"], note["rank"], note["counts"]) for note in job.notes("compiled"))
         for job in (watched, stock)
     ]
-    assert compiled[0] == compiled[1] != []
+    ours, theirs = (
+        Counter(name for note in job.notes("frames") for name in note["names"])
+        for job in (watched, stock)
+    )
+    assert compiled[0] == compiled[1] != [], f"only ours: {ours - theirs}, stock: {theirs - ours}"
     pairs = zip(watched.results, stock.results, strict=True)
     assert [ours[:2] for ours, theirs in pairs if ours != theirs] == []
     assert len(watched.results) == 4 * programs

@@ -1,13 +1,19 @@
 """Grows the slots and the pool without calling down the OOM killer."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ... import _native
-from .layout import Block
+
+# `doctor` imports this file, and must run where torch cannot be imported.
+if TYPE_CHECKING:
+    from .layout import Block
 
 _PROC = Path("/proc")
 #: Every job needs at least two slots. A keeper passes two more, for copies on other hosts.
