@@ -44,6 +44,32 @@ def test_a_stuck_rank_is_named_and_not_those_who_wait(run, hang):
         assert job.cohort(1)["loaders"][0][-1]["line"] == job.line("# in the loader")
 
 
+def test_a_rank_that_is_stuck_on_autograds_thread_is_named_with_that_line(run):
+    """Deep nesting gives the CPU's backward pass a thread, which here gets the name of a GPU's."""
+    script = """
+        def nest(depth):
+            def hook(_):
+                if not depth:
+                    Path("/proc/thread-self/comm").write_text("pt_autograd_0")
+                    time.sleep(600)  # culprit
+                with torch.enable_grad():
+                    nest(depth - 1)
+
+            leaf = torch.ones((), requires_grad=True)
+            leaf.register_hook(hook)
+            leaf.sin().backward()
+
+        init()
+        if rank == 1:
+            nest(65)
+        with handler():
+            dist.all_reduce(ones())
+    """
+    job = run(script, "--timeout=3s", "--grace=1s", ranks=2)
+    job.assert_fault("timeout", [1])
+    assert job.own_line(1) == job.line("# culprit")
+
+
 FORBID_PTRACE = f"""
 import ctypes, os, struct, sys
 

@@ -50,4 +50,5 @@ def test_a_fork_server_holds_nothing_of_the_gpu_and_its_workers_can_use_it(start
     assert job.finish().statuses == [143]
     assert [note["is_warm"] for note in job.notes("warm")] == [False] * 2 + [True] * 6
     assert [incident["kind"] for incident in job.incidents] == ["cuda_error", "cuda_error", "died"]
-    assert len(list(job.folder.glob("state/save-*"))) == 1
+    # The notice starts a save at once, and the last commit may be a later one.
+    assert len(list(job.folder.glob("state/save-*"))) in (1, 2)

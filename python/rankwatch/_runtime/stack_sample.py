@@ -1,5 +1,6 @@
 """Tells the keeper where the script is, and whether another thread could come to its aid."""
 
+import ctypes
 import linecache
 import re
 import sys
@@ -112,6 +113,20 @@ def _foreign_library(frame: FrameType | None) -> str | None:
     return next((_FOREIGN[name][0] for name in libraries if name in _FOREIGN), None)
 
 
+def _is_autograds(thread: int) -> bool:
+    # Keeping the GIL keeps alive a thread that has Python frames.
+    name = ctypes.create_string_buffer(16)
+    ctypes.PyDLL(None).pthread_getname_np(ctypes.c_ulong(thread), name, ctypes.c_size_t(len(name)))
+    return name.value.startswith(b"pt_autograd")
+
+
+def _backward_pass(frame: FrameType | None, others: dict[int, FrameType]) -> FrameType | None:
+    """A GPU's hooks and recomputed layers run on another thread, for which `frame` waits."""
+    if frame is None or frame.f_code.co_name != "_engine_run_backward":
+        return None
+    return next((other for thread, other in others.items() if _is_autograds(thread)), None)
+
+
 def look() -> None:
     _native.take_unsampled()
     frames = sys._current_frames()
@@ -123,7 +138,7 @@ def look() -> None:
     handled = handled_in(issuer)
     kernels = (name for module, (name, gpu) in _FOREIGN.items() if gpu and module in sys.modules)
     sample = (
-        stacks.of_frame(frame),
+        stacks.of_frame(frame) + stacks.of_frame(stacks.outside(_backward_pass(frame, frames))),
         type(handled).__name__ if handled else None,
         all(_is_bystander(other) or _joins(other, issuer) for other in frames.values()),
         "the store" if _waits_in_a_store(issuer, frame) else _foreign_library(frame),
