@@ -103,7 +103,7 @@ def counting(step):
 
 def save_all(slots, folder, job="old"):
     savers = [
-        Forked(saver.save, one.latest, folder, rank, len(slots), job, "save")
+        Forked(saver.save, one.contents, folder, rank, len(slots), job, "save")
         for rank, one in enumerate(slots)
     ]
     assert [one.outcome() for one in savers] == [(None, None)] * len(slots)

@@ -1,8 +1,10 @@
 """Warm restarts."""
 
+import contextlib
 import gzip
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from support.jobs import eventually
@@ -198,8 +200,9 @@ def test_a_dead_fork_server_is_replaced(start):
     job = start("count(200, pause=0.05)", "--restarts=1", prelude=COUNTING, ranks=2)
     job.wait_for("step")
     for pid in job.living():
-        with open(f"/proc/{pid}/environ", "rb") as environ:
-            if b"_RANKWATCH_FORK_SERVER" in environ.read():
+        # A fork server's children come and go.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            if b"_RANKWATCH_FORK_SERVER" in Path(f"/proc/{pid}/environ").read_bytes():
                 os.kill(pid, signal.SIGKILL)
                 eventually(lambda pid=pid: pid not in job.living(), "the fork server's end")
     os.kill(job.pid("worker", 1), signal.SIGKILL)

@@ -115,11 +115,11 @@ def test_status_shows_progress_places_and_a_stopped_rank(start):
         command = ["ps", "-ww", "-o", "comm=,args=", str(pid)]
         return " ".join(subprocess.run(command, capture_output=True, text=True).stdout.split())
 
-    standbys = [
-        pid for pid in job.living() if title(pid).startswith("rw-standby rankwatch standby")
-    ]
-    assert len(standbys) == 3
-    # This worker is a fork of a standby.
+    def standbys():
+        return sum(title(pid).startswith("rw-standby rankwatch standby") for pid in job.living())
+
+    eventually(lambda: standbys() == 6, "each rank's fork server and standby")
+    # This worker has been a standby.
     assert "standby" not in title(pids[0])
     assert Path(f"/proc/{pids[0]}/cmdline").read_text().split("\0")[1:] == [str(job.script), ""]
 
