@@ -1,9 +1,8 @@
 """From a fault on one rank to the last survivor's handler, beside plain torchrun.
 
 Each sample is a job of its own: 3 ranks run all_reduce, or train with DDP, until rank 1 fails.
- Both times
-come from the host's monotonic clock. The two launchers take turns, one job at a time. A handler
-that has not run 3 s after the fault counts as never.
+Both times come from the host's monotonic clock. The two launchers take turns, one job at a time. A
+handler that has not run 3 s after the fault counts as never.
 
 For the worst case, one more job is restarted warm, and meets its fault again and again.
 """

@@ -58,7 +58,7 @@ fn report_non_finite(what: String, sharded: bool) {
     fault::report(Cause::NonFinite { what, sharded });
 }
 
-/// As `ReplicaSet` in `_state/memory/replicas.py`.
+/// As `ReplicaSet` in `_state/memory/planning.py`.
 type Declared = (u64, Vec<Rank>, bool, bool, Vec<String>, Vec<(u64, u64)>);
 
 #[pyfunction]

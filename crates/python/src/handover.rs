@@ -1,9 +1,8 @@
 //! The network's side of a commit server, and the lease of an agent that saves from one.
 
 use std::ffi::OsString;
-use std::fs::File;
 use std::io;
-use std::os::fd::{BorrowedFd, IntoRawFd, RawFd};
+use std::os::fd::{IntoRawFd, RawFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -12,6 +11,8 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use rankwatch_keeper::Lock;
 use rankwatch_keeper::handover::{Client, Items, Server, Span};
+
+use crate::pool::duplicate;
 use rankwatch_keeper::secure::{Credentials, KeyPair};
 
 #[pyclass(frozen)]
@@ -54,9 +55,7 @@ impl HandoverServer {
         if descriptor < 0 {
             return Err(io::ErrorKind::InvalidInput.into());
         }
-        // SAFETY: the caller keeps it open during this call, in which it is only duplicated.
-        let borrowed = unsafe { BorrowedFd::borrow_raw(descriptor) };
-        self.items.put(name, File::from(borrowed.try_clone_to_owned()?), size);
+        self.items.put(name, duplicate(descriptor)?, size);
         Ok(())
     }
 

@@ -122,7 +122,7 @@ def _is_autograds(thread: int) -> bool:
 
 def _backward_pass(frame: FrameType | None, others: dict[int, FrameType]) -> FrameType | None:
     """A GPU's hooks and recomputed layers run on another thread, for which `frame` waits."""
-    if frame is None or frame.f_code.co_name != "_engine_run_backward":
+    if frame is None or not stacks.is_in_backward(frame):
         return None
     return next((other for thread, other in others.items() if _is_autograds(thread)), None)
 

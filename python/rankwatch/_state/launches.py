@@ -50,7 +50,7 @@ def _describe(mangled: str | None) -> tuple[str, str | None, stacks.Stack]:
         # A backward pass has a thread of its own, while the script's waits in `backward()`.
         others = sys._current_frames()
         del others[threading.get_ident()]
-        frames.insert(0, next(filter(_is_in_backward, others.values()), None))
+        frames.insert(0, next(filter(stacks.is_in_backward, others.values()), None))
     generated = {frame.f_code.co_filename for frame in _all(frames) if _is_generated(frame)}
     stack = [place for frame in frames for place in stacks.of_frame(frame)]
     return words, name, [place for place in stack if place[0] not in generated]
@@ -66,10 +66,6 @@ def short_name(name: str) -> str:
 
 def _all(frames: list[FrameType | None]) -> list[FrameType]:
     return [outer for frame in frames if frame for outer, _ in traceback.walk_stack(frame)]
-
-
-def _is_in_backward(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "_engine_run_backward"
 
 
 def _is_generated(frame: FrameType) -> bool:

@@ -37,6 +37,11 @@ def outside(frame: FrameType | None) -> FrameType | None:
     return found
 
 
+def is_in_backward(frame: FrameType) -> bool:
+    """Whether it has called autograd's engine, which may do the work on another thread."""
+    return frame.f_code.co_name == "_engine_run_backward"
+
+
 def of_frame(frame: FrameType | None) -> Stack:
     return _describe(reversed(list(traceback.walk_stack(frame)))) if frame else []
 

@@ -9,7 +9,7 @@ use nix::unistd::Pid;
 use rankwatch_core::node::{Event, SaveTask};
 use rankwatch_core::protocol::peer_message::SaveError;
 use rankwatch_core::types::cause::Exit;
-use rankwatch_core::types::commit::{CommitId, Slot};
+use rankwatch_core::types::commit::CommitId;
 use rankwatch_core::types::ranks::Rank;
 use serde_json::json;
 
@@ -54,7 +54,7 @@ impl Savers {
 impl Keeper {
     pub(super) fn start_savers(&mut self, task: SaveTask) {
         let (number, commit_id, also_for) = (task.number, task.commit_id, task.also_for.clone());
-        let own = self.own_slot(task.slot);
+        let own = self.memory.slot(task.slot);
         self.savers = Savers { task: Some(task), ..Savers::default() };
         self.start_saver(number, self.node.me().rank, own);
         for rank in also_for.iter() {
@@ -64,10 +64,6 @@ impl Keeper {
                 self.lose_saver(rank, &error.to_string());
             }
         }
-    }
-
-    fn own_slot(&self, slot: Slot) -> io::Result<File> {
-        self.memory.slots.get(usize::from(slot)).ok_or(io::ErrorKind::NotFound)?.try_clone()
     }
 
     /// This rank's part of a commit, and each that it holds for another. It takes a while.

@@ -32,10 +32,13 @@ impl Memory {
         self.imports.metadata().map_or(0, |file| file.len())
     }
 
+    pub fn slot(&self, slot: Slot) -> io::Result<File> {
+        self.slots.get(usize::from(slot)).ok_or(io::ErrorKind::NotFound)?.try_clone()
+    }
+
     /// Of the commit in a sealed slot.
     pub fn image(&self, slot: Slot) -> io::Result<Image> {
-        let slot = self.slots.get(usize::from(slot)).ok_or(io::ErrorKind::NotFound)?;
-        Image::open(slot.try_clone()?, self.pool.as_ref().map(|pool| &pool.memory))
+        Image::open(self.slot(slot)?, self.pool.as_ref().map(|pool| &pool.memory))
     }
 
     pub fn is_sealed(&self, slot: Slot, seal: u64) -> bool {

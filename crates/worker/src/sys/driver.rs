@@ -7,6 +7,7 @@ use rankwatch_core::types::cause::CudaError;
 
 /// Stands for a function that the driver lacks.
 const NOT_FOUND: c_int = 500;
+pub const NOT_READY: c_int = 600;
 const STREAM_NON_BLOCKING: c_uint = 1;
 const EVENT_BLOCKING_AND_UNTIMED: c_uint = 3;
 const EVENT_UNTIMED: c_uint = 2;

@@ -19,7 +19,6 @@ use crate::sys::{driver, thread};
 const EVERY: Duration = Duration::from_millis(4);
 /// How long a thread that must stay out of the driver waits for a round.
 const TIMEOUT: Duration = Duration::from_millis(20);
-const NOT_READY: i32 = 600;
 
 pub(crate) enum Awaited {
     Call(Handle),
@@ -145,7 +144,7 @@ impl Events {
             while let Some((event, awaited)) = pending.pop_front() {
                 match driver::query_event(event) {
                     0 => awaited.end(),
-                    NOT_READY => {
+                    driver::NOT_READY => {
                         pending.push_front((event, awaited));
                         break;
                     }

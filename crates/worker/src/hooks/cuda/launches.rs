@@ -21,7 +21,6 @@ use crate::sys::driver;
 const FIRST_LIMIT: Duration = Duration::from_secs(10);
 /// A wait sleeps between its looks once it has lasted this long.
 const SPINNING: Duration = Duration::from_millis(1);
-const NOT_READY: c_int = 600;
 
 /// Is called on the thread that launched the kernel, with its mangled name unless it is a graph's.
 pub type OnFailure = fn(Option<&CStr>);
@@ -144,7 +143,7 @@ fn await_running() -> Result<(), c_int> {
         while let Some(&(event, _)) = search.running.last() {
             match driver::query_event(event) {
                 0 => driver::destroy_event(event),
-                NOT_READY => break,
+                driver::NOT_READY => break,
                 code => return Err(code),
             }
             search.running.pop();
