@@ -172,6 +172,14 @@ fn waits_in_a_store(thread: u64) -> bool {
     rankwatch_worker::waits_in_a_store(thread)
 }
 
+/// False for a thread that has no Python frames any more.
+#[pyfunction]
+fn is_autograds(py: Python<'_>, thread: u64) -> PyResult<bool> {
+    let frames = py.import("sys")?.call_method0("_current_frames")?;
+    // SAFETY: a thread with frames needs the GIL to end, and this one keeps it.
+    Ok(frames.contains(thread)? && unsafe { rankwatch_worker::is_autograds(thread) })
+}
+
 #[pyfunction]
 fn tell_unfixable() {
     keeper::tell(&FromWorker::Unfixable);
@@ -221,6 +229,7 @@ export!(
         is_watched, policy, is_blind, issuer, has_issued, enter_phase, leave_phase,
         set_debugging, send_stack_sample, waits_in_a_store, tell_unfixable, want_callbacks,
         tell_callbacks_done, tell_exiting, tell_preload_unusable, wind_down, await_gloo,
+        is_autograds,
         send_profile_sample,
     ],
     classes: [WorkerConfig],

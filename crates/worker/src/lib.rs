@@ -26,7 +26,7 @@ pub use state::{
 pub use sys::abi::pybind_object;
 pub use sys::gpu_check;
 pub use sys::patch::{Hook, rebind_in_cpp_modules};
-pub use sys::thread::spawn;
+pub use sys::thread::{is_autograds, spawn};
 
 /// The address of a function that the interpreter exports.
 pub fn symbol(name: &std::ffi::CStr) -> Option<usize> {

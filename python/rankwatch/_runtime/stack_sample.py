@@ -1,6 +1,5 @@
 """Tells the keeper where the script is, and whether another thread could come to its aid."""
 
-import ctypes
 import linecache
 import re
 import sys
@@ -113,18 +112,11 @@ def _foreign_library(frame: FrameType | None) -> str | None:
     return next((_FOREIGN[name][0] for name in libraries if name in _FOREIGN), None)
 
 
-def _is_autograds(thread: int) -> bool:
-    # Keeping the GIL keeps alive a thread that has Python frames.
-    name = ctypes.create_string_buffer(16)
-    ctypes.PyDLL(None).pthread_getname_np(ctypes.c_ulong(thread), name, ctypes.c_size_t(len(name)))
-    return name.value.startswith(b"pt_autograd")
-
-
 def _backward_pass(frame: FrameType | None, others: dict[int, FrameType]) -> FrameType | None:
     """A GPU's hooks and recomputed layers run on another thread, for which `frame` waits."""
     if frame is None or not stacks.is_in_backward(frame):
         return None
-    return next((other for thread, other in others.items() if _is_autograds(thread)), None)
+    return next((other for thread, other in others.items() if _native.is_autograds(thread)), None)
 
 
 def look() -> None:

@@ -18,6 +18,15 @@ pub fn name_starts_with(prefix: &[u8]) -> bool {
     name.starts_with(prefix)
 }
 
+/// # Safety
+/// The thread must not end before this returns.
+pub unsafe fn is_autograds(thread: u64) -> bool {
+    let mut name = [0u8; 16];
+    // SAFETY: the caller's promise, and the length is the buffer's.
+    unsafe { libc::pthread_getname_np(thread, name.as_mut_ptr().cast(), name.len()) };
+    name.starts_with(b"pt_autograd")
+}
+
 /// Whether the thread of this process with that kernel id runs, or waits for a disk.
 pub fn is_busy(id: libc::pid_t) -> bool {
     let stat = Stat::from_file(format!("/proc/self/task/{id}/stat"));
