@@ -1,5 +1,6 @@
 """Jobs that go on with other hosts, under `rankwatch run` with torchrun's elastic rendezvous."""
 
+import json
 import os
 import shutil
 import signal
@@ -176,3 +177,49 @@ def test_the_drill_loses_a_host(tmp_path):
     result = subprocess.run(command, env=env, cwd=tmp_path, **options)
     assert result.returncode == 0 and "Drill passed" in result.stdout, result.stderr
     assert "warning" not in result.stderr
+
+
+#: In one step, a batch has NaNs wherever `POISONED` holds.
+POISONED = TRAINING.replace(
+    "loss_of(wrapped, None).backward()",
+    """is_poisoned = state.step == 5 and eval(os.environ["POISONED"])
+        while state.step == 5 and not (folder / "go").exists():
+            time.sleep(0.02)
+        (loss_of(wrapped, None) * (torch.nan if is_poisoned else 1)).backward()""",
+)
+
+
+def course(job):
+    incidents = (json.loads(file.read_text()) for file in sorted(job.reports()))
+    return [
+        (one["kind"], one["culprits"], *one["culprit_hosts"], one["replay"]) for one in incidents
+    ]
+
+
+@pytest.mark.parametrize("cause", ["host == 'node2'", "rank == 1"])
+def test_hosts_swap_places_to_see_whether_a_nan_follows_the_host_or_the_data(
+    network, launch, cause
+):
+    network.build(4)
+    serve_a_store(network, "node0")
+    options = ["--restarts=5", "--state-dir=state", "--nnodes=2", "--rdzv-endpoint=node0"]
+    job = launch(*options, body=POISONED, env={"POISONED": cause})
+    job.add("node1", "node2")
+    assert job.trains(0) == ["node1", "node2"]
+    job.add("node3")
+    job.says(WARM)
+    (job.folder / "go").touch()
+    twice = [("non_finite", [1], "node2", "recurred")] * 2
+    if cause == "rank == 1":
+        assert job.status("node1") == job.status("node2") == 1
+        assert course(job) == [*twice, ("non_finite", [1], "node1", "recurred")]
+        assert (
+            job.said("It has followed rank 1 from node2") and saved_step(job.folder / "state") == 5
+        )
+    else:
+        assert job.trains(3) == ["node3", "node1"] and job.status("node2") == 1
+        job.stop()
+        third = ("non_finite", [0], "node2", "recurred")
+        assert course(job) == [*twice, third, ("unhealthy", [0], "node2", None)]
+        assert [note["is_exact"] for note in job.notes("done")] == [True, True]
+    assert job.said("restart 2 of 5, from the last commit: node2 swaps places with node1")

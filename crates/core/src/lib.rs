@@ -13,5 +13,7 @@ pub mod protocol;
 mod recovery;
 pub mod types;
 
+pub use recovery::Replays;
+
 /// A moment on a keeper's own clock, which stands still while the keeper is not running.
 pub type Time = std::time::Duration;

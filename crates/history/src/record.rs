@@ -136,6 +136,7 @@ impl Record {
                     RegroupReason::Lost => "lost",
                     RegroupReason::Unhealthy => "unhealthy",
                     RegroupReason::Growing => "growing",
+                    RegroupReason::Swap => "swap",
                 };
                 let regroup = Self {
                     reason: Some(reason.to_owned()),

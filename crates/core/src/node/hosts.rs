@@ -86,6 +86,10 @@ impl Node {
         decision.regroup = Some(Regroup {
             reason,
             leaving: missing | &view.with(Trait::Unhealthy),
+            suspects: self
+                .suspects(view)
+                .filter(|_| reason == RegroupReason::Swap)
+                .unwrap_or_default(),
             commit_id: view.commits.newest_whole(self.world_size),
             restarts_used: self.config.restarts_used + u32::from(reason != RegroupReason::Growing),
         });

@@ -26,6 +26,7 @@ mod stalls;
 mod standby;
 mod status;
 mod stragglers;
+mod swap;
 mod timeouts;
 mod worker;
 

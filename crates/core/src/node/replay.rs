@@ -9,6 +9,7 @@ use crate::protocol::replay::{
 use crate::protocol::view::{JobView, Lost, Trait};
 use crate::protocol::worker_message::Commit;
 use crate::recovery::{MOST_OCCURRENCES, Report};
+use crate::types::call;
 use crate::types::cause::{Cause, Claim, Exit};
 use crate::types::incident::{Incident, Outcome, Replay};
 use crate::types::ranks::RankSet;
@@ -41,6 +42,8 @@ pub(super) struct Reached {
     by_script: Progress,
     /// A script runs ahead of its GPU, by more in one run than in the next.
     by_gpu: Progress,
+    /// With the calls that the GPU has begun, and that wait for other ranks.
+    begun: Progress,
 }
 
 impl Node {
@@ -54,7 +57,11 @@ impl Node {
         ReplayConfig {
             commits: replays.commits_to_pass().saturating_sub(self.commits.counted()),
             non_finite: replays.include("non_finite"),
-            bad_kernel: replays.calls_before_bad_kernel(self.rank, self.commits.counted()),
+            bad_kernel: replays.calls_before_bad_kernel(
+                self.rank,
+                &self.identity.host,
+                self.commits.counted(),
+            ),
             max_skips: self.config.max_skips,
             skips: self.restarts.skips().to_vec(),
         }
@@ -97,9 +104,14 @@ impl Node {
         let is_whole = latest.commits <= Some(counted)
             || (self.commits.is_undecided() && !self.commits.is_copying());
         let done = first_open.map_or(made, |call_id| call_id - 1);
+        let running = self.journal.unfinished();
+        let running = running.filter(|open| open.status.progress == call::Progress::Running);
+        let begun = running.map(|open| open.call.call_id).fold(done, u64::max);
+        let on_gpu = if is_whole { latest } else { before };
         Reached {
             by_script: since(latest, made),
-            by_gpu: since(if is_whole { latest } else { before }, done),
+            by_gpu: since(on_gpu, done),
+            begun: since(on_gpu, begun),
         }
     }
 
@@ -143,6 +155,7 @@ impl Node {
             step: step.map(|step| (step, self.rank)),
             nan,
             first_nan,
+            cleared: if has_failed { RankSet::default() } else { self.cleared(reached.begun) },
         };
     }
 
@@ -188,14 +201,6 @@ impl Node {
         let launch = verdict::bad_launch(view, claim).cloned();
         let occurrence = Occurrence { what: kind_and_line(view, claim), launch, progress };
         let times = self.restarts.replays.times(&occurrence);
-        let mut finding = Finding { occurrence, times, skip: None };
-        if times > 1 {
-            let may_skip = self.may_restart_here(view) && !short_of_gpu_memory;
-            let skip =
-                (may_skip && self.config.max_skips > 0).then(|| self.skip(view, &claim.cause));
-            describe_recurrence(&mut incident, view, times, skip.as_ref());
-            finding.skip = skip.and_then(Result::ok);
-        }
         let replayed = view.replay.nan.as_ref().filter(|_| times > 1);
         let replayed = replayed.map(|nan| (nan.ranks.clone(), nan.source.place.clone()));
         let source = replayed.or_else(|| view.replay.first_nan.source(self.world_size));
@@ -203,6 +208,16 @@ impl Node {
             let found = incident.summary.trim_end_matches("; where it began is unknown");
             incident.summary = format!("{found}; it began on {ranks}, {place}");
             incident.blame(&ranks, &view.hosts);
+        }
+        let bad_host = self.judge_the_swap(view, &occurrence, &mut incident);
+        let mut finding = Finding { occurrence, times, skip: None, bad_host };
+        if times > 1 {
+            let may_skip =
+                self.may_restart_here(view) && !short_of_gpu_memory && finding.bad_host.is_none();
+            let skip =
+                (may_skip && self.config.max_skips > 0).then(|| self.skip(view, &claim.cause));
+            describe_recurrence(&mut incident, view, times, skip.as_ref());
+            finding.skip = skip.and_then(Result::ok);
         }
         let announced = self.attempt.fault.as_ref().filter(|fault| fault.is_announced());
         let announced = announced.and_then(|fault| fault.incident.as_ref()?.outcome);
@@ -240,7 +255,7 @@ impl Node {
         if fault.fate == Fate::Closed || !is_ending {
             return Outcome::Continuing;
         }
-        let restarts = if self.may_restart_here(view) {
+        let restarts = if self.may_restart_here(view) && finding.bad_host.is_none() {
             let is_allowed = self.has_restarts_left() && finding.times < MOST_OCCURRENCES;
             is_allowed
                 || self.restarts_on_request()
@@ -276,9 +291,13 @@ impl Node {
             (ReplayDecision::Finished, _) => self.restarts.replays.note_commits(u64::MAX),
             (ReplayDecision::Failed(finding), Some(fault)) => {
                 let Some(incident) = fault.incident.clone() else { return };
+                let bad_host = finding.bad_host.clone();
                 self.restarts.replays.note_fault(finding, (fault.alarm.file_name(), incident));
                 if !fault.is_announced() {
                     return;
+                }
+                if let Some((_, why)) = bad_host.filter(|(host, _)| *host == self.identity.host) {
+                    self.note_health(Some(why));
                 }
                 self.restarts.replays.note_recurrences()
             }

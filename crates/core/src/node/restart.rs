@@ -115,6 +115,8 @@ impl Node {
             Some(RegroupReason::Unhealthy)
         } else if !failed && self.attempt.stopped_at.is_some() && !self.restarts_on_request() {
             Some(RegroupReason::Growing)
+        } else if failed && self.suspects(view).is_some() {
+            Some(RegroupReason::Swap)
         } else {
             (!Self::is_steady(view)).then_some(RegroupReason::Lost)
         }

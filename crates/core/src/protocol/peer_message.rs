@@ -128,6 +128,8 @@ pub struct Regroup {
     pub reason: RegroupReason,
     /// The ranks that are lost or on unhealthy hosts.
     pub leaving: RankSet,
+    /// The ranks whose host is to swap places with another.
+    pub suspects: RankSet,
     /// The newest commit of which the keepers that answer hold every rank.
     pub commit_id: Option<CommitId>,
     /// With this one, unless the job grows.
@@ -139,6 +141,8 @@ pub enum RegroupReason {
     Lost,
     Unhealthy,
     Growing,
+    /// To see whether a fault follows its host or its rank.
+    Swap,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -27,6 +27,12 @@ impl Progress {
         self.ahead.unwrap_or((self.commits, self.calls))
     }
 
+    /// For keepers that begin after so many commits.
+    pub fn counted_from(self, start: u64) -> Self {
+        let ahead = self.ahead.map(|(commits, calls)| (commits.saturating_sub(start), calls));
+        Self { commits: self.commits.saturating_sub(start), ahead, ..self }
+    }
+
     pub fn may_have_as_many_commits_as(&self, other: &Self) -> bool {
         self.commits <= other.furthest().0 && other.commits <= self.furthest().0
     }
@@ -47,6 +53,16 @@ pub struct Occurrence {
     pub progress: Progress,
 }
 
+impl Occurrence {
+    /// Whether nothing but the count of calls can tell the two apart.
+    pub fn is_near(&self, other: &Self) -> bool {
+        self.what.is_some()
+            && self.what == other.what
+            && self.launch.as_ref().zip(other.launch.as_ref()).is_none_or(|(one, two)| one == two)
+            && self.progress.may_have_as_many_commits_as(&other.progress)
+    }
+}
+
 /// What the leader makes of an open fault.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding {
@@ -55,6 +71,8 @@ pub struct Finding {
     pub times: u32,
     /// The batches that the next workers are to leave out.
     pub skip: Option<Skip>,
+    /// The host on which it has stayed when its rank moved away, and that in words.
+    pub bad_host: Option<(String, String)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -194,6 +212,8 @@ pub struct Evidence {
     pub step: Option<(Step, Rank)>,
     pub nan: Option<NanEvidence>,
     pub first_nan: FirstNan,
+    /// The ranks that have got past the place at which they failed on another host.
+    pub cleared: RankSet,
 }
 
 /// The ranks that saw a NaN soonest.
@@ -213,6 +233,7 @@ impl Evidence {
         self.step = self.step.take().into_iter().chain(other.step).min();
         self.nan = self.nan.take().into_iter().chain(other.nan).reduce(NanEvidence::merge);
         self.first_nan.merge(other.first_nan);
+        self.cleared |= &other.cleared;
     }
 }
 

@@ -17,7 +17,7 @@ pub use commits::{Commits, Snapshot};
 pub use copies::{Copies, Pinned, candidates};
 pub use last_save::{LastSave, LastSaveStep};
 pub use preemption::Preemption;
-pub use replays::Report;
+pub use replays::{Replays, Report};
 pub use replicas::Replicas;
 pub use request::Request;
 pub use restarts::{MOST_OCCURRENCES, Restarts};

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use crate::protocol::replay::{Finding, Occurrence};
+use serde::{Deserialize, Serialize};
+
+use crate::protocol::replay::{Finding, Occurrence, Progress};
 use crate::types::cause::Origin;
 use crate::types::incident::{Incident, Replay};
 use crate::types::ranks::Rank;
@@ -13,14 +15,17 @@ const CALLS_TO_SPARE: u64 = 32;
 /// An incident, with its file's name.
 pub type Report = (String, Box<Incident>);
 
+#[derive(Clone, Serialize, Deserialize)]
 struct Failure {
     finding: Finding,
     report: Report,
     /// Its own replay has failed in the same way.
     has_recurred: bool,
+    /// Its culprits' host has since swapped places with another.
+    is_swapped: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Replays {
     /// The commits of the jobs before this one, once a `State` has said so.
     earlier_commits: Option<u64>,
@@ -36,6 +41,10 @@ impl Replays {
     }
 
     pub fn set_earlier_commits(&mut self, commits: Option<u64>) {
+        // A host was lost during the swap, so this is not the step that has failed.
+        if self.earlier_commits != commits && self.swapped().is_some() {
+            self.unpassed.clear();
+        }
         self.earlier_commits = commits;
     }
 
@@ -54,11 +63,20 @@ impl Replays {
     }
 
     /// After how many calls of a worker that resumes from so many commits a kernel has killed this
-    /// rank's context.
-    pub fn calls_before_bad_kernel(&self, rank: Rank, commits: u64) -> Option<Range<u64>> {
-        let own = self.unpassed.iter().filter(|failure| {
-            failure.report.1.kind == "cuda_error" && failure.report.1.culprits.contains(rank)
-        });
+    /// rank's context. After a swap, only the host counts, so that the moved ranks get ahead of it.
+    pub fn calls_before_bad_kernel(
+        &self,
+        rank: Rank,
+        host: &String,
+        commits: u64,
+    ) -> Option<Range<u64>> {
+        let is_own = |incident: &Incident| match self.swapped() {
+            Some(_) => incident.culprit_hosts.contains(host),
+            None => incident.culprits.contains(rank),
+        };
+        let own = self.unpassed.iter();
+        let own = own
+            .filter(|failure| failure.report.1.kind == "cuda_error" && is_own(&failure.report.1));
         let ranges = own.map(|failure| match failure.finding.occurrence.progress {
             at if at.commits == commits && failure.commits() == commits => {
                 at.calls.saturating_sub(CALLS_TO_SPARE)..at.furthest().1 + CALLS_TO_SPARE
@@ -76,12 +94,7 @@ impl Replays {
     /// The indices of its earlier occurrences.
     fn alike(&self, new: &Occurrence) -> Vec<usize> {
         let earlier = self.unpassed.iter().map(|failure| &failure.finding.occurrence).enumerate();
-        let near = earlier.filter(|(_, old)| {
-            new.what.is_some()
-                && old.what == new.what
-                && old.launch.as_ref().zip(new.launch.as_ref()).is_none_or(|(old, new)| old == new)
-                && old.progress.may_have_as_many_commits_as(&new.progress)
-        });
+        let near = earlier.filter(|(_, old)| new.is_near(old));
         // A worker that has just resumed makes calls that one in full flow does not, such as
         // DDP's for its buckets. So where two replays agree, the first fault's count is let be.
         let replays_agree = near.clone().any(|(_, old)| {
@@ -100,7 +113,7 @@ impl Replays {
     }
 
     pub fn note_fault(&mut self, finding: Finding, report: Report) {
-        self.open = Some(Failure { finding, report, has_recurred: false });
+        self.open = Some(Failure { finding, report, has_recurred: false, is_swapped: false });
     }
 
     /// The script has dealt with it, so there is no replay.
@@ -130,6 +143,46 @@ impl Replays {
         for index in self.alike(&failure.finding.occurrence).into_iter().rev() {
             self.unpassed.remove(index);
         }
+    }
+
+    /// The open fault's incident, if a GPU can cause it and it has come on one host both times.
+    pub fn suspect(&self) -> Option<&Incident> {
+        let Failure { finding, report: (_, incident), .. } = self.open.as_ref()?;
+        let mut near = self.unpassed.iter();
+        let has_come_before = near.any(|old| {
+            let hosts = &old.report.1.culprit_hosts;
+            finding.occurrence.is_near(&old.finding.occurrence)
+                && (hosts.is_empty() || *hosts == incident.culprit_hosts)
+        });
+        let is_suspect = ["cuda_error", "non_finite"].contains(&incident.kind.as_str())
+            && incident.culprit_hosts.len() == 1
+            && has_come_before
+            && finding.skip.is_none()
+            && self.swapped().is_none();
+        is_suspect.then_some(incident)
+    }
+
+    /// What the keepers begin with after the swap. They count from the last of so many commits.
+    pub fn after_a_swap(&self, commits: u64) -> Self {
+        let open = self.open.clone().map(|failure| Failure { is_swapped: true, ..failure });
+        let mut unpassed: Vec<_> = self.unpassed.iter().cloned().chain(open).collect();
+        for Failure { finding, .. } in &mut unpassed {
+            finding.occurrence.progress = finding.occurrence.progress.counted_from(commits);
+        }
+        let earlier_commits = self.earlier_commits.map(|earlier| earlier + commits);
+        Self { earlier_commits, unpassed, open: None }
+    }
+
+    /// The fault for which hosts have swapped places, until the job has got past it.
+    pub fn swapped(&self) -> Option<(&Incident, Progress)> {
+        let failure = self.unpassed.iter().find(|failure| failure.is_swapped)?;
+        Some((&failure.report.1, failure.finding.occurrence.progress))
+    }
+
+    /// The same fault's incident, if this is another occurrence of it.
+    pub fn before_the_swap(&self, occurrence: &Occurrence) -> Option<&Incident> {
+        let mut alike = self.alike(occurrence).into_iter().map(|index| &self.unpassed[index]);
+        alike.find(|failure| failure.is_swapped).map(|failure| &*failure.report.1)
     }
 
     /// Changes an incident whose replay is under way. It is written with its verdict.

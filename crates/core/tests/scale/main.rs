@@ -81,7 +81,8 @@ fn check_recovery(world_size: u32, both_holders: bool) {
     fleet.end_workers();
     fleet.run_for(SECOND / 10);
     let (reason, commit_id) = (RegroupReason::Lost, (!both_holders).then_some(commit_id));
-    let expected = Regroup { reason, leaving, commit_id, restarts_used: 1 };
+    let expected =
+        Regroup { reason, leaving, suspects: RankSet::default(), commit_id, restarts_used: 1 };
     fleet.survivors().for_each(|keeper| assert_eq!(keeper.regroup.as_deref(), Some(&expected)));
 }
 

@@ -84,7 +84,18 @@ pub struct Cluster<'a> {
     links: BTreeMap<(Rank, Rank), Time>,
 }
 
-fn peer(rank: Rank) -> Peer {
+impl Keeper {
+    /// Before the job runs.
+    pub fn rename_hosts(&mut self, host_of: impl Fn(Rank) -> String) {
+        for event in &mut self.inbox {
+            if let Event::Linked(peer) = event {
+                peer.host = host_of(peer.rank);
+            }
+        }
+    }
+}
+
+pub fn peer(rank: Rank) -> Peer {
     Peer { rank, host: format!("host-{}", rank / RANKS_PER_HOST), report_dir: Vec::new() }
 }
 

@@ -132,7 +132,7 @@ fn all_survivors_ask_the_launcher_once_and_save_if_it_refuses() {
         cluster.run_until(seconds(30));
         let asked = regroups(&cluster);
         let survivors: RankSet = asked.iter().map(|(rank, _)| *rank).collect();
-        let Regroup { reason, leaving, commit_id, restarts_used } = asked[0].1.clone();
+        let Regroup { reason, leaving, commit_id, restarts_used, .. } = asked[0].1.clone();
         assert!(asked.iter().all(|(_, regroup)| *regroup == asked[0].1));
         assert_eq!((reason, restarts_used), (RegroupReason::Lost, 1));
         assert_eq!(leaving, RankSet::from_iter(ranks_of(host)));
@@ -209,7 +209,8 @@ fn a_job_grows_at_a_commit_with_no_fault_and_no_restart_used() {
         cluster.run_until(seconds(30));
         let commit_id = Some(CommitId { count: last_count(&cluster), ..CommitId::default() });
         let (reason, leaving) = (RegroupReason::Growing, RankSet::default());
-        let expected = Regroup { reason, leaving, commit_id, restarts_used: 0 };
+        let expected =
+            Regroup { reason, suspects: leaving.clone(), leaving, commit_id, restarts_used: 0 };
         assert_eq!(regroups(&cluster), [0, 1, 2, 3].map(|rank| (rank, expected.clone())));
         assert!(cluster.world.workers.iter().all(|worker| worker.exit == Some(Exit::PREEMPTED)));
         assert_eq!(cluster.first_fault(), None);

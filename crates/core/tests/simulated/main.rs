@@ -21,5 +21,6 @@ mod restarts;
 mod snapshots;
 mod storage;
 mod stragglers;
+mod swaps;
 mod worker;
 mod world;

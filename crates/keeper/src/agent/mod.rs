@@ -73,6 +73,7 @@ pub enum News<'a> {
     Regroup {
         reason: RegroupReason,
         leaving: &'a RankSet,
+        suspects: &'a RankSet,
         commit: Option<String>,
         restarts_used: u32,
     },

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -13,10 +14,12 @@ use mio::{Registry, Token};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::signal::SigSet;
 use nix::unistd::Pid;
+use rankwatch_core::Replays;
 use serde::{Deserialize, Serialize};
 
 use super::{AGENT, Agent, take_variable};
 use crate::processes::fork_server::ForkServer;
+use crate::sys::memory;
 
 const CARRIED: &str = "_RANKWATCH_CARRIED";
 
@@ -42,6 +45,8 @@ pub struct Carried {
     imports: RawFd,
     /// Its process id, its socket, and how many answers it still owes.
     fork_server: Option<(i32, RawFd, usize)>,
+    /// Their incidents can be too long for a variable.
+    replays: Option<RawFd>,
 }
 
 impl Seat {
@@ -51,6 +56,7 @@ impl Seat {
         agent: &Agent,
         imports: &File,
         fork_server: Option<&ForkServer>,
+        replays: Option<&Replays>,
         mask: SigSet,
     ) -> io::Result<std::convert::Infallible> {
         let line = fs::read("/proc/self/cmdline")?;
@@ -68,7 +74,9 @@ impl Seat {
             Some((pid, socket, owed)) => Some((pid.as_raw(), leave_open(socket)?, owed)),
             None => None,
         };
-        let carried = Carried { seat: self, imports: leave_open(imports)?, fork_server };
+        let replays = replays.map(into_memory).transpose()?;
+        let replays = replays.as_ref().map(leave_open).transpose()?;
+        let carried = Carried { seat: self, imports: leave_open(imports)?, fork_server, replays };
         command.env(CARRIED, serde_json::to_string(&carried)?);
         // SAFETY: there is no fork, so any call would be safe there.
         Err(unsafe { command.pre_exec(move || Ok(mask.thread_set_mask()?)) }.exec())
@@ -81,6 +89,13 @@ impl Carried {
         Ok(take_variable(CARRIED).map(|text| serde_json::from_str(&text)).transpose()?)
     }
 
+    pub fn take_replays(&mut self) -> io::Result<Option<Replays>> {
+        let Some(descriptor) = self.replays.take() else { return Ok(None) };
+        let (mut file, mut bytes) = (File::from(take_back(descriptor)?), Vec::new());
+        file.read_to_end(&mut bytes)?;
+        postcard::from_bytes(&bytes).map_err(io::Error::other).map(Some)
+    }
+
     /// Returns the seat, the import notes and the fork server.
     pub fn unpack(self, poll: (&Registry, Token)) -> io::Result<(Seat, File, Option<ForkServer>)> {
         let adopt = |(pid, socket, owed)| {
@@ -88,6 +103,12 @@ impl Carried {
         };
         Ok((self.seat, take_back(self.imports)?.into(), self.fork_server.map(adopt).transpose()?))
     }
+}
+
+fn into_memory(replays: &Replays) -> io::Result<File> {
+    let file = memory::file("rankwatch-replays")?;
+    file.write_all_at(&postcard::to_stdvec(replays).map_err(io::Error::other)?, 0)?;
+    Ok(file)
 }
 
 fn leave_open(descriptor: impl AsFd) -> io::Result<RawFd> {

@@ -42,7 +42,13 @@ pub fn wait(mut agent: Agent, worker: &Command, saves: bool) -> io::Result<Exit>
             match order {
                 Order::Seat(seat) => {
                     let fork_server = fork_server.as_ref();
-                    match seat.take(&agent, &memory.imports, fork_server, signals.inherited)? {}
+                    match seat.take(
+                        &agent,
+                        &memory.imports,
+                        fork_server,
+                        None,
+                        signals.inherited,
+                    )? {}
                 }
                 Order::Import => {
                     fork_server.iter_mut().for_each(ForkServer::probe);

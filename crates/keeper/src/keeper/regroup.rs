@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::io;
 use std::time::Duration;
 
+use rankwatch_core::Replays;
 use rankwatch_core::Time;
 use rankwatch_core::node::Event;
-use rankwatch_core::protocol::peer_message::Regroup;
+use rankwatch_core::protocol::peer_message::{Regroup, RegroupReason};
 use rankwatch_core::types::cause::Exit;
 use rankwatch_core::types::commit::CommitId;
 use rankwatch_core::types::config::JobConfig;
@@ -32,6 +33,8 @@ pub(super) struct Regrouping {
     pub has_state: bool,
     told: Option<Status>,
     asked_at: Option<Time>,
+    /// What the next keeper must know, if the hosts swap places.
+    replays: Option<Replays>,
     is_refused: bool,
 }
 
@@ -56,7 +59,11 @@ impl Keeper {
         let Some(agent) = &self.regrouping.agent else { return Ok(()) };
         let poll = (self.poll.registry(), LOCAL);
         agent.register(poll)?;
-        if let Some(carried) = self.regrouping.carried.take() {
+        if let Some(mut carried) = self.regrouping.carried.take() {
+            carried
+                .take_replays()?
+                .into_iter()
+                .for_each(|replays| self.node.resume_replays(replays));
             let seat;
             (seat, self.memory.imports, self.fork_server) = carried.unpack(poll)?;
             self.regrouping.variables = seat.variables;
@@ -79,11 +86,14 @@ impl Keeper {
         let request = News::Regroup {
             reason: regroup.reason,
             leaving: &regroup.leaving,
+            suspects: &regroup.suspects,
             commit: regroup.commit_id.map(name),
             restarts_used: regroup.restarts_used,
         };
         agent.tell(&request, None);
         self.regrouping.asked_at = Some(self.now);
+        self.regrouping.replays =
+            (regroup.reason == RegroupReason::Swap).then(|| self.node.replays_after_a_swap());
     }
 
     /// Returns how this keeper exits, if it is to.
@@ -157,7 +167,9 @@ impl Keeper {
         self.pager.lock().tell_the_rest();
         if let Some(agent) = &self.regrouping.agent {
             let (imports, fork_server) = (&self.memory.imports, self.fork_server.as_ref());
-            let Err(error) = seat.take(agent, imports, fork_server, self.signals.inherited);
+            let replays = self.regrouping.replays.as_ref();
+            let Err(error) =
+                seat.take(agent, imports, fork_server, replays, self.signals.inherited);
             self.reporter.submit(Task::Warn(format!("cannot join the new hosts: {error}")));
         }
         self.end_children(true);

@@ -49,6 +49,8 @@ class Report:
     #: Its own ranks whose keepers were killed. It can start new ones.
     dead: list[int] = field(default_factory=list)
     is_healthy: bool = True
+    #: A fault has come twice on it, so it is to swap places with another host.
+    is_suspect: bool = False
     #: The keepers that it reaches hold every rank of a commit.
     has_commit: bool = False
 
@@ -75,6 +77,8 @@ class Grouping:
     progress: Progress = field(default_factory=Progress)
     #: Nothing had failed.
     is_growth: bool = False
+    #: The suspect host and the one with which it has swapped places, if so.
+    swapped: list[str] = field(default_factory=list)
     #: An earlier grouping has taken a newcomer.
     has_admitted: bool = False
     uses_state: bool = False
@@ -130,6 +134,19 @@ def seat(seats: list[str], survivors: list[Host], spares: list[Host]) -> list[Ho
     unseated = iter(spares)
     filled = [staying[name] if name in staying else next(unseated) for name in seats]
     return filled + list(unseated)
+
+
+def pair_to_swap(seats: list[str], side: list[Report]) -> list[str]:
+    """The suspect, and the next host of its kind. At equal sizes, no other rank moves."""
+    hosts = {report.host.name: report.host for report in side}
+    suspect = next((report.host for report in side if report.is_suspect), None)
+    if suspect is None or hosts.keys() != set(seats):
+        return []
+    place = seats.index(suspect.name)
+    for name in seats[place + 1 :] + seats[:place][::-1]:
+        if (hosts[name].role, hosts[name].size) == (suspect.role, suspect.size):
+            return [suspect.name, name]
+    return []
 
 
 def read_spare(fields: dict[str, Any]) -> Spare:

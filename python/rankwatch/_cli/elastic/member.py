@@ -208,6 +208,7 @@ class Member:
                 are_lost=request["reason"] == "Lost",
                 is_growth=request["reason"] == "Growing",
                 is_healthy=not any(ranks[local] in asking[local]["leaving"] for local in asking),
+                is_suspect=not set(ranks).isdisjoint(request["suspects"]),
                 has_commit=request["commit"] is not None,
             )
         )

@@ -13,6 +13,9 @@ def announce(grouping: Grouping, name: str, restarts: int, start: str) -> None:
     changes = [_hosts(gone, "has left", "have left"), _hosts(grouping.newcomers, "joins", "join")]
     if grouping.world_size != grouping.former_size:
         changes.append(f"the world size goes from {grouping.former_size} to {grouping.world_size}")
+    if grouping.swapped:
+        suspect, other = map(address_of, grouping.swapped)
+        changes.append(f"{suspect} swaps places with {other}, to see if the fault stays with it")
     used = f"restart {grouping.progress.restarts_used} of {restarts}"
     has_grown = grouping.world_size > grouping.former_size
     event = ("the job grows" if has_grown else "the job goes on") if grouping.is_growth else used

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 
-from .grouping import Grouping, Host, Progress, Report, Spare, read_report, seat
+from .grouping import Grouping, Host, Progress, Report, Spare, pair_to_swap, read_report, seat
 from .rendezvous import NoAnswerError, Rendezvous, View
 
 _LOOK_EVERY = 0.01
@@ -134,8 +134,12 @@ class Regrouping:
             attempt=max(report.progress.attempt for report in side) + 1,
             restarts_used=max(report.progress.restarts_used for report in side),
         )
+        swapped = pair_to_swap(old.seats, side)
+        partner = dict(zip(swapped, reversed(swapped), strict=True))
         draft = replace(
             old,
+            seats=[partner.get(name, name) for name in old.seats],
+            swapped=swapped,
             former=old.seats,
             former_size=world_size,
             progress=progress,
