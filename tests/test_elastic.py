@@ -223,3 +223,48 @@ def test_hosts_swap_places_to_see_whether_a_nan_follows_the_host_or_the_data(
         assert course(job) == [*twice, third, ("unhealthy", [0], "node2", None)]
         assert [note["is_exact"] for note in job.notes("done")] == [True, True]
     assert job.said("restart 2 of 5, from the last commit: node2 swaps places with node1")
+
+
+def test_a_spare_gets_what_the_others_have_compiled(network, launch):
+    compiling = """
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / host)
+compiled = torch.compile(lambda x: x @ x)
+"""
+    body = TRAINING.replace("init(connect=False)\n", f"{compiling}init(connect=False)\n").replace(
+        "with contextlib.suppress(rankwatch.Fault):\n",
+        """compiled(torch.ones(4, 4))
+counts = torch._dynamo.utils.counters["inductor"]
+note("compiled", attempt=attempt, hits=counts["fxgraph_cache_hit"])
+with contextlib.suppress(rankwatch.Fault):
+""",
+    )
+    network.build(3)
+    job = launch("--restarts=1", "--nnodes=2", "--rdzv-endpoint=node0", body=body)
+    job.add("node0", "node1")
+    job.trains(0)
+    job.add("node2")
+    job.says(WARM)
+    network.power_off("node1")
+    assert job.trains(1) == ["node0", "node2"]
+    job.stop()
+    hits = [[note["hits"] for note in job.of_attempt("compiled", attempt)] for attempt in (0, 1)]
+    assert hits == [[0, 0], [1, 1]] and all(note["is_exact"] for note in job.notes("done"))
+
+
+def test_standbys_that_run_the_script_take_over_on_all_hosts_and_give_way_to_a_spare(
+    network, launch
+):
+    network.build(3)
+    job = launch("--restarts=2", "--standby=script", "--nnodes=2", "--rdzv-endpoint=node0")
+    job.add("node0", "node1")
+    job.says("standby waits in State()")
+    job.until(lambda: len(job.of_attempt("started", 1)) == 2, "the standbys' start")
+    os.kill(job.pid("worker", 1), signal.SIGKILL)
+    assert job.trains(1) == ["node0", "node1"] and len(job.of_attempt("started", 1)) == 2
+    job.add("node2")
+    job.says(WARM)
+    job.until(lambda: len(job.of_attempt("started", 2)) == 2, "the next standbys' start")
+    network.power_off("node1")
+    assert job.trains(2) == ["node0", "node2"]
+    job.stop()
+    assert [note["is_exact"] for note in job.notes("done")] == [True, True]

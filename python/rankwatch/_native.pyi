@@ -28,6 +28,7 @@ class WorkerConfig:
     resume_anyway: bool
     checks_settings: bool
     spares_gpu_memory: bool
+    is_elastic: bool
     is_standby: bool
     wants_standby: bool
     store_port: int | None

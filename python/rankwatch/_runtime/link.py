@@ -18,8 +18,9 @@ from . import delivery, events, gil_tasks
 
 class Connection(NamedTuple):
     worker_config: _native.WorkerConfig
-    #: The descriptors of the list of imports, and of the slots for commits.
+    #: The descriptors of the list of imports, of compiled code, and of the slots for commits.
     notes_fd: int
+    compiled_fd: int
     slots: list[int]
     #: On which the keeper answers a State.
     state_socket: int
@@ -41,7 +42,7 @@ def connect(keeper: socket.socket) -> Connection:
     descriptors = receive(keeper, 1)[1]
     if not descriptors:
         raise ConnectionError("its keeper has ended")
-    state_socket, ring, dump, imports, *slots = descriptors
+    state_socket, ring, dump, imports, compiled, *slots = descriptors
     if not faulthandler.is_enabled():
         faulthandler.enable(dump)
     if signalled := threading.current_thread() is threading.main_thread():
@@ -53,7 +54,7 @@ def connect(keeper: socket.socket) -> Connection:
     worker_config = _native.connect(keeper.detach(), ring, signalled, gil_tasks)
     faulthandler.register(_native.DUMP_SIGNAL, dump)
     _native.set_debugging("pydevd" in sys.modules)
-    connection = Connection(worker_config, imports, slots, state_socket)
+    connection = Connection(worker_config, imports, compiled, slots, state_socket)
     if worker_config.state_dir is not None:
         # A fork server, or persistent loader workers, may start before State().
         after_import("multiprocessing", _spare_loaders)

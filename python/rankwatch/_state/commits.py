@@ -19,6 +19,7 @@ from .adapters.given import Given
 from .adapters.loaders.steps import Steps
 from .disk import lock, restore
 from .errors import StateError
+from .handover import compiled
 from .launches import KernelSearch
 from .memory import finite, snapshot
 from .memory.contents import Contents
@@ -62,6 +63,7 @@ class Committer:
         self._origin_id = int.from_bytes(hashlib.sha256(start.name.encode()).digest()[:8], "little")
         self._probes = folder if start.rank == 0 and self._worker_config.epoch is None else None
         self._is_hooked = False
+        self._compiled_fd = link.connection.compiled_fd
         self._replay: Replay | None = None
         self._gradients = unreduced.Watch()
         self._gradients.follow(values)
@@ -108,6 +110,8 @@ class Committer:
             _await_count()
         self._gradients.follow(values)
         self._kernel_search.note_commit()
+        if self._worker_config.is_elastic:
+            compiled.keep(self._compiled_fd)
         if self._replay is not None:
             self._replay.note_commit()
         if self._writer.is_overlapped and not self._is_hooked:

@@ -77,7 +77,7 @@ pub enum Event {
     /// The answer to [`Action::CheckThrottling`]: a clause for each GPU that is throttled.
     Throttling(Vec<String>),
     /// The answer to [`Action::FindPort`].
-    PortFound(Option<u16>),
+    PortFound(u16),
     /// The standby will not get to its State, or has gone from there. This reads "was killed".
     StandbyLost(String),
     /// A host waits to join. A restart forgets this.

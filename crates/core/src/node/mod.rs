@@ -249,7 +249,7 @@ impl Node {
             Event::SaverEnded(rank, error) => self.saver_ends(rank, error),
             Event::HostChecked(finding) => self.note_health(finding),
             Event::Throttling(clauses) => self.note_throttling(clauses),
-            Event::PortFound(port) => self.hear_of_standbys(None, port),
+            Event::PortFound(port) => self.hear_of_standbys(None, Some(port)),
             Event::StandbyLost(why) => self.lose_standby(&why),
             Event::GrowWanted => self.grow(None),
             Event::RegroupRefused => self.note_refusal_to_regroup(),

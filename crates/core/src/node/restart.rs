@@ -54,6 +54,7 @@ impl Node {
             spares_gpu_memory: self.restarts.spares_gpu_memory(),
             replay: self.replay_config(),
             next,
+            is_elastic: config.elastic,
             is_standby: false,
             wants_standby: self.wants_standby(),
             store_port: None,

@@ -166,6 +166,8 @@ pub struct WorkerConfig {
     pub replay: ReplayConfig,
     /// The slot for the first commit.
     pub next: Slot,
+    /// Other hosts may join the job.
+    pub is_elastic: bool,
     /// It runs ahead of a restart, and its State waits for a second [`ToWorker::Welcome`].
     pub is_standby: bool,
     /// It is to say whether there is room for one.

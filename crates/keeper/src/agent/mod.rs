@@ -65,6 +65,8 @@ pub struct Status {
 pub enum News<'a> {
     /// Comes with the file of import notes.
     Notes,
+    /// Comes with the worker's compiled code, before `Regroup`.
+    Compiled,
     Status(&'a Status),
     /// Comes with that rank's slot, before `Regroup`.
     Slot {

@@ -82,6 +82,7 @@ impl Keeper {
         for (rank, slot) in slots.unwrap_or_default() {
             agent.tell(&News::Slot { rank }, Some(&slot));
         }
+        agent.tell(&News::Compiled, Some(&self.memory.compiled));
         let name = |CommitId { round, generation, count }| format!("{round}-{generation}-{count}");
         let request = News::Regroup {
             reason: regroup.reason,

@@ -152,8 +152,10 @@ impl Keeper {
         let ports = self.ports.clone().unwrap_or(0..=0);
         let probe =
             ports.rev().find_map(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).ok());
-        let port = probe.and_then(|probe| probe.local_addr().ok()).map(|address| address.port());
-        self.node.handle_logged(Event::PortFound(port));
+        match probe.and_then(|probe| probe.local_addr().ok()) {
+            Some(address) => self.node.handle_logged(Event::PortFound(address.port())),
+            None => self.lose_standby("finds no free port in --ports"),
+        }
     }
 
     pub(super) fn want_script_ahead(&mut self) {

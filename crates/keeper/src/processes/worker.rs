@@ -134,7 +134,8 @@ impl Worker {
     pub fn release(&mut self, pid: Pid, memory: &Memory, welcome: &ToWorker) {
         (self.pid, self.life, self.released_at) = (pid, Life::Alive, Some(Instant::now()));
         self.pidfd = PidFd::open(pid);
-        let files = [&self.ring_file, &self.dump, &memory.imports].into_iter().chain(&memory.slots);
+        let files = [&self.ring_file, &self.dump, &memory.imports, &memory.compiled];
+        let files = files.into_iter().chain(&memory.slots);
         let state_socket = self.state_sockets.1.take();
         let descriptors = state_socket.iter().map(AsRawFd::as_raw_fd);
         let descriptors: Vec<_> = descriptors.chain(files.map(AsRawFd::as_raw_fd)).collect();

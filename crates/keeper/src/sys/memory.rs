@@ -1,4 +1,4 @@
-//! The memory that outlives workers: the slots for commits, and the list of imports.
+//! The memory that outlives workers: the slots for commits, the list of imports, and compiled code.
 
 use std::fs::File;
 use std::io;
@@ -13,6 +13,8 @@ use rankwatch_memory::pool::Pool;
 pub struct Memory {
     /// Workers note their slow imports here, for the fork server to follow.
     pub imports: File,
+    /// What `torch.compile` has made in a worker, for a spare host.
+    pub compiled: File,
     /// One holds the last good commit, one is being written, and a saver may be reading a third.
     /// The last two are for copies on other hosts. A slot is empty until a worker grows it.
     pub slots: Vec<File>,
@@ -25,7 +27,8 @@ impl Memory {
         let imports = file("rankwatch-imports")?;
         fcntl(&imports, FcntlArg::F_SETFL(OFlag::O_APPEND))?;
         let slots = (0..4 + usize::from(saves)).map(|_| file("rankwatch-slot"));
-        Ok(Self { imports, slots: slots.collect::<io::Result<_>>()?, pool: None })
+        let compiled = file("rankwatch-compiled")?;
+        Ok(Self { imports, compiled, slots: slots.collect::<io::Result<_>>()?, pool: None })
     }
 
     pub fn imports_length(&self) -> u64 {

@@ -32,6 +32,8 @@ class Keeper:
     #: Its wish for a new grouping, and the slots that came before that, by rank.
     request: dict[str, Any] | None = None
     slots: dict[int, int] = field(default_factory=dict)
+    #: The descriptor of what its worker has compiled, which comes before that too.
+    compiled: int | None = None
     #: The modules in its notes, and how many orders to import them it has yet to carry out.
     imports: list[str] = field(default_factory=list)
     importing: int = 0
@@ -39,6 +41,9 @@ class Keeper:
     def close_slots(self) -> None:
         while self.slots:
             os.close(self.slots.popitem()[1])
+        if self.compiled is not None:
+            os.close(self.compiled)
+            self.compiled = None
 
 
 class Line:
@@ -105,6 +110,10 @@ class Line:
                 keeper.notes = descriptors[0]
             case "slot" if descriptors:
                 keeper.slots[message["rank"]] = descriptors[0]
+            case "compiled" if descriptors:
+                if keeper.compiled is not None:
+                    os.close(keeper.compiled)
+                keeper.compiled = descriptors[0]
             case "status":
                 keeper.status = message
             case "regroup":

@@ -192,12 +192,15 @@ class Member:
     def _regroup(self) -> None:
         assert self.grouping
         request, ranks = self._await_requests(), self._ranks()
-        for keeper in self.local.keepers.values():
+        for local, keeper in self.local.keepers.items():
             if keeper.request and keeper.slots:
                 job, number = keeper.status["job"], self.grouping.round
                 name = f"{number}-{keeper.request['commit']}"
                 size = self._group.workers[0].world_size
-                self._commits.hold(handover.Commit(name, job, number, size), keeper.slots)
+                commit = handover.Commit(name, job, number, size)
+                self._commits.hold(commit, keeper.slots)
+                if keeper.compiled is not None:
+                    self._commits.hold_compiled(commit, local, keeper.compiled)
                 keeper.close_slots()
         report, asking = self._report(), self.local.requests()
         self._ask(

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..._util import collector
 from ..._util.warn import warn_once
 from ..errors import MismatchError, StateError
 from ..values import resume
@@ -59,6 +60,7 @@ def choose(folder: Path, rank: int, world_size: int) -> Choice | None:
     raise StateError(f"{damage[0]}.{others} Put back a good copy, or move it away to start afresh.")
 
 
+@collector.paused()
 def load(
     reader: Reader, values: dict[str, Any], rank: int, world_size: int, review: resume.Review
 ) -> None:

@@ -38,6 +38,11 @@ class CommitServer:
         for rank, descriptor in slots.items():
             held.add(rank, Memory(os.dup(descriptor), Contents(descriptor).size))
 
+    def hold_compiled(self, commit: Commit, local_rank: int, descriptor: int) -> None:
+        """After `hold`. It is released with that commit."""
+        name = self._held[commit].compiled_name(local_rank)
+        self._server.put(name, descriptor, os.fstat(descriptor).st_size)
+
     def offer(self, store_host: str | None) -> dict[str, Any]:
         """For the rendezvous. It listens on the interface that faces `store_host`."""
         sizes = {

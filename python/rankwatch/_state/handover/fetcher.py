@@ -18,6 +18,7 @@ from .planning import Holder, Plan
 #: A holder may hear of the round later than this host has, and admits no one until then.
 _TIMEOUT = 30.0
 _LARGEST_INDEX = 256 << 20
+_MOST_COMPILED = 2 << 30
 
 
 class GoneError(Exception):
@@ -82,6 +83,14 @@ class Fetcher:
                     self._server.remove(name)
                     raise GoneError.of(rank, one_line(error)) from error
             return self._indexes[rank]
+
+    def compiled(self, rank: int, local_rank: int) -> Memory:
+        """From a host that holds this rank. torch's keys name the GPU, so the local rank counts."""
+        for holder in self._holders[rank]:
+            with contextlib.suppress(OSError):
+                name = self.held.compiled_name(local_rank)
+                return self._read_from(holder, name, None, _MOST_COMPILED)
+        raise GoneError("no host has compiled code")
 
     def dismiss_leavers(self) -> None:
         def dismiss(public_key: str, address: str) -> None:

@@ -32,6 +32,9 @@ class Held:
     def index_name(self, rank: int) -> str:
         return f"{self.commit.key}/{rank}/index"
 
+    def compiled_name(self, local_rank: int) -> str:
+        return f"{self.commit.key}/compiled/{local_rank}"
+
     def add(self, rank: int, slot: Memory) -> None:
         with self._lock:
             if not self.is_dropped:

@@ -94,6 +94,8 @@ class Listener:
                 raise GoneError.of(rank, "it has been released")
             if what == "span":
                 memory, start = fetcher.span(rank, *span)
+            elif what == "compiled":
+                memory, start = fetcher.compiled(rank, *span), 0
             else:
                 memory, start = (fetcher.slot if what == "slot" else fetcher.index)(rank), 0
         except GoneError as error:
@@ -119,14 +121,20 @@ class Agent:
         return self._ask("slot", rank)[0]
 
     def index(self, rank: int) -> Any:
-        memory, _ = self._ask("index", rank)
-        text = bytearray(memory.size)
-        _fill(memoryview(text), memory, 0, rank)
-        return json.loads(text)
+        return json.loads(self._whole("index", rank))
+
+    def compiled(self, rank: int, local_rank: int) -> bytes:
+        return bytes(self._whole("compiled", rank, local_rank))
 
     def read_into(self, room: memoryview, rank: int, offset: int) -> None:
         """Fills `room` with the bytes at this place in the rank's slot."""
         _fill(room, *self._ask("span", rank, offset, len(room)), rank)
+
+    def _whole(self, what: str, rank: int, *more: int) -> bytearray:
+        memory, _ = self._ask(what, rank, *more)
+        whole = bytearray(memory.size)
+        _fill(memoryview(whole), memory, 0, rank)
+        return whole
 
     def _ask(self, what: str, rank: int, *span: int) -> tuple[Memory, int]:
         request = {"key": self.commit.key, "what": what, "rank": rank, "span": span}

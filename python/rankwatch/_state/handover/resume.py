@@ -11,6 +11,7 @@ from ..errors import MismatchError, StateError
 from ..memory import from_memory
 from ..memory.contents import Contents
 from ..values.resume import Review
+from . import compiled
 from .fetcher import GoneError
 from .local import Agent, Ticket
 from .reader import Reader
@@ -42,6 +43,8 @@ def fetch(
     try:
         with contextlib.closing(Agent(ticket)) as agent, _fitting():
             unpacked, origin = _unpack(agent, values, rank, world_size)
+            if not ticket.at_hand:
+                compiled.load(agent, rank)
         if rank == 0 and folder is not None:
             notes = unpacked.context.get("notes", {})
             finding = _overtaken(folder, lineage.Lineage(commit.job, origin, notes))

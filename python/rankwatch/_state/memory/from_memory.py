@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ..._util import collector
 from ..errors import MismatchError, StateError
 from ..serialize import shards
 from ..serialize.skeleton import Unpacker
@@ -52,6 +53,7 @@ class Unpacked:
         resume.apply(self._live, self._saved, self.context, self._devices)
 
 
+@collector.paused()
 def load(contents: Contents, values: dict[str, Any], review: resume.Review) -> str:
     """Loads the slot's commit into `values`, and returns the origin of its job."""
     try:

@@ -1,7 +1,6 @@
 """Turns a State's values into pickles and a list of tensors."""
 
 import collections
-import gc
 import operator
 import pickle
 import weakref
@@ -9,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..._util import collector
 from ..adapters import buckets, generators, gradients, loaders, modules, objects, optimizers, rnn
 from ..adapters.given import Entry, Given
 from ..adapters.objects import Path, dotted
@@ -56,15 +56,10 @@ class Capturer:
     def capture(self, values: dict[str, Any], notes: dict[str, Any]) -> Packer:
         # The collector would take the many short-lived objects for old ones, and then walk the
         # whole heap every hundred commits or so.
-        was_enabled = gc.isenabled()
-        try:
-            gc.disable()
+        with collector.paused():
             if not self._has_given:
                 self._assume_given(values)
             return self._capture(values, notes)
-        finally:
-            if was_enabled:
-                gc.enable()
 
     def _assume_given(self, values: dict[str, Any]) -> None:
         top = {
