@@ -4,6 +4,8 @@ import contextlib
 import gzip
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -125,6 +127,24 @@ def test_imports_that_no_longer_fit_make_a_restart_cold(run):
     first, second = job.stdout.splitlines()
     assert ("dynamo" in first, "dynamo" in second, job.statuses) == (False, True, [0])
     assert len(job.said("TORCH_LOGS has another value")) == 1
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("first", ["os", pytest.param("multiprocessing", marks=pytest.mark.slow)])
+def test_a_warm_worker_pickles_the_keys_of_the_compilers_caches_as_plain_python_does(run, first):
+    printing = f"import {first}, pickle, torch; print(pickle.dumps(torch.contiguous_format))"
+    job = run(
+        f"""
+        {printing}
+        import os
+        assert b"_RANKWATCH_FORK_SERVER" in open("/proc/self/environ", "rb").read()
+        """,
+        "--restarts=1",
+        prelude="",
+        ranks=1,
+    )
+    plain = subprocess.check_output([sys.executable, "-c", printing], text=True)
+    assert (job.stdout, job.statuses) == (2 * plain, [0])
 
 
 @pytest.mark.slow

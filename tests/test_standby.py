@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 from support import training
-from support.jobs import RANKWATCH, eventually, free_port, reserve
+from support.jobs import RANKWATCH, eventually, free_port
 from support.slots import on_ranks
 
 #: Trains until a file says at which step to stop.
@@ -121,7 +121,7 @@ def test_status_shows_them_and_an_edited_script_does_not_take_them(start):
 
 @pytest.mark.slow
 def test_with_no_port_for_their_store_the_job_says_so_and_trains_on(start):
-    first = next(port for port in iter(free_port, None) if reserve(port + 1))
+    first = free_port(2)
     job = start(TRAINING, *OPTIONS, f"--ports={first}-{first + 1}", ranks=2)
     (warning,) = eventually(lambda: job.said("warning"), "the warning")
     assert "finds no free port in --ports" in warning

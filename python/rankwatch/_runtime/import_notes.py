@@ -20,6 +20,8 @@ PACKAGES = frozenset(
 #: rankwatch's own slow steps, which a worker takes when it first forms a group or makes a State.
 HOOKS = "rankwatch._torch.attach"
 _OWN = (HOOKS, "rankwatch._runtime.fault", "rankwatch._torch.world", "rankwatch._state.commits")
+#: It is not slow, but whether it comes before torch shows in the keys of the compiler's caches.
+MULTIPROCESSING = "multiprocessing"
 #: Begins the note of something that a worker has found out about this host.
 FACT = "fact:"
 
@@ -58,7 +60,7 @@ def read(descriptor: int, start: int = 0) -> tuple[list[Note], int]:
 
 def write_ahead(descriptor: int, modules: list[str], script_folder: str) -> None:
     """For a spare, on which no worker has run yet. `completed` fills in the rest."""
-    for module in filter(_is_slow, modules):
+    for module in (name for name in modules if _is_slow(name) or name == MULTIPROCESSING):
         note = Note(module, "", {}, "", [], [script_folder])
         os.write(descriptor, json.dumps(note).encode() + b"\n")
 
@@ -92,6 +94,10 @@ class ImportRecorder:
     def note(self, module: str) -> None:
         if module in self._noted or os.getpid() != self._pid:
             return
+        is_early = MULTIPROCESSING in sys.modules and "torch" not in sys.modules
+        if is_early and MULTIPROCESSING not in self._noted:
+            self._noted.add(MULTIPROCESSING)
+            self._write(Note(MULTIPROCESSING, "", {}, "", [], []))
         self._noted.add(module)
         package = package_of(module)
         origin = origin_of(package)

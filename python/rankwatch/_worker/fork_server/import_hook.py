@@ -8,7 +8,7 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import NoReturn
@@ -41,6 +41,7 @@ class ImportHook:
             _check_shadows(path, preloaded.dependencies())
         _reseed()
         names = [name for batch in self._batches for name in batch.modules]
+        self._order = list(sys.modules)
         self._hidden = {name: sys.modules.pop(name) for name in names}
 
     def find_spec(
@@ -69,7 +70,11 @@ class ImportHook:
                 self._start_over(
                     f"{name} has another value than when {batch.note.module} was first imported"
                 )
-        sys.modules.update({name: self._hidden.pop(name) for name in batch.modules})
+        modules = {name: self._hidden.pop(name) for name in batch.modules}
+        if "torch._C" in modules:
+            _add_in_order(modules, self._order)
+        else:
+            sys.modules.update(modules)
         for name, value in batch.writes.items():
             if name not in changed:
                 now[name] = value
@@ -86,6 +91,23 @@ def _be_replaced(why: str) -> NoReturn:
     _native.tell_preload_unusable(why)
     while True:
         threading.Event().wait()
+
+
+def _add_in_order(modules: dict[str, ModuleType], order: list[str]) -> None:
+    """pickle names `torch.contiguous_format` after the first module that has imported torch.
+
+    That name is in every key of the compiler's caches, so it must be the one of a cold start.
+    """
+    for name in order:
+        if name in modules:
+            sys.modules[name] = modules[name]
+        elif name == "__mp_main__" or "torch" in _own_names(sys.modules.get(name)):
+            sys.modules[name] = sys.modules.pop(name)
+
+
+def _own_names(module: object) -> Collection[str]:
+    """This does not wake a lazy module."""
+    return vars(module) if type(module) is ModuleType else ()
 
 
 def _check_shadows(path: Sequence[str], dependencies: set[str]) -> None:

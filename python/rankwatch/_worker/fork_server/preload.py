@@ -11,7 +11,15 @@ from importlib import import_module
 from typing import Any
 
 from ..._runtime.edits import file_of
-from ..._runtime.import_notes import HOOKS, PACKAGES, Note, completed, origin_of, package_of
+from ..._runtime.import_notes import (
+    HOOKS,
+    MULTIPROCESSING,
+    PACKAGES,
+    Note,
+    completed,
+    origin_of,
+    package_of,
+)
 
 _CUDA_NOT_INITIALIZED = 3
 
@@ -52,6 +60,9 @@ class Preload:
         return self._tops - self._before - PACKAGES
 
     def follow(self, given: Note) -> None:
+        if given.module == MULTIPROCESSING:
+            import_module(MULTIPROCESSING)
+            return
         written = {name: value for batch in self.batches for name, value in batch.writes.items()}
         if (note := completed(given, {**os.environ, **written})) is None:
             return
