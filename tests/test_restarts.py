@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.jobs import eventually
+from support.jobs import eventually, free_port
 
 COUNTING = "from counting import *\n"
 
@@ -300,3 +300,25 @@ def test_commits_go_on_once_the_script_has_mended_a_fault(run):
     assert (job.statuses, job.noted("fault")) == ([0, 0], [0, 1])
     assert job.incident["kind"] == "declared"
     assert len(list(job.folder.glob("state/save-*"))) == 1
+
+
+def test_a_restart_waits_for_a_large_child_that_holds_the_workers_port(run):
+    job = run(
+        f"""
+        import os, socket, time
+        server = socket.create_server(("127.0.0.1", {free_port()}))
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            reader, writer = os.pipe()
+            if os.fork() == 0:
+                held = b"x" * (1 << 30)
+                os.write(writer, b"!")
+                time.sleep(600)
+            os.read(reader, 1)
+            time.sleep(2)
+            os.kill(os.getpid(), 9)
+        """,
+        "--restarts=1",
+        prelude="",
+        ranks=1,
+    )
+    assert (job.statuses, job.incident["kind"]) == ([0], "died")

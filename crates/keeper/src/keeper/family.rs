@@ -27,6 +27,8 @@ const SWEEP: Duration = Duration::from_secs(5);
 /// How long the keeper's exit waits for the command of `--on-incident`, which a container or a
 /// scheduler would end with the job.
 const PAGING: Duration = Duration::from_secs(2);
+/// The keeper sends no heartbeat meanwhile, so this is less than its neighbours wait for one.
+const STRAYS_EXIT: Duration = Duration::from_secs(1);
 
 impl Keeper {
     pub(super) fn start_cold(&mut self, socket: UnixStream) -> io::Result<()> {
@@ -72,6 +74,8 @@ impl Keeper {
     pub(super) fn restart(&mut self, takes_standby: bool) {
         job::note_attempt(self.node.config());
         self.kill_strays();
+        // A loader's workers hold the store's port until their memory is freed.
+        children::await_exits(&std::mem::take(&mut self.strays), STRAYS_EXIT);
         let standby = self.standbys.take(takes_standby, self.memory.imports_length());
         self.standbys.discard();
         match standby {
@@ -237,7 +241,10 @@ impl Keeper {
         // A saver that the fork server has yet to announce would be taken for a stray.
         let unborn = self.savers.has_unborn();
         let is_unborn = |pid| unborn && procfs::blocks_sigterm(pid);
-        procfs::kill_descendants(Pid::this(), |pid| spared.contains(&pid) || is_unborn(pid))
+        let strays =
+            procfs::kill_descendants(Pid::this(), |pid| spared.contains(&pid) || is_unborn(pid));
+        self.strays.extend(&strays);
+        !strays.is_empty()
     }
 
     pub(super) fn kill_worker(&mut self) {

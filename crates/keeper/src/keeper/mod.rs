@@ -115,6 +115,8 @@ pub struct Keeper {
     standbys: Standbys,
     /// The socket of a worker that is forked once a discarded standby has gone.
     held_back: Option<UnixStream>,
+    /// What this attempt's worker has left behind, and has been killed.
+    strays: Vec<Pid>,
     /// The fork server's imports have not fitted a worker, so restarts are cold.
     restarts_are_cold: bool,
     savers: Savers,
@@ -212,6 +214,7 @@ impl Keeper {
             fork_server: None,
             standbys: Standbys::default(),
             held_back: None,
+            strays: Vec::new(),
             restarts_are_cold: false,
             savers: Savers::default(),
             turn: Turn::NotAsked,

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::signal::SigSet;
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid, waitpid};
 use nix::unistd::Pid;
 use rankwatch_core::types::cause::Exit;
 
@@ -69,6 +69,18 @@ pub fn end(pids: &[Pid]) {
     for pid in pids {
         while waitpid(*pid, Some(WaitPidFlag::WNOHANG)) == Ok(WaitStatus::StillAlive)
             && start.elapsed() < DYING
+        {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+/// Waits until these have closed their files, and leaves them to be reaped. Parents must come first.
+pub fn await_exits(pids: &[Pid], limit: Duration) {
+    let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+    let start = Instant::now();
+    for pid in pids {
+        while waitid(Id::Pid(*pid), flags) == Ok(WaitStatus::StillAlive) && start.elapsed() < limit
         {
             std::thread::sleep(Duration::from_millis(1));
         }

@@ -111,13 +111,13 @@ pub fn descendants(root: Pid, spared: impl Fn(Pid) -> bool) -> Vec<Pid> {
     Descendants::default().find(root, spared)
 }
 
-/// Says whether there were any.
-pub fn kill_descendants(root: Pid, spared: impl Fn(Pid) -> bool) -> bool {
+/// Returns them, parents first.
+pub fn kill_descendants(root: Pid, spared: impl Fn(Pid) -> bool) -> Vec<Pid> {
     let doomed = descendants(root, spared);
     for pid in &doomed {
         kill(*pid, Signal::SIGKILL).or_log("kill a descendant");
     }
-    !doomed.is_empty()
+    doomed
 }
 
 #[cfg(test)]
