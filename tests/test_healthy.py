@@ -43,10 +43,12 @@ def test_a_rank_that_is_not_needed_may_finish_early(run):
 
 
 @pytest.mark.core
-def test_the_exit_waits_for_gloo_to_drop_the_last_tensor(run):
-    # Gloo's thread needs the GIL for that, and aborts the process if Python has begun to shut down.
+@pytest.mark.parametrize("ending", ["pass", "dist.destroy_process_group(); del model"])
+def test_the_end_waits_for_gloo_to_drop_the_last_tensor(run, ending):
+    # Gloo's thread needs the GIL for that. It aborts the process if Python has begun to shut down,
+    # and never gets it from a DDP that holds the group's last reference and joins the thread.
     job = run(
-        """
+        f"""
         class SlowToDrop:
             def __del__(self):
                 note("dropping")
@@ -57,6 +59,7 @@ def test_the_exit_waits_for_gloo_to_drop_the_last_tensor(run):
                 note("dropped by the script" if is_main else "dropped by Gloo")
 
         init()
+        model = DDP(torch.nn.Linear(2, 2))
         if rank == 0:
             tensor = ones()
             tensor.load = SlowToDrop()
@@ -67,6 +70,7 @@ def test_the_exit_waits_for_gloo_to_drop_the_last_tensor(run):
         else:
             wait_for("let go", [0])
             dist.all_reduce(ones())
+        {ending}
         """,
         ranks=2,
     )

@@ -326,3 +326,5 @@ def _destroy(c10d: Any, real: Any, /, group: Any = None) -> Any:
             here.watched.pop(group, None)
             if everything:
                 world.current = None
+                # A DDP that is freed next joins Gloo's threads, and keeps the GIL that they need.
+                _native.await_gloo()
