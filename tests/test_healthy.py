@@ -58,6 +58,7 @@ def test_the_end_waits_for_gloo_to_drop_the_last_tensor(run, ending):
                 is_main = threading.get_native_id() == os.getpid()
                 note("dropped by the script" if is_main else "dropped by Gloo")
 
+        import torch._dynamo  # Later, default arguments in it would keep the group for good.
         init()
         model = DDP(torch.nn.Linear(2, 2))
         if rank == 0:
