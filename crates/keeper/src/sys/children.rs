@@ -13,6 +13,7 @@ use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid, waitpid};
 use nix::unistd::Pid;
 use rankwatch_core::types::cause::Exit;
 
+use crate::sys::or_log::OrLog;
 use crate::sys::{procfs, signals};
 
 /// A process that is frozen in the kernel outlasts SIGKILL.
@@ -65,13 +66,9 @@ pub fn hand_over(socket: &impl AsRawFd, bytes: &[u8], descriptors: &[RawFd]) -> 
 /// Kills these children, and reaps them.
 pub fn end(pids: &[Pid]) {
     pids.iter().for_each(|pid| signals::send(*pid, libc::SIGKILL));
-    let start = Instant::now();
+    await_exits(pids, DYING);
     for pid in pids {
-        while waitpid(*pid, Some(WaitPidFlag::WNOHANG)) == Ok(WaitStatus::StillAlive)
-            && start.elapsed() < DYING
-        {
-            std::thread::sleep(Duration::from_millis(1));
-        }
+        waitpid(*pid, Some(WaitPidFlag::WNOHANG)).map(drop).or_log("reap a killed child");
     }
 }
 

@@ -38,12 +38,15 @@ class Keeper:
     imports: list[str] = field(default_factory=list)
     importing: int = 0
 
+    def replace_compiled(self, descriptor: int | None) -> None:
+        if self.compiled is not None:
+            os.close(self.compiled)
+        self.compiled = descriptor
+
     def close_slots(self) -> None:
         while self.slots:
             os.close(self.slots.popitem()[1])
-        if self.compiled is not None:
-            os.close(self.compiled)
-            self.compiled = None
+        self.replace_compiled(None)
 
 
 class Line:
@@ -111,9 +114,7 @@ class Line:
             case "slot" if descriptors:
                 keeper.slots[message["rank"]] = descriptors[0]
             case "compiled" if descriptors:
-                if keeper.compiled is not None:
-                    os.close(keeper.compiled)
-                keeper.compiled = descriptors[0]
+                keeper.replace_compiled(descriptors[0])
             case "status":
                 keeper.status = message
             case "regroup":
