@@ -103,10 +103,11 @@ fn progress(status: &Status) -> Vec<String> {
         let age = status.save_age.map(|age| format!("{} ago", show(age)));
         lines.push(format!("Last save: {}", age.as_deref().unwrap_or("none")));
     }
-    if let Some(lag) = status.copy_lag {
-        let commits = if lag == 1 { "commit" } else { "commits" };
-        lines.push(format!("Copies on other hosts: {lag} {commits} behind"));
-    }
+    let lags = [("Host memory", status.host_lag), ("Copies on other hosts", status.copy_lag)];
+    lines.extend(lags.into_iter().filter_map(|(what, lag)| {
+        let commits = if lag? == 1 { "commit" } else { "commits" };
+        Some(format!("{what}: {} {commits} behind", lag?))
+    }));
     if status.restarts_allowed > 0 {
         let Status { restarts_used, restarts_allowed, .. } = status;
         lines.push(format!("Restarts used: {restarts_used} of {restarts_allowed}"));

@@ -43,6 +43,12 @@ pub fn list(slot: &File, list_at: u64, index: usize, in_pool: Range<u64>) -> io:
     slot.write_all_at(entry.as_bytes(), list_at + (index * size_of::<Listed>()) as u64)
 }
 
+/// For a block that is only in GPU memory. Reading it fails.
+pub fn list_as_absent(slot: &File, list_at: u64, index: usize, length: u64) -> io::Result<()> {
+    const BEYOND_ANY_POOL: u64 = 1 << 50;
+    list(slot, list_at, index, BEYOND_ANY_POOL..BEYOND_ANY_POOL + length)
+}
+
 struct Extent {
     range: Range<u64>,
     is_in_pool: bool,

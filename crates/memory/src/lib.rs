@@ -4,6 +4,7 @@
 //! in the host's [`pool`] instead, and an [`image`] reads the two as one.
 
 pub mod cgroup;
+pub mod gpu_slots;
 pub mod host;
 pub mod image;
 pub mod mapping;

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use rankwatch_core::protocol::replay::{Gradients, NanSource, ReplayNote, Step};
 use rankwatch_core::protocol::worker_message::FromWorker;
 use rankwatch_core::types::cause::Cause;
-use rankwatch_core::types::commit::{Resolution, Slot};
+use rankwatch_core::types::commit::{LagWish, Resolution, Slot};
 use rankwatch_core::types::ranks::Rank;
 use rankwatch_core::types::replicas::ReplicaSet;
 use rankwatch_worker::commits::{self, CommitState};
@@ -48,8 +48,13 @@ fn begin_commit() -> u64 {
 }
 
 #[pyfunction]
-fn end_commit(origin: u64, last: bool, written: bool) {
-    commits::announce(origin, last, written);
+fn end_commit(origin: u64, last: bool, written: bool, lag: &str) {
+    let wish = match lag {
+        "agrees" => LagWish::Agrees,
+        "wants" => LagWish::Wants,
+        _ => LagWish::Refuses,
+    };
+    commits::announce(origin, last, written, wish);
 }
 
 /// `sharded` says that the tensor is one rank's part of a whole.

@@ -4,11 +4,14 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
+use rankwatch_core::types::commit::Slot;
 use rankwatch_memory::pool::Listing;
 use rankwatch_worker::commits;
-use rankwatch_worker::cuda::copy_thread::{self, Load, allocator, scan, staging};
+use rankwatch_worker::cuda::copy_thread::{
+    self, Destination, Load, Stage, allocator, gpu_slots, scan, staging,
+};
 
-use crate::pool::{Pool, PyBlock, PySpan, duplicate, error_of, placed, spans};
+use crate::pool::{Pool, PyBlock, PySpan, duplicate, error_of, image, placed, spans};
 
 #[pyclass(frozen)]
 pub struct CopyThread(copy_thread::CopyThread);
@@ -18,6 +21,28 @@ impl CopyThread {
     #[new]
     fn new(py: Python<'_>) -> PyResult<Self> {
         py.detach(copy_thread::CopyThread::new).map(Self).map_err(error_of)
+    }
+
+    fn serve_offloads(&self, slots: Vec<RawFd>, pool: Option<PyRef<'_, Pool>>) -> PyResult<()> {
+        self.0.serve_offloads(slots, pool.map(|pool| Arc::clone(&pool.0))).map_err(error_of)
+    }
+
+    /// In seconds. Zero if the last commit does not show it.
+    fn copy_time(&self, py: Python<'_>) -> f64 {
+        py.detach(|| self.0.copy_time()).unwrap_or_default().as_secs_f64()
+    }
+
+    fn load(
+        &self,
+        py: Python<'_>,
+        slot: Slot,
+        descriptor: RawFd,
+        pool: Option<RawFd>,
+        tensors: Vec<PySpan>,
+    ) -> PyResult<()> {
+        let image = image(descriptor, pool)?;
+        // SAFETY: the caller holds the tensors, and nothing else knows of them yet.
+        py.detach(|| unsafe { self.0.load(slot, &image, spans(tensors)) }).map_err(error_of)
     }
 
     fn can_scan(&self, py: Python<'_>) -> bool {
@@ -42,18 +67,22 @@ impl CopyThread {
         stored: Vec<PySpan>,
         checked: Vec<Span>,
     ) -> PyResult<Vec<u128>> {
-        let Target { descriptor, own, digests_at, seal, pool, blocks, versions, list_at } = target;
-        let load = Load {
-            staging: staging.map(|staging| Arc::clone(&staging.0)),
-            own: own.0..own.1,
-            blocks: placed(blocks, versions),
-            pool: pool.map(|pool| Arc::clone(&pool.get().0)),
+        let Target { descriptor, gpu_slot, own, digests_at, seal, pool, blocks, versions, list } =
+            target;
+        let stage = match (gpu_slot, staging) {
+            (Some(slot), _) => Stage::Buffer(gpu_slots::buffer(slot)?),
+            (None, Some(staging)) => Stage::Staging(Arc::clone(&staging.0)),
+            (None, None) => Stage::None,
+        };
+        let to = Destination {
             descriptor,
-            listing: Listing { slot: duplicate(descriptor)?, list_at },
-            digests_at,
+            listing: Listing { slot: duplicate(descriptor)?, list_at: list.0 },
+            pool: pool.map(|pool| Arc::clone(&pool.get().0)),
             commit_id: commits::current(),
             seal,
         };
+        let parts = scan::Parts { own: own.0..own.1, blocks: placed(blocks, versions) };
+        let load = Load { stage, parts, to, digests_at, end: list.1 };
         let (stored, checked) = (spans(stored), checked.into_iter().map(checked_of).collect());
         // SAFETY: the caller holds the tensors, and torch frees them in the stream's order.
         py.detach(|| unsafe { self.0.send(stream, load, stored, checked) }).map_err(error_of)
@@ -72,13 +101,14 @@ impl CopyThread {
 #[derive(FromPyObject)]
 struct Target {
     descriptor: RawFd,
+    gpu_slot: Option<Slot>,
     own: (usize, usize),
     digests_at: u64,
     seal: u64,
     pool: Option<Py<Pool>>,
     blocks: Vec<PyBlock>,
     versions: usize,
-    list_at: u64,
+    list: (u64, u64),
 }
 
 /// As in `_state/memory/finite.py`.

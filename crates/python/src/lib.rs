@@ -18,6 +18,7 @@ mod commits;
 mod copy_thread;
 mod faults;
 mod gil_thread;
+mod gpu_slots;
 mod groups;
 mod handover;
 mod health;
@@ -43,6 +44,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     commits::export(module)?;
     copy_thread::export(module)?;
     faults::export(module)?;
+    gpu_slots::export(module)?;
     groups::export(module)?;
     health::export(module)?;
     handover::export(module)?;

@@ -56,8 +56,8 @@ impl Pool {
         py: Python<'_>,
         work: impl FnOnce(&Visit) -> io::Result<T> + Send,
     ) -> PyResult<T> {
-        let (pool, commit_id) = (&*self.0, commits::current());
-        py.detach(|| work(&Visit { pool, commit_id, go_on: &commits::unless_cancelled }))
+        let (pool, commit_id, round) = (&*self.0, commits::current(), commits::round());
+        py.detach(|| work(&Visit { pool, commit_id, round, go_on: &commits::unless_cancelled }))
             .map_err(error_of)
     }
 }
@@ -106,7 +106,7 @@ impl Pool {
     }
 }
 
-fn image(slot: RawFd, pool: Option<RawFd>) -> io::Result<Image> {
+pub fn image(slot: RawFd, pool: Option<RawFd>) -> io::Result<Image> {
     Image::open(duplicate(slot)?, pool.map(duplicate).transpose()?.as_ref())
 }
 

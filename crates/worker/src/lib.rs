@@ -20,7 +20,7 @@ pub use hooks::{Attached, attach, cuda, errors, nccl, wind_down};
 pub use runtime::{cancel::reform, watchdog};
 pub use state::interpreter::{GilTask, Interpreter};
 pub use state::{
-    calls, checks, commits, damage, fault, gpu, groups, keeper, order, preemption, state_dir,
+    calls, checks, commits, damage, fault, gpu, groups, keeper, lag, order, preemption, state_dir,
     threads, unwatched,
 };
 pub use sys::abi::pybind_object;

@@ -42,6 +42,7 @@ def install() -> None:
     @wrap(os, "_exit")
     def exit_at_once(real: Any, status: int) -> None:
         try:
+            _native.await_hosts()
             # A sidecar may miss the status, and takes an end with no word for a kill.
             _native.tell_exiting(bool(status & 0xFF))
             # An ordinary exit waits in a native handler, which this one skips.

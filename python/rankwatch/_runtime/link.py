@@ -78,7 +78,7 @@ def await_pool() -> tuple[_native.Pool | None, int | None]:
     assert connection is not None
     with socket.socket(fileno=connection.state_socket) as keeper:
         keeper.setblocking(True)
-        descriptors = receive(keeper, 1)[1]
+        descriptors = _native.connect_gpu_slots(receive(keeper, 1)[1])
     return (_native.Pool(*descriptors), descriptors[1]) if descriptors else (None, None)
 
 

@@ -21,7 +21,7 @@ from .disk import lock, restore
 from .errors import StateError
 from .handover import compiled
 from .launches import KernelSearch
-from .memory import finite, snapshot
+from .memory import finite, gpu, lag, snapshot
 from .memory.contents import Contents
 from .replay import Replay
 from .start import Start
@@ -48,8 +48,8 @@ class Committer:
             lock.await_turn()
         self._room = standby.Room() if self._worker_config.wants_standby else None
         pool, pool_memory = link.await_pool()
-        resume = self._worker_config.resume
-        last = None if resume is None else Contents(slots[resume], pool_memory)
+        last = self._last_commit(slots, pool, pool_memory)
+        copier = last.copier if isinstance(last, lag.GpuContents) else None
         self._start = start = Start(values, self._worker_config, last)
         self._writer = snapshot.Writer(
             slots,
@@ -59,10 +59,13 @@ class Committer:
             resumed=values,
             spares_gpu_memory=self._worker_config.spares_gpu_memory,
             has_trained=last is not None,
+            copier=copier,
         )
         self._origin_id = int.from_bytes(hashlib.sha256(start.name.encode()).digest()[:8], "little")
         self._probes = folder if start.rank == 0 and self._worker_config.epoch is None else None
         self._is_hooked = False
+        if copier is not None:
+            atexit.register(_finish_copy, self._writer)
         self._compiled_fd = link.connection.compiled_fd
         self._replay: Replay | None = None
         self._gradients = unreduced.Watch()
@@ -72,6 +75,18 @@ class Committer:
         ]
         _native.tell_resumed(start.commits)
         self._kernel_search = KernelSearch()
+
+    def _last_commit(
+        self, slots: list[int], pool: _native.Pool | None, pool_memory: int | None
+    ) -> Contents | None:
+        if (slot := self._worker_config.resume) is None:
+            return None
+        if (descriptor := _native.gpu_slot_descriptor(slot)) is None:
+            return Contents(slots[slot], pool_memory)
+        make_copier = functools.partial(
+            gpu.Copier, slots=slots, pool=pool, spares_memory=False, has_trained=True
+        )
+        return lag.GpuContents(slot, descriptor, pool_memory, make_copier)
 
     def follow(self, values: dict[str, Any], steps: Steps) -> None:
         """Once the loaders' ledgers have been resumed too."""
@@ -86,7 +101,7 @@ class Committer:
             _await_count()
             _forget_if_good(self._gradients.log)
             last = _native.is_preempted()
-            if (slot := _native.free_slot()) is not None:
+            if (slot := self._writer.choose_slot(captured)) is not None:
                 self._writer.write(captured, slot, seal)
                 if (sets := self._writer.planner.news(captured.layout)) is not None:
                     _native.tell_replicas(sets)
@@ -99,7 +114,7 @@ class Committer:
             if not _native.fault_is_open():
                 raise
         finally:
-            _native.end_commit(self._origin_id, last, written)
+            _native.end_commit(self._origin_id, last, written, self._writer.lag.wish)
         if written:
             self._gradients.log.note_commit()
         else:

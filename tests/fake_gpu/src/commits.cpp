@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <thread>
 #include <utility>
 
+#include "commits.h"
 #include "device.h"
 #include "health.h"
 
@@ -21,6 +24,7 @@ constexpr size_t kTotal = 1ul << 34;
 std::mutex mutex;
 std::map<void*, size_t> sizes;
 std::atomic<size_t> used;
+std::atomic<int> milliseconds_a_mib;
 thread_local int last_error;
 
 int take(void** pointer, size_t size) {
@@ -60,6 +64,10 @@ void scan(Piece& piece) {
 
 }  // namespace
 
+int commits::charge(size_t size) { return used + size > kTotal ? kOutOfMemory : (used += size, 0); }
+void commits::refund(size_t size) { used -= size; }
+
+API void fake_slow_the_bus(int milliseconds) { milliseconds_a_mib = milliseconds; }
 API void fake_leave_free(size_t size) { used = kTotal - size; }
 
 API int cudaMalloc(void** pointer, size_t size) {
@@ -83,11 +91,18 @@ API int cuMemHostUnregister() { return 0; }
 API int cuEventSynchronize(Mark* event) { return error() ?: wait(*event); }
 
 API int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t size, Stream* stream) {
-  return enqueue(stream, [=] { std::memcpy(to, from, size); });
+  return enqueue(stream, [=] {
+    std::this_thread::sleep_for(std::chrono::milliseconds((size >> 20) * milliseconds_a_mib));
+    std::memcpy(to, from, size);
+  });
 }
 
 API int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t size, Stream* stream) {
-  return cuMemcpyDtoHAsync_v2(to, from, size, stream);
+  return enqueue(stream, [=] { std::memcpy(to, from, size); });
+}
+
+API int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t size, Stream* stream) {
+  return cuMemcpyHtoDAsync_v2(to, from, size, stream);
 }
 
 API int cuModuleLoadData() { return health::loading_error(); }

@@ -35,10 +35,11 @@ impl Node {
         let exchanges = exchanges.into_values().collect();
         let (origin, reach) = (Some(origin), self.reach());
         let standby_fits = self.attempt.standby.has_room();
+        let lag = self.lag_vote(&commit);
         let vote =
-            Vote { commit_id, ranks: 1, sum, replicas: 0, origin, last, reach, standby_fits };
+            Vote { commit_id, ranks: 1, sum, replicas: 0, origin, last, reach, standby_fits, lag };
         self.replicas.begin_commit();
-        self.commits.begin(Snapshot { vote, call_id, places, exchanges });
+        self.commits.begin(Snapshot { vote, call_id, places, exchanges }, commit.gpu_slot);
     }
 
     pub(super) fn hear_commit_wait(&mut self, waits: bool) {
@@ -93,7 +94,7 @@ impl Node {
 
     /// On rank 0, with the votes of all ranks.
     fn count(&mut self, vote: Vote) {
-        self.accept(vote.count());
+        self.count_or_defer(vote).into_iter().for_each(|count| self.accept(count));
         self.note_reach(vote.reach);
         if vote.standby_fits {
             self.order_standbys();
@@ -102,10 +103,10 @@ impl Node {
 
     /// Takes rank 0's word on a commit, and passes it down the tree.
     pub(super) fn accept(&mut self, count: Count) {
-        if !self.commits.accept(count) {
-            return;
+        if !self.commits.accept(count, self.rank) {
+            return self.tell_of_lag();
         }
-        if self.commits.good() == Some(count) {
+        if self.commits.newest_id() == Some(count.commit_id) {
             self.replicas.note_good_commit();
         }
         // A sidecar cannot hold the launcher back until the save is done, but its worker can.
@@ -128,6 +129,7 @@ impl Node {
     pub(super) fn release_worker(&mut self, resolution: Resolution) {
         self.commits.unpause();
         self.journal.end_commit_wait();
+        self.tell_of_lag();
         let next = self.claim_free_slot();
         self.tell(ToWorker::Counted { resolution, next });
     }

@@ -58,13 +58,9 @@ impl Node {
         self.copies.held().get(&commit_id).cloned().unwrap_or_default()
     }
 
-    fn good_commit(&self) -> Option<Pinned> {
-        let (commit_id, slot) = self.commits.good_id().zip(self.commits.good_slot())?;
-        Some(Pinned { commit_id, slot, counted: self.commits.counted() })
-    }
-
     fn own_commits(&self) -> impl Iterator<Item = Pinned> {
-        self.copies.pinned().chain(self.good_commit())
+        let offloaded = self.commits.lag.offloaded(self.rank);
+        self.copies.pinned().chain(self.commits.on_host()).chain(offloaded)
     }
 
     /// Each commit of which anything is here, with the ranks whose part is.
@@ -74,7 +70,7 @@ impl Node {
     }
 
     /// Besides the good commit's.
-    fn taken_slots(&self) -> Vec<Slot> {
+    pub(super) fn taken_slots(&self) -> Vec<Slot> {
         self.copies.pinned().map(|pinned| pinned.slot).chain(self.saves.slot()).collect()
     }
 
@@ -134,7 +130,7 @@ impl Node {
         for child in commit::children(self.rank, self.world_size) {
             self.send(child, Message::Copy(order));
         }
-        let next = self.good_commit().filter(|good| Some(good.commit_id) == order.next);
+        let next = self.commits.on_host().filter(|good| Some(good.commit_id) == order.next);
         let next = next.zip(self.holder()).filter(|_| !self.copies.are_given_up());
         self.copies.follow(order, next.map(|(pinned, _)| pinned), self.rank, self.world_size);
         let keep = self.copies.pinned().map(|pinned| pinned.commit_id).collect();

@@ -107,6 +107,12 @@ impl Node {
             let text = "the job has failed, because its last commit is not saved";
             self.actions.push(Action::Say(text.to_owned()));
         }
+        if let Some(lag @ 1..) = self.host_lag().filter(|_| self.config.saves && self.rank == 0) {
+            let commits =
+                if lag == 1 { "commit was".into() } else { format!("{lag} commits were") };
+            let text = format!("the last {commits} only in GPU memory, and cannot be saved");
+            self.actions.push(Action::Say(text));
+        }
         let exit = match incident {
             Some(_) if exit == Exit::SUCCESS || ours => Exit::Status(1),
             None if unsaved && (preempted || exit == Exit::SUCCESS) => Exit::Status(1),

@@ -131,6 +131,7 @@ impl Node {
             telling: Telling::Due,
             armed: false,
             held_gpu_memory: self.attempt.worker.holds_gpu_memory
+                || self.is_ahead_on_gpu()
                 || self.attempt.standby.holds_gpu_memory(),
             refusals: Refusals::None,
             delivered: false,

@@ -33,7 +33,7 @@ impl Node {
         self.restarts.note_new_link(rank);
         for news in self
             .restarts
-            .news(self.commits.good(), &self.config)
+            .news(self.commits.counts(), &self.config)
             .into_iter()
             .chain(self.news_of_saves())
         {
@@ -80,6 +80,8 @@ impl Node {
             Message::Goodbye => self.unlink(from, Lost::Goodbye),
             Message::Vote(vote) => self.hear_vote(from, vote),
             Message::Count(count) => self.accept(count),
+            Message::Offload(order) => self.pass_offload_order(order),
+            Message::Offloaded(commit_id) => self.confirm_offload(from, commit_id),
             Message::Copy(order) => self.follow_copy_order(order),
             Message::Copied(commit_id) => self.confirm_copy(from, commit_id),
             Message::CopyMissed(commit_id) => self.miss_copy(commit_id),
@@ -212,6 +214,7 @@ impl Node {
         {
             self.actions.push(Action::Warn(warning.text));
         }
+        decision.offload.into_iter().for_each(|order| self.follow_offload_order(order));
         decision
             .commits
             .into_iter()

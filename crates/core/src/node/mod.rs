@@ -14,6 +14,7 @@ mod gossip;
 mod health;
 pub mod history;
 mod hosts;
+mod lag;
 mod latecomers;
 mod moment;
 mod queries;
@@ -81,6 +82,7 @@ struct Attempt {
     /// When the grace began.
     ending_since: Option<Time>,
     steps: replay::Steps,
+    told_of_lag: lag::Told,
     last_save: LastSave,
     health: health::Health,
     grouping: hosts::Grouping,
@@ -170,11 +172,11 @@ impl Node {
     }
 
     fn begin_attempt(&mut self) {
-        self.commits.begin_attempt();
         self.replicas.begin_attempt(self.open_divergence());
         let health = self.attempt.health.after_a_restart();
+        let told_of_lag = self.lag_at_start();
         (self.journal, self.attempt) =
-            (Journal::default(), Attempt { health, ..Attempt::default() });
+            (Journal::default(), Attempt { health, told_of_lag, ..Attempt::default() });
         // The order to stop has crossed the order to restart.
         if self.is_stopping() {
             self.orphaned_at = Some(self.now);
@@ -270,6 +272,7 @@ impl Node {
             self.ask_if_worried();
             self.run_queries();
             self.follow_commits();
+            self.offload_if_due();
             self.copy_if_due();
             self.save_if_due();
             self.release_exit_if_due();

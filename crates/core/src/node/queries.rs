@@ -105,6 +105,7 @@ impl Node {
         let worried = !stalled.is_empty()
             || self.attempt.asking.unanswered.is_some()
             || self.commits.are_paused()
+            || self.misses_offload()
             || (self.attempt.doubts.are_open() && self.attempt.fault.is_none())
             || self.journal.failed().is_some()
             || missed > 0
@@ -318,6 +319,7 @@ impl Node {
             conclusion.again.map(|(pause, question)| (self.now + pause, question));
         let mut decision = conclusion.decision;
         decision.commits = self.commit_decision(view, conclusion.agreed, &mut decision);
+        self.decide_on_offload(view, &mut decision);
         self.save_early_for_the_lost(view);
         self.decide_on_replay(view, &mut decision);
         let restarts = decision.over && self.decide_on_restart(view, &mut decision);

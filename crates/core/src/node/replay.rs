@@ -70,10 +70,12 @@ impl Node {
     pub(super) fn hear_replay_note(&mut self, note: ReplayNote) {
         let steps = &mut self.attempt.steps;
         match note {
-            ReplayNote::Resumed { commits } if self.commits.counted() == 0 => {
-                self.restarts.replays.set_earlier_commits(commits);
+            ReplayNote::Resumed { commits } => {
+                if self.commits.counted() == 0 {
+                    self.restarts.replays.set_earlier_commits(commits);
+                }
+                self.note_resume();
             }
-            ReplayNote::Resumed { .. } => {}
             ReplayNote::Begins { call_id } => steps.latest = Mark { call_id, commits: None },
             ReplayNote::Step(step) => steps.step = Some(step),
             ReplayNote::NanSource(source) => steps.nan_source = source,

@@ -88,7 +88,7 @@ impl Node {
     }
 
     pub(super) fn untried_edit(&self) -> Option<Edit> {
-        self.restarts.edit.filter(|edit| Some(edit.commit_id) == self.commits.good_id())
+        self.restarts.edit.filter(|edit| Some(edit.commit_id) == self.commits.newest_id())
     }
 
     /// Whether the workers' end will be followed by a restart that uses none of `--restarts`.
@@ -101,7 +101,7 @@ impl Node {
     /// On the leader, before any restart. One for a fault meets a pending request too.
     pub(super) fn note_edit(&mut self) {
         let (Some(request), Some(commit_id)) =
-            (self.attempt.request.pending(), self.commits.good_id())
+            (self.attempt.request.pending(), self.commits.newest_id())
         else {
             return;
         };
@@ -131,7 +131,7 @@ impl Node {
 
     pub(super) fn follow_request(&mut self) {
         let Some(asked_in) = self.asked_to_restart_in else { return };
-        if self.commits.good_id().is_some_and(|good| good.round > asked_in) {
+        if self.commits.newest_id().is_some_and(|good| good.round > asked_in) {
             return self.tell_the_user(RestartNews::Committed);
         }
         let fault = self.attempt.fault.as_ref().filter(|fault| fault.is_announced());

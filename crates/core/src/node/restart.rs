@@ -48,7 +48,7 @@ impl Node {
             epoch: (round > 0).then(|| format!("{}.{}", config.job, config.attempt)),
             state_dir,
             time_to_save: config.time_to_save(),
-            resume: self.commits.good_slot(),
+            resume: self.commits.newest().map(|(_, slot)| slot),
             resume_anyway: config.resume_anyway || edit.is_some_and(|edit| edit.resume_anyway),
             checks_settings: edit.is_some(),
             spares_gpu_memory: self.restarts.spares_gpu_memory(),
@@ -89,9 +89,7 @@ impl Node {
         if !stopping && self.was_short_of_gpu_memory(view, decision) {
             self.restarts.set_spares_gpu_memory(true);
             decision.over = false;
-            let remark = "The GPU ran out of memory while rankwatch held some for commits or \
-                          standbys, so the job restarts without that. This uses no restart.";
-            decision.remark = Some(remark.to_owned());
+            decision.remark = Some(self.why_gpu_memory_is_spared(view));
             return true;
         }
         let failure = decision.fault.as_mut().filter(|_| !stopping && self.config.restarts > 0);
@@ -126,17 +124,29 @@ impl Node {
     pub(super) fn was_short_of_gpu_memory(&self, view: &JobView, decision: &Decision) -> bool {
         let claims = decision.fault.iter().map(|fault| &fault.alarm.claim);
         let may_restart = self.config.policy.intervenes() && !self.config.sidecar;
+        let has_run_out = !view.with(Trait::HeldGpuMemory).is_empty()
+            && claims.chain(&view.claims).any(|claim| claim.cause.is_gpu_out_of_memory());
         may_restart
             && !self.restarts.spares_gpu_memory()
-            && !view.with(Trait::HeldGpuMemory).is_empty()
-            && claims.chain(&view.claims).any(|claim| claim.cause.is_gpu_out_of_memory())
+            && (has_run_out || !view.with(Trait::LostGpuSlot).is_empty())
+    }
+
+    fn why_gpu_memory_is_spared(&self, view: &JobView) -> String {
+        let why = match view.with(Trait::LostGpuSlot).is_empty() {
+            true => "The GPU ran out of memory while rankwatch held some for commits or standbys",
+            false => "A commit has not lasted in the GPU memory that rankwatch held for it",
+        };
+        let back = self.host_lag().filter(|lag| *lag > 0);
+        let back = back.map(|lag| format!(", from the hosts' commit, which is {lag} behind"));
+        let back = back.unwrap_or_default();
+        format!("{why}, so the job restarts without that{back}. This uses no restart.")
     }
 
     pub(super) fn hear_restart(
         &mut self,
         from: Rank,
         round: u32,
-        good: Option<Count>,
+        good: Vec<Count>,
         spares_gpu_memory: bool,
         plan: RestartPlan,
     ) {
@@ -160,9 +170,10 @@ impl Node {
 
     fn begin_round(&mut self) {
         self.drop_pending_commit();
+        self.commits.restart(!self.restarts.spares_gpu_memory());
         self.config.attempt += 1;
         self.restarts.begin_round(self.links.connected());
-        if let Some(news) = self.restarts.news(self.commits.good(), &self.config) {
+        if let Some(news) = self.restarts.news(self.commits.counts(), &self.config) {
             self.flood(None, &news);
         }
         self.announce_restart();

@@ -179,7 +179,8 @@ impl Node {
 
     /// Whether the state folder would lack the script's last commit if the job ended now.
     pub(super) fn loses_progress(&self) -> bool {
-        self.has_unsaved_commit() || (self.config.saves && self.commits.are_paused())
+        let is_behind = self.commits.are_paused() || self.is_ahead_on_gpu();
+        self.has_unsaved_commit() || (self.config.saves && is_behind)
     }
 
     pub(super) fn want_last_save(

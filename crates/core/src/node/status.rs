@@ -26,6 +26,7 @@ pub struct Figures {
     /// How many warm restarts these keepers have made, the free ones too.
     pub restarts: u32,
     pub restarts_left: u32,
+    pub host_lag: Option<u64>,
     pub copy_lag: Option<u64>,
 }
 
@@ -60,6 +61,7 @@ impl Node {
             faults: self.history.faults.clone(),
             restarts: self.restarts.round(),
             restarts_left: self.config.restarts.saturating_sub(self.config.restarts_used),
+            host_lag: self.host_lag(),
             copy_lag: self.copy_lag(),
         }
     }
@@ -89,6 +91,7 @@ impl Node {
             commit_rate: progress.rate(self.unix_time),
             commit_age: self.age(progress.committed_at()),
             save_age: view.census.save_age,
+            host_lag: self.host_lag(),
             copy_lag: self.copy_lag(),
             restarts_used: self.config.restarts_used,
             restarts_allowed: self.config.restarts,

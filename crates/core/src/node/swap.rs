@@ -18,7 +18,7 @@ impl Node {
             && !self.restarts_on_request()
             && self.holder().is_some()
             && whole.is_some()
-            && whole == self.commits.good_id()
+            && whole == self.commits.newest_id()
             && replays.finding()?.times < MOST_OCCURRENCES;
         replays.suspect().filter(|_| is_possible).map(|incident| incident.culprits.clone())
     }

@@ -40,6 +40,7 @@ pub(super) struct Worker {
     pub stopped: bool,
     pub frozen: bool,
     unfixable: bool,
+    has_lost_gpu_slot: bool,
     pub own_timeouts: OwnTimeouts,
     pub idle: IdleWatch,
     pub latecomers: Latecomers,
@@ -140,6 +141,8 @@ impl Node {
                 self.mark_commit(&commit);
                 self.hear_commit(commit);
             }
+            FromWorker::Offloaded(commit_id) => self.confirm_offload(self.rank, commit_id),
+            FromWorker::LostGpuSlot => worker.has_lost_gpu_slot = true,
             FromWorker::Replay(note) => self.hear_replay_note(note),
             FromWorker::AwaitsCommit(waits) => self.hear_commit_wait(waits),
             FromWorker::HoldsGpuMemory(held) => worker.holds_gpu_memory = held,
@@ -323,6 +326,7 @@ impl Node {
             (Trait::Excused, alive && (worker.debugging || worker.traced || phase == Some(true))),
             (Trait::Overran, phase == Some(false)),
             (Trait::Unfixable, worker.unfixable),
+            (Trait::LostGpuSlot, worker.has_lost_gpu_slot),
             (Trait::HasStandby, self.attempt.standby.is_running()),
         ];
         traits.into_iter().filter_map(|(found, holds)| holds.then_some(found)).collect()

@@ -54,6 +54,10 @@ pub enum Message {
     /// And down it.
     Count(Count),
     /// Down the tree.
+    Offload(OffloadOrder),
+    /// Up it: the sender and all below it have this commit on their hosts.
+    Offloaded(CommitId),
+    /// Down the tree.
     Copy(CopyOrder),
     /// Up it: the copies of the sender and all below it have arrived.
     Copied(CommitId),
@@ -62,7 +66,8 @@ pub enum Message {
     /// The sender has restarted, from this commit, and what it says next is about the new round.
     Restart {
         round: u32,
-        good: Option<Count>,
+        /// The newest on the hosts, and then any newer one in GPU slots.
+        good: Vec<Count>,
         /// A restart has been made to give the script all of the GPU's memory.
         spares_gpu_memory: bool,
         plan: RestartPlan,
@@ -111,6 +116,14 @@ impl Message {
         matches!(self, Heartbeat | Goodbye | Restart { .. } | Save(_) | Saved { .. } | Preempt)
             || matches!(self, Copy(_) | Copied(_) | CopyMissed(_))
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OffloadOrder {
+    /// All hosts have it.
+    pub on_hosts: Option<Count>,
+    /// It is to be copied to them now.
+    pub next: Option<CommitId>,
 }
 
 /// Every other commit is released.
@@ -219,6 +232,7 @@ pub struct Decision {
     pub warning: Option<Warning>,
     pub fault: Option<FaultDecision>,
     pub replay: Option<ReplayDecision>,
+    pub offload: Option<OffloadOrder>,
     pub commits: Option<CommitDecision>,
     pub replicas: Option<Review>,
     /// The hosts that are to check themselves.

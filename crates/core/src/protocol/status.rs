@@ -30,6 +30,8 @@ pub struct Status {
     /// In seconds, as is `save_age`.
     pub commit_age: Option<f64>,
     pub save_age: Option<f64>,
+    /// How many commits the hosts' memory is behind the GPUs'.
+    pub host_lag: Option<u64>,
     /// How many commits the copies on other hosts are behind.
     pub copy_lag: Option<u64>,
     pub restarts_used: u32,

@@ -97,6 +97,8 @@ pub enum Trait {
     Unfixable,
     /// rankwatch held some of its GPU's memory when the fault came.
     HeldGpuMemory,
+    /// It cannot read the commit that was kept there.
+    LostGpuSlot,
     /// The next worker has begun to run the script.
     HasStandby,
     /// No other thread of it could make a call.

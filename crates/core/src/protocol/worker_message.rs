@@ -8,7 +8,7 @@ use crate::protocol::census::Held;
 use crate::protocol::replay::{ReplayConfig, ReplayNote};
 use crate::types::call::{Call, Group, GroupId, SiteId};
 use crate::types::cause::{Cause, Raised};
-use crate::types::commit::{CommitId, Resolution, Slot};
+use crate::types::commit::{CommitId, LagWish, Resolution, Slot};
 use crate::types::config::Policy;
 use crate::types::duration::Limit;
 use crate::types::formations::Formation;
@@ -102,6 +102,10 @@ pub enum FromWorker {
     /// What the commits from the next one on hold that other ranks must have too.
     Replicas(Vec<ReplicaSet>),
     Commit(Commit),
+    /// The answer to [`ToWorker::Offload`].
+    Offloaded(CommitId),
+    /// The failure that follows is that the commit in a GPU slot cannot be read.
+    LostGpuSlot,
     Replay(ReplayNote),
     /// Whether a thread waits for its last commit to count.
     AwaitsCommit(bool),
@@ -137,6 +141,9 @@ pub struct Commit {
     pub last: bool,
     /// False if it was skipped.
     pub written: bool,
+    /// Where it goes, if not into the slot that the keeper has named.
+    pub gpu_slot: Option<Slot>,
+    pub lag: LagWish,
     /// How long commits have held the script up since the one before.
     pub took: Duration,
 }
@@ -155,7 +162,7 @@ pub struct WorkerConfig {
     pub epoch: Option<String>,
     pub state_dir: Option<Vec<u8>>,
     pub time_to_save: Limit,
-    /// The slot with the last good commit.
+    /// The slot with the last good commit. If it is a GPU slot, the host's copy goes on lagging.
     pub resume: Option<Slot>,
     /// A save with other settings is no error.
     pub resume_anyway: bool,
@@ -230,6 +237,20 @@ pub enum ToWorker {
     Counted {
         resolution: Resolution,
         next: Slot,
+    },
+    Lag {
+        /// Commits are to go into GPU slots.
+        is_on: bool,
+        /// Has the newest commit that counts, which not all hosts have.
+        on_gpu: Option<Slot>,
+        /// The slot on the host that is free, unless there is such a commit.
+        next: Slot,
+    },
+    /// Asks for a copy from a GPU slot to one on the host.
+    Offload {
+        commit_id: CommitId,
+        source: Slot,
+        target: Slot,
     },
     /// Commits are skipped until the last one has been counted.
     CommitsPaused,

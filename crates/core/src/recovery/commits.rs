@@ -2,8 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use crate::recovery::Pinned;
+use crate::recovery::lag::Lag;
 use crate::types::call::CallPosition;
-use crate::types::commit::{self, CommitId, Count, Needed, Poll, Resolution, Slot, Vote};
+use crate::types::commit::{
+    self, CommitId, Count, GPU_SLOTS, Needed, Poll, Resolution, Slot, Vote,
+};
 use crate::types::ranks::Rank;
 
 /// A commit as this rank has made it.
@@ -36,8 +40,9 @@ enum Stage {
 pub struct Commits {
     /// The script has made a `State`.
     in_use: bool,
-    /// The latest commit that counts, and its slot.
-    good: Option<(Count, Slot)>,
+    /// The latest commit that counts and is on all hosts.
+    good: Option<(Count, Pinned)>,
+    pub lag: Lag,
     counted: u64,
     /// A group has formed since the last commit, and no digest shows who passed which list.
     follows_a_new_group: bool,
@@ -74,7 +79,7 @@ impl Commits {
         self.follows_a_new_group = true;
     }
 
-    /// The latest commit that a worker can resume from.
+    /// The latest commit that can be saved or copied.
     pub fn good(&self) -> Option<Count> {
         self.good.map(|(count, _)| count)
     }
@@ -84,7 +89,26 @@ impl Commits {
     }
 
     pub fn good_slot(&self) -> Option<Slot> {
-        self.good.map(|(_, slot)| slot)
+        self.on_host().map(|good| good.slot)
+    }
+
+    pub fn on_host(&self) -> Option<Pinned> {
+        self.good.map(|(_, pinned)| pinned)
+    }
+
+    /// The latest commit that a worker can resume from, and its slot.
+    pub fn newest(&self) -> Option<(CommitId, Slot)> {
+        let on_gpu = self.lag.on_gpu.map(|(count, slot)| (count.commit_id, slot));
+        on_gpu.or(self.good_id().zip(self.good_slot()))
+    }
+
+    pub fn newest_id(&self) -> Option<CommitId> {
+        self.newest().map(|(commit_id, _)| commit_id)
+    }
+
+    /// The good one, and then any newer one in a GPU slot.
+    pub fn counts(&self) -> Vec<Count> {
+        self.good().into_iter().chain(self.lag.on_gpu.map(|(count, _)| count)).collect()
     }
 
     /// The latest commit that was decided, in whichever way.
@@ -97,6 +121,11 @@ impl Commits {
         self.counted
     }
 
+    /// Up to the good one.
+    pub fn counted_on_host(&self) -> u64 {
+        self.on_host().map_or(0, |good| good.counted)
+    }
+
     /// The worker's last call before the commit that precedes this one.
     pub fn call_before(&self, commit_id: CommitId) -> u64 {
         if commit_id.count > 1 { self.call_id } else { 0 }
@@ -106,18 +135,23 @@ impl Commits {
         (self.skipped, self.announced) = (Some(commit_id), commit_id);
     }
 
-    pub fn begin(&mut self, mut snapshot: Snapshot) {
+    pub fn begin(&mut self, mut snapshot: Snapshot, gpu_slot: Option<Slot>) {
         // A sum other than zero makes a query look at the commit before it counts.
         let follows_a_new_group = std::mem::take(&mut self.follows_a_new_group);
         snapshot.vote.sum = snapshot.vote.sum.wrapping_add(follows_a_new_group.into());
         (self.call_id, self.skipped) = (snapshot.call_id, None);
         self.announced = snapshot.vote.commit_id;
-        self.in_slots.insert(self.next, self.announced);
-        self.pending = Some(Pending { snapshot, slot: self.next, stage: Stage::Copying });
+        let slot = gpu_slot.unwrap_or(self.next);
+        self.in_slots.insert(slot, self.announced);
+        self.pending = Some(Pending { snapshot, slot, stage: Stage::Copying });
     }
 
     pub fn pending(&self) -> Option<&Snapshot> {
         self.pending.as_ref().map(|pending| &pending.snapshot)
+    }
+
+    pub fn pending_id(&self) -> Option<CommitId> {
+        self.pending().map(|snapshot| snapshot.vote.commit_id)
     }
 
     /// The slot that is being written, and the seal that will show it to be whole.
@@ -137,16 +171,21 @@ impl Commits {
 
     pub fn seal(&mut self) {
         self.pending.iter_mut().for_each(|pending| pending.stage = Stage::Digesting);
-        self.sealed = self.pending().map(|snapshot| snapshot.vote.commit_id);
+        self.sealed = self.pending_id();
     }
 
-    /// Whether a commit after the good one has been sealed here, and so was finite.
+    /// Whether a commit after the newest has been sealed here, and so was finite.
     pub fn has_sealed_a_later_one(&self) -> bool {
-        self.sealed > self.good_id()
+        self.sealed > self.newest_id()
     }
 
-    pub fn begin_attempt(&mut self) {
+    /// Without the GPUs' memory, the job goes back to what the hosts have.
+    pub fn restart(&mut self, keeps_gpu_memory: bool) {
         self.sealed = None;
+        self.lag.restart(keeps_gpu_memory);
+        if self.lag.on_gpu.is_none() {
+            self.counted = self.counted_on_host();
+        }
     }
 
     pub fn awaited_digests(&self) -> Option<(CommitId, Slot)> {
@@ -183,33 +222,79 @@ impl Commits {
     }
 
     /// Takes rank 0's word on a commit. Says whether it was the pending one.
-    pub fn accept(&mut self, count: Count) -> bool {
-        let is_meant = |pending: &mut Pending| pending.snapshot.vote.commit_id == count.commit_id;
-        let Some(pending) = self.pending.take_if(is_meant) else { return false };
-        self.latest = Some(count);
-        if matches!(count.resolution, Resolution::Good | Resolution::Last) {
-            self.good = Some((count, pending.slot));
+    pub fn accept(&mut self, count: Count, rank: Rank) -> bool {
+        let Count { commit_id, resolution, is_on_gpu, lags } = count;
+        let offloaded = self.lag.offloaded(rank).filter(|one| one.commit_id == commit_id);
+        if let Some(pinned) = offloaded.filter(|_| !is_on_gpu) {
+            self.lag.offload = None;
+            self.take_good(count, pinned);
+        }
+        let is_meant = |pending: &mut Pending| {
+            let is_there = is_on_gpu == GPU_SLOTS.contains(&pending.slot) || offloaded.is_some();
+            pending.snapshot.vote.commit_id == commit_id && is_there
+        };
+        let Some(Pending { slot, .. }) = self.pending.take_if(is_meant) else { return false };
+        (self.latest, self.lag.is_on, self.lag.deferred) = (Some(count), lags, None);
+        if matches!(resolution, Resolution::Good | Resolution::Last) {
             self.counted += 1;
+            if is_on_gpu {
+                self.lag.on_gpu = Some((count, slot));
+            } else if offloaded.is_none() {
+                self.take_good(count, Pinned { commit_id, slot, counted: self.counted });
+            }
         }
         true
     }
 
+    fn take_good(&mut self, count: Count, pinned: Pinned) {
+        self.good = Some((count, pinned));
+        self.lag.on_gpu.take_if(|(on_gpu, _)| on_gpu.commit_id <= count.commit_id);
+    }
+
     /// Says whether there was one.
     pub fn drop_pending(&mut self) -> bool {
+        self.lag.deferred = None;
         self.pending.take().is_some()
     }
 
-    /// Chooses the slot for the next commit.
-    pub fn claim_free_slot(&mut self, pinned: &[Slot]) -> Slot {
+    fn free_slot(&self, pinned: &[Slot]) -> Slot {
         let is_free = |slot: &Slot| !pinned.contains(slot) && self.good_slot() != Some(*slot);
-        self.next = (0..).find(is_free).unwrap_or_default();
+        (0..).find(is_free).unwrap_or_default()
+    }
+
+    /// Chooses the slot for the next commit. It is not free while there is an offload.
+    pub fn claim_free_slot(&mut self, pinned: &[Slot]) -> Slot {
+        self.next = self.free_slot(pinned);
         self.next
     }
 
+    /// The GPU slot that has this commit, if it is not on the host already, and its place there.
+    pub fn route_to_host(
+        &mut self,
+        commit_id: CommitId,
+        pinned: &[Slot],
+    ) -> Option<(Option<Slot>, Pinned)> {
+        let (slot, counted) = match (&self.pending, self.lag.on_gpu) {
+            (_, Some((count, slot))) if count.commit_id == commit_id => (slot, self.counted),
+            (Some(pending), _) if self.pending_id() == Some(commit_id) => {
+                (pending.slot, self.counted + 1)
+            }
+            _ => return None,
+        };
+        let source = GPU_SLOTS.contains(&slot).then_some(slot);
+        let slot = if source.is_some() { self.free_slot(pinned) } else { slot };
+        self.in_slots.insert(slot, commit_id);
+        Some((source, Pinned { commit_id, slot, counted }))
+    }
+
     pub fn needed(&self, round: u32, pinned: &[Slot]) -> Needed {
-        let pending = self.pending.as_ref().map(|pending| pending.slot);
-        let is_kept =
-            |slot| pinned.contains(&slot) || [self.good_slot(), pending].contains(&Some(slot));
+        let own = [
+            self.good_slot(),
+            self.pending.as_ref().map(|pending| pending.slot),
+            self.lag.on_gpu.map(|(_, slot)| slot),
+            self.lag.offload.as_ref().map(|offload| offload.target.slot),
+        ];
+        let is_kept = |slot| pinned.contains(&slot) || own.contains(&Some(slot));
         let kept = self.in_slots.iter().filter(|(slot, _)| is_kept(**slot)).map(|(_, id)| *id);
         let after = self.announced.max(CommitId { round, ..CommitId::default() });
         Needed { after, kept: kept.collect() }
@@ -268,16 +353,14 @@ mod tests {
             last: false,
             reach: Default::default(),
             standby_fits: false,
+            lag: Default::default(),
         }
     }
 
     fn begin(commits: &mut Commits, count: u64) {
-        commits.begin(Snapshot {
-            vote: vote(count),
-            call_id: 0,
-            places: vec![],
-            exchanges: vec![],
-        });
+        let snapshot =
+            Snapshot { vote: vote(count), call_id: 0, places: vec![], exchanges: vec![] };
+        commits.begin(snapshot, None);
     }
 
     #[test]
@@ -298,11 +381,11 @@ mod tests {
     fn the_good_commit_and_the_one_being_saved_are_not_overwritten() {
         let mut commits = Commits::default();
         begin(&mut commits, 1);
-        assert!(!commits.accept(vote(2).count()));
-        assert!(commits.accept(vote(1).count()));
+        assert!(!commits.accept(vote(2).count(), 0));
+        assert!(commits.accept(vote(1).count(), 0));
         assert_eq!(commits.claim_free_slot(&[1]), 2);
         begin(&mut commits, 2);
-        assert!(commits.accept(Vote { origin: None, ..vote(2) }.count()));
+        assert!(commits.accept(Vote { origin: None, ..vote(2) }.count(), 0));
         assert_eq!((commits.good(), commits.good_slot()), (Some(vote(1).count()), Some(0)));
     }
 

@@ -125,7 +125,7 @@ mod tests {
         let (mut last, mut saves) = (LastSave::default(), Saves::default());
         let older = CommitId::default();
         let good = CommitId { count: 1, ..older };
-        let order = saves.order(Count { commit_id: older, resolution: Resolution::Good });
+        let order = saves.order(Count::on_hosts(older, Resolution::Good));
         saves.begin(Time::ZERO, &order);
         assert_eq!(last.step(good, &saves, true), LastSaveStep::Wait);
         assert_eq!(last.step(good, &saves, false), LastSaveStep::Save);

@@ -4,6 +4,7 @@
 
 mod commits;
 mod copies;
+mod lag;
 mod last_save;
 mod preemption;
 mod replays;
@@ -15,6 +16,7 @@ mod standby;
 
 pub use commits::{Commits, Snapshot};
 pub use copies::{Copies, Pinned, candidates};
+pub use lag::Offload;
 pub use last_save::{LastSave, LastSaveStep};
 pub use preemption::Preemption;
 pub use replays::{Replays, Report};

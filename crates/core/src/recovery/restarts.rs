@@ -160,7 +160,7 @@ impl Restarts {
         }
     }
 
-    pub fn news(&self, good: Option<Count>, config: &JobConfig) -> Option<Message> {
+    pub fn news(&self, good: Vec<Count>, config: &JobConfig) -> Option<Message> {
         let (round, spares_gpu_memory) = (self.round, self.spares_gpu_memory);
         let plan = RestartPlan {
             restarts_used: config.restarts_used,

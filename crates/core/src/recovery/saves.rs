@@ -119,7 +119,7 @@ impl Saves {
             let is_same = save.order.count.commit_id == commit_id && !save.is_to_be_retried();
             save.order.lost == *lost && (save.is_running() || is_same)
         });
-        let count = Count { commit_id, resolution: Resolution::Good };
+        let count = Count::on_hosts(commit_id, Resolution::Good);
         (!has_had_its_turn && self.for_the_lost < MOST_SAVES_FOR_THE_LOST)
             .then(|| SaveOrder { lost: lost.clone(), ..self.order(count) })
     }
@@ -182,10 +182,8 @@ impl Saves {
 mod tests {
     use super::*;
 
-    const LAST: Count = Count {
-        commit_id: CommitId { round: 0, generation: 0, count: 1 },
-        resolution: Resolution::Last,
-    };
+    const LAST: Count =
+        Count::on_hosts(CommitId { round: 0, generation: 0, count: 1 }, Resolution::Last);
 
     fn begin(saves: &mut Saves) -> u32 {
         let order = saves.order(LAST);

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::BuildHasher;
+use std::ops::Range;
 
 use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
@@ -14,6 +15,9 @@ use crate::types::ranks::{Rank, RankSet};
 
 /// One of the keeper's pieces of snapshot memory.
 pub type Slot = u8;
+
+/// These have only the rest of a commit, whose tensors on the GPU lie in memory of that GPU.
+pub const GPU_SLOTS: Range<Slot> = 8..11;
 
 /// Names a commit. It is the same on all ranks, and later commits are greater.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -58,6 +62,24 @@ pub struct Vote {
     pub reach: Reach,
     /// Each has room for a standby that runs the script.
     pub standby_fits: bool,
+    pub lag: LagVote,
+}
+
+/// Whether the host's copy should lag behind commits in GPU slots. The greatest wish wins.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum LagWish {
+    #[default]
+    Agrees,
+    /// The copy to the host takes about as long as a step, or longer.
+    Wants,
+    Refuses,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LagVote {
+    pub wish: LagWish,
+    /// How many ranks have this commit in a GPU slot.
+    pub on_gpu: u32,
 }
 
 /// Whether some ranks can copy their commits to other hosts.
@@ -91,6 +113,8 @@ impl Vote {
         self.last &= other.last;
         self.standby_fits &= other.standby_fits;
         self.reach.add(other.reach);
+        self.lag.wish = self.lag.wish.max(other.lag.wish);
+        self.lag.on_gpu = self.lag.on_gpu.saturating_add(other.lag.on_gpu);
     }
 
     pub fn count(&self) -> Count {
@@ -99,7 +123,9 @@ impl Vote {
             (_, true) => Resolution::Last,
             (_, false) => Resolution::Good,
         };
-        Count { commit_id: self.commit_id, resolution }
+        let is_on_gpu = self.lag.on_gpu == self.ranks && resolution == Resolution::Good;
+        let lags = self.lag.wish == LagWish::Wants;
+        Count { commit_id: self.commit_id, resolution, is_on_gpu, lags }
     }
 }
 
@@ -129,6 +155,16 @@ pub enum Resolution {
 pub struct Count {
     pub commit_id: CommitId,
     pub resolution: Resolution,
+    /// It is in a GPU slot on each rank, and not on the hosts.
+    pub is_on_gpu: bool,
+    /// The next commit is to go into GPU slots.
+    pub lags: bool,
+}
+
+impl Count {
+    pub const fn on_hosts(commit_id: CommitId, resolution: Resolution) -> Self {
+        Self { commit_id, resolution, is_on_gpu: false, lags: false }
+    }
 }
 
 /// The commits that a query finds undecided, and those that it finds in memory.

@@ -139,6 +139,8 @@ pub const VERDICT_TIMEOUT: Duration = Duration::from_secs(2);
 pub const DEFAULT_COMMIT_TIMEOUT: Duration = Duration::from_secs(1800);
 /// How long an exiting worker waits for the other ranks to make its last commit too.
 pub const LAST_COMMIT_TIMEOUT: Duration = Duration::from_secs(60);
+/// Once an offload has taken this long, the workers wait for the hosts to catch up.
+pub const LONGEST_LAG: Duration = Duration::from_secs(20);
 /// A file system that hangs must not keep the job from ending.
 pub const SAVE_TIMEOUT: Duration = Duration::from_secs(3600);
 /// A script that has made no `State` by then probably has none.

@@ -18,6 +18,7 @@ use rankwatch_core::types::incident::Incident;
 use rankwatch_core::types::ranks::{Rank, RankSet};
 
 use crate::program::{Program, ms};
+use crate::snapshots::Snapshots;
 use crate::storage::Storage;
 use crate::world::World;
 
@@ -324,6 +325,11 @@ impl<'a> Cluster<'a> {
         keeper.inbox.drain(..).for_each(|event| keeper.node.handle(event));
         if worker.exit.is_none() {
             worker.snapshots.finish_copy(&worker.open);
+            let Snapshots { gpu_slots, slots, .. } = &mut worker.snapshots;
+            if let Some(commit_id) = gpu_slots.tend(self.now, slots) {
+                keeper.node.handle(Event::Worker(FromWorker::Offloaded(commit_id)));
+                self.world_due = Some(self.now);
+            }
         }
         if keeper.node.awaited_seal().is_some_and(|awaited| worker.snapshots.is_sealed(awaited)) {
             keeper.node.handle(Event::Sealed);

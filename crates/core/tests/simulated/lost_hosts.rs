@@ -36,7 +36,7 @@ fn ranks_of(host: u32) -> [Rank; 2] {
     [2 * host, 2 * host + 1]
 }
 
-fn power_off(cluster: &mut Cluster, host: u32) {
+pub fn power_off(cluster: &mut Cluster, host: u32) {
     for rank in ranks_of(host) {
         cluster.silence(rank);
         cluster.world.workers[rank as usize].freeze();
@@ -44,7 +44,7 @@ fn power_off(cluster: &mut Cluster, host: u32) {
 }
 
 /// Of the commits that any worker has begun.
-fn last_count(cluster: &Cluster) -> u64 {
+pub fn last_count(cluster: &Cluster) -> u64 {
     let begun = cluster.world.workers.iter().map(|worker| worker.snapshots.calls_before.len());
     begun.max().unwrap() as u64
 }
@@ -55,7 +55,7 @@ fn regroups(cluster: &Cluster) -> Vec<(Rank, Regroup)> {
 }
 
 /// These keepers have every rank's part of it.
-fn assert_whole(cluster: &Cluster, commit_id: CommitId, keepers: &RankSet) {
+pub fn assert_whole(cluster: &Cluster, commit_id: CommitId, keepers: &RankSet) {
     for (rank, worker) in (0..).zip(&cluster.world.workers) {
         let is_own = keepers.contains(rank) && worker.snapshots.slots.contains(&Some(commit_id));
         let is_held = keepers.iter().any(|keeper| cluster.storage.holds(keeper, commit_id, rank));
@@ -63,7 +63,7 @@ fn assert_whole(cluster: &Cluster, commit_id: CommitId, keepers: &RankSet) {
     }
 }
 
-fn for_seeds(count: u64, trial: impl Fn(&mut Rng) + std::panic::RefUnwindSafe) {
+pub fn for_seeds(count: u64, trial: impl Fn(&mut Rng) + std::panic::RefUnwindSafe) {
     let fails =
         |seed: &u64| std::panic::catch_unwind(|| trial(&mut Rng::with_seed(*seed))).is_err();
     let failed: Vec<_> = chosen_seeds().unwrap_or(0..count).filter(fails).collect();

@@ -9,6 +9,8 @@ mod cluster;
 mod directed;
 mod fuzz;
 mod generate;
+mod gpu_slots;
+mod lag;
 mod lost_hosts;
 mod network;
 mod plant;

@@ -2,14 +2,17 @@
 
 use rankwatch_core::node::Event;
 use rankwatch_core::protocol::worker_message::{Commit, FromWorker, ToWorker, WorkerConfig};
-use rankwatch_core::types::commit::{CommitId, Resolution, Slot};
+use rankwatch_core::types::commit::{CommitId, GPU_SLOTS, Resolution, Slot};
+
+use crate::gpu_slots::GpuSlots;
 
 /// Each is `None` while it is empty or being written.
-pub type Slots = [Option<CommitId>; 5];
+pub type Slots = [Option<CommitId>; GPU_SLOTS.end as usize];
 
 #[derive(Default)]
 pub struct Snapshots {
     pub slots: Slots,
+    pub gpu_slots: GpuSlots,
     /// The last commit that this worker was told to be good.
     pub counted: Option<CommitId>,
     /// How many calls came before each commit.
@@ -18,13 +21,15 @@ pub struct Snapshots {
     pub is_at_last: bool,
     /// Its script does not compile.
     pub refuses_restarts: bool,
-    is_to_stop: bool,
+    pub is_to_stop: bool,
     restart_wanted: Option<u32>,
     is_to_restart: bool,
     /// The last commit is one to stop at, if it is so on all ranks.
     may_be_last: bool,
     round: u32,
     next: Slot,
+    /// That of the undecided commit.
+    written: Slot,
     undecided: Option<CommitId>,
     paused: bool,
     waiting: bool,
@@ -34,6 +39,7 @@ impl Snapshots {
     pub fn hand_on(&self, worker_config: &WorkerConfig) -> Self {
         Self {
             slots: self.slots,
+            gpu_slots: self.gpu_slots.hand_on(worker_config.resume),
             round: worker_config.round,
             next: worker_config.next,
             ..Self::default()
@@ -53,12 +59,16 @@ impl Snapshots {
             return false;
         }
         self.stop_waiting(outbox);
+        let (count, written) = (self.calls_before.len() as u64 + 1, self.undecided.is_none());
+        let Some(gpu_slot) = (if written { self.gpu_slots.claim(count) } else { Some(None) })
+        else {
+            return false;
+        };
         self.calls_before.push(calls);
-        let commit_id =
-            CommitId { round: self.round, generation: 0, count: self.calls_before.len() as u64 };
-        let written = self.undecided.is_none();
+        let commit_id = CommitId { round: self.round, generation: 0, count };
         if written {
-            (self.undecided, self.slots[usize::from(self.next)]) = (Some(commit_id), None);
+            self.written = gpu_slot.unwrap_or(self.next);
+            (self.undecided, self.slots[usize::from(self.written)]) = (Some(commit_id), None);
         }
         if let Some(number) = self.restart_wanted.take() {
             self.is_to_restart = !self.refuses_restarts;
@@ -72,6 +82,8 @@ impl Snapshots {
             origin: 0,
             last,
             written,
+            gpu_slot,
+            lag: self.gpu_slots.wish(count),
             took: Default::default(),
         };
         outbox.push(Event::Worker(FromWorker::Commit(commit)));
@@ -89,8 +101,13 @@ impl Snapshots {
     pub fn finish_copy(&mut self, open: &[usize]) {
         let Some(commit_id) = self.undecided else { return };
         if open.iter().all(|index| *index >= self.calls_before[commit_id.count as usize - 1]) {
-            self.slots[usize::from(self.next)] = Some(commit_id);
+            self.slots[usize::from(self.written)] = Some(commit_id);
         }
+    }
+
+    /// The exit waits until all hosts have the last commit.
+    pub fn may_exit(&self) -> bool {
+        self.gpu_slots.are_idle() && (self.undecided.is_none() || self.gpu_slots.gpu.slots == 0)
     }
 
     pub fn is_sealed(&self, (slot, seal): (Slot, u64)) -> bool {
@@ -105,6 +122,12 @@ impl Snapshots {
                 let is_good = resolution == Resolution::Good || self.is_at_last;
                 let good = self.undecided.take().filter(|_| is_good);
                 (self.counted, self.next, self.paused) = (good.or(self.counted), next, false);
+            }
+            ToWorker::Lag { is_on, on_gpu, next } => {
+                (self.gpu_slots.is_on, self.gpu_slots.on_gpu, self.next) = (is_on, on_gpu, next);
+            }
+            ToWorker::Offload { commit_id, source, target } => {
+                self.gpu_slots.order(commit_id, source, target);
             }
             ToWorker::CommitsPaused => self.paused = true,
             ToWorker::Grow => self.is_to_stop = true,

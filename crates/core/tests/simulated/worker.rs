@@ -142,7 +142,8 @@ impl Worker {
         self.threads[thread].pause = None;
         let stream = |group: GroupId| if program.one_stream && thread == 0 { 0 } else { group };
         let Some(step) = self.threads[thread].steps.pop_front() else {
-            return thread == 0 && self.threads[1].steps.is_empty() && self.end_script(program);
+            let is_done = self.threads[1].steps.is_empty() && self.snapshots.may_exit();
+            return thread == 0 && is_done && self.end_script(program);
         };
         let done = match &step {
             Step::Wait => self.wait(now, thread, program),

@@ -73,6 +73,9 @@ impl Keeper {
     /// The node has already forgotten the old worker.
     pub(super) fn restart(&mut self, takes_standby: bool) {
         job::note_attempt(self.node.config());
+        if !self.node.is_ahead_on_gpu() {
+            self.memory.gpu_slots.take_all();
+        }
         self.kill_strays();
         // A loader's workers hold the store's port until their memory is freed.
         children::await_exits(&std::mem::take(&mut self.strays), STRAYS_EXIT);

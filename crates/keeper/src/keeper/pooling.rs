@@ -39,7 +39,7 @@ impl Keeper {
             }
             Pooling::Joining => {}
             Pooling::Joined { .. } | Pooling::Failed => {
-                self.worker.begin_state(self.memory.pool.as_ref());
+                self.worker.begin_state(&self.memory);
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream as StdStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,7 +18,6 @@ use rankwatch_core::protocol::worker_message::{FromWorker, ToWorker};
 use rankwatch_core::types::cause::Exit;
 use rankwatch_core::types::ranks::Rank;
 use rankwatch_core::types::text::secrets;
-use rankwatch_memory::pool::Pool;
 use rankwatch_ring::{Change, Reader, Ring};
 
 use crate::processes::oom::OomWatch;
@@ -51,7 +50,7 @@ pub struct Worker {
     pub awaited: bool,
     socket: UnixStream,
     ring_file: File,
-    /// Our end and the worker's of the socket on which its State gets the pool.
+    /// Our end and the worker's of the socket on which its State gets the GPU slots and the pool.
     state_sockets: (StdStream, Option<StdStream>),
     decoder: Decoder,
     outbox: Outbox,
@@ -148,9 +147,10 @@ impl Worker {
     }
 
     /// Lets its State go on, now or when there is one.
-    pub fn begin_state(&self, pool: Option<&Pool>) {
-        let files = pool.into_iter().flat_map(|pool| [&pool.table, &pool.memory]);
-        let descriptors: Vec<_> = files.map(AsRawFd::as_raw_fd).collect();
+    pub fn begin_state(&self, memory: &Memory) {
+        let pool = memory.pool.iter().flat_map(|pool| [pool.table.as_fd(), pool.memory.as_fd()]);
+        let descriptors = memory.gpu_slots.descriptors().chain(pool);
+        let descriptors: Vec<_> = descriptors.map(|one| one.as_raw_fd()).collect();
         children::hand_over(&self.state_sockets.0, b"!", &descriptors)
             .or_log("hand the worker the pool");
     }

@@ -102,6 +102,11 @@ impl Metrics {
                 figures.commit.map(|commit| commit as f64),
             ),
             (
+                "rankwatch_host_lag_commits",
+                "How far the hosts' memory is behind the GPUs'.",
+                figures.host_lag.map(|lag| lag as f64),
+            ),
+            (
                 "rankwatch_copy_lag_commits",
                 "How far the copies on other hosts are behind.",
                 figures.copy_lag.map(|lag| lag as f64),

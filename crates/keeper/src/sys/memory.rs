@@ -7,6 +7,7 @@ use std::os::unix::fs::FileExt;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use rankwatch_core::types::commit::Slot;
 pub use rankwatch_memory::file;
+use rankwatch_memory::gpu_slots::GpuSlots;
 use rankwatch_memory::image::Image;
 use rankwatch_memory::pool::Pool;
 
@@ -18,6 +19,7 @@ pub struct Memory {
     /// One holds the last good commit, one is being written, and a saver may be reading a third.
     /// The last two are for copies on other hosts. A slot is empty until a worker grows it.
     pub slots: Vec<File>,
+    pub gpu_slots: GpuSlots,
     /// The host's, from the first State on.
     pub pool: Option<Pool>,
 }
@@ -28,15 +30,20 @@ impl Memory {
         fcntl(&imports, FcntlArg::F_SETFL(OFlag::O_APPEND))?;
         let slots = (0..4 + usize::from(saves)).map(|_| file("rankwatch-slot"));
         let compiled = file("rankwatch-compiled")?;
-        Ok(Self { imports, compiled, slots: slots.collect::<io::Result<_>>()?, pool: None })
+        let (slots, gpu_slots) = (slots.collect::<io::Result<_>>()?, GpuSlots::new()?);
+        Ok(Self { imports, compiled, slots, gpu_slots, pool: None })
     }
 
     pub fn imports_length(&self) -> u64 {
         self.imports.metadata().map_or(0, |file| file.len())
     }
 
+    fn find(&self, slot: Slot) -> Option<&File> {
+        self.slots.get(usize::from(slot)).or_else(|| self.gpu_slots.file(slot))
+    }
+
     pub fn slot(&self, slot: Slot) -> io::Result<File> {
-        self.slots.get(usize::from(slot)).ok_or(io::ErrorKind::NotFound)?.try_clone()
+        self.find(slot).ok_or(io::ErrorKind::NotFound)?.try_clone()
     }
 
     /// Of the commit in a sealed slot.
@@ -46,7 +53,7 @@ impl Memory {
 
     pub fn is_sealed(&self, slot: Slot, seal: u64) -> bool {
         let mut found = [0; 8];
-        let read = self.slots.get(usize::from(slot)).map(|file| file.read_exact_at(&mut found, 0));
+        let read = self.find(slot).map(|file| file.read_exact_at(&mut found, 0));
         matches!(read, Some(Ok(()))) && found == seal.to_le_bytes()
     }
 }

@@ -18,6 +18,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use rankwatch_core::types::commit::{CommitId, Needed};
+use serde::{Deserialize, Serialize};
 
 pub use self::seats::MOST_SEATS;
 use self::seats::Number;
@@ -25,7 +26,7 @@ pub use self::store::Writer;
 use self::table::{Cell, Locked};
 use crate::room::{self, Need};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Block {
     pub key: u64,
     pub length: u64,
@@ -34,7 +35,7 @@ pub struct Block {
 }
 
 /// A block, with its place in a commit.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Placed {
     /// In the slot's list.
     pub index: usize,
@@ -67,6 +68,8 @@ pub struct Pool {
 pub struct Visit<'a> {
     pub pool: &'a Pool,
     pub commit_id: CommitId,
+    /// The worker's own. It may offload a commit of an earlier one.
+    pub round: u32,
     /// Is asked during each wait for another worker.
     pub go_on: &'a dyn Fn() -> io::Result<()>,
 }
@@ -91,7 +94,7 @@ impl Visit<'_> {
 
     /// Also removes the cells that have been left behind by a State that changed.
     fn lock(&self, blocks: &[Block]) -> io::Result<Locked<'_>> {
-        let mut table = Locked::new(&self.pool.table, self.commit(), self.go_on)?;
+        let mut table = Locked::new(&self.pool.table, self.round, self.go_on)?;
         for index in blocks.iter().flat_map(|block| table.of_key(block.key)).collect::<Vec<_>>() {
             if !table.is_being_written(index) {
                 table.cells[index].wanted = table.cells[index].wanted.max(self.commit());

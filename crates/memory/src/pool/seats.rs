@@ -21,15 +21,11 @@ pub(super) fn number(CommitId { round, generation, count }: CommitId) -> Number 
     Number::from(round) << 96 | Number::from(generation) << 64 | Number::from(count)
 }
 
-pub(super) fn round(number: Number) -> u32 {
-    (number >> 96) as u32
-}
-
 #[derive(Clone, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Seat {
     after: Number,
-    kept: [Number; 6],
+    kept: [Number; 8],
     /// Zero for an empty seat.
     checksum: u128,
 }

@@ -144,6 +144,7 @@ impl Visit<'_> {
     fn claim(&self, table: &mut Locked, index: usize, digest: u128) {
         let (cell, commit) = (&mut table.cells[index], self.commit());
         (cell.state, cell.digest, cell.first, cell.last) = (WRITING, digest, commit, commit);
+        cell.round = self.round;
     }
 
     fn write(

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -29,7 +30,9 @@ pub(super) const WHOLE: u8 = 3;
 #[repr(C)]
 pub(super) struct Cell {
     pub state: u8,
-    _unused: [u8; 39],
+    _unused: [u8; 35],
+    /// That of the worker that has written it last.
+    pub round: u32,
     pub key: u64,
     pub offset: u64,
     pub length: u64,
@@ -62,7 +65,8 @@ pub(super) fn set_state(table: &File, index: usize, state: u8) -> io::Result<()>
 /// Holds the lock. That belongs to the process, which must not close any descriptor of the table.
 pub(super) struct Locked<'a> {
     file: &'a File,
-    commit: Number,
+    _own_turn: MutexGuard<'static, ()>,
+    round: u32,
     needs: Needs,
     pub cells: Vec<Cell>,
     as_read: Vec<Cell>,
@@ -76,11 +80,9 @@ fn set_lock(file: &File, kind: i32) -> nix::Result<i32> {
 }
 
 impl<'a> Locked<'a> {
-    pub fn new(
-        file: &'a File,
-        commit: Number,
-        go_on: &dyn Fn() -> io::Result<()>,
-    ) -> io::Result<Self> {
+    pub fn new(file: &'a File, round: u32, go_on: &dyn Fn() -> io::Result<()>) -> io::Result<Self> {
+        static THREADS: Mutex<()> = Mutex::new(());
+        let _own_turn = THREADS.lock().unwrap_or_else(PoisonError::into_inner);
         let needs = loop {
             match set_lock(file, libc::F_WRLCK) {
                 Err(Errno::EAGAIN | Errno::EACCES | Errno::EINTR) => go_on()?,
@@ -91,7 +93,7 @@ impl<'a> Locked<'a> {
         };
         let needs = needs.inspect_err(|_| unlock(file))?;
         let (cells, as_read, by_key, removed) = Default::default();
-        let mut table = Self { file, commit, needs, cells, as_read, by_key, removed };
+        let mut table = Self { file, _own_turn, round, needs, cells, as_read, by_key, removed };
         let count = (file.metadata()?.len() - seats::SIZE) as usize / size_of::<Cell>();
         table.cells = vec![Cell::new_zeroed(); count];
         file.read_exact_at(table.cells.as_mut_bytes(), seats::SIZE)?;
@@ -112,7 +114,7 @@ impl<'a> Locked<'a> {
     /// A restart comes only after all workers have gone, and ends any writing.
     pub fn is_being_written(&self, index: usize) -> bool {
         let cell = &self.cells[index];
-        cell.state == WRITING && seats::round(cell.last) >= seats::round(self.commit)
+        cell.state == WRITING && cell.round >= self.round
     }
 
     pub fn is_free(&self, index: usize) -> bool {

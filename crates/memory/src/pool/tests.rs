@@ -43,7 +43,7 @@ fn store(
     left: usize,
 ) -> io::Result<(Vec<u64>, usize)> {
     let mut fill = Fill { pool, digests, left, written: 0 };
-    let visit = Visit { pool, commit_id: id(count), go_on: &|| Ok(()) };
+    let visit = Visit { pool, commit_id: id(count), round: 0, go_on: &|| Ok(()) };
     Ok((visit.store(blocks, digests, &mut fill)?.offsets, fill.written))
 }
 
@@ -61,7 +61,7 @@ fn what_is_equal_or_unchanged_is_written_once_and_what_is_outdated_goes() {
     let pool = Pool::new().unwrap();
     let all = [blocks(0..2, 1), blocks(2..3, 2)].concat();
     (0..2).for_each(|seat| keep(&pool, seat, 0, &[]));
-    let visit = Visit { pool: &pool, commit_id: id(1), go_on: &|| Ok(()) };
+    let visit = Visit { pool: &pool, commit_id: id(1), round: 0, go_on: &|| Ok(()) };
     assert_eq!(visit.reserve(&all, Need::Required).unwrap(), 4 * HUGE_PAGE);
     assert_eq!(visit.reserve(&all, Need::Required).unwrap(), 0);
     for count in 1..9 {

@@ -19,7 +19,7 @@ use super::{cancel, stuck};
 use crate::state::RUNTIME;
 use crate::state::interpreter::{GilTask, Interpreter};
 use crate::state::keeper::Connection;
-use crate::state::{checks, commits, failures, fault, gpu, preemption, state_dir, threads};
+use crate::state::{checks, commits, failures, fault, gpu, lag, preemption, state_dir, threads};
 use crate::sys::{signals, thread};
 
 const HEARTBEAT: Duration = Duration::from_millis(100);
@@ -74,6 +74,7 @@ pub fn start(
     }
     ring.issuer.store(thread::current(), Relaxed);
     commits::settle(Resolution::Void, worker_config.next);
+    lag::begin(worker_config.resume);
     let keeper = RUNTIME.keeper.connection.get_or_init(|| Connection {
         ring,
         python,
@@ -140,6 +141,7 @@ fn obey(keeper: &Connection, order: ToWorker) {
     match order {
         ToWorker::Welcome(config) => {
             commits::settle(Resolution::Void, config.next);
+            lag::begin(config.resume);
             *keeper.later_config.0.lock() = Some(config);
             keeper.later_config.1.notify_all();
         }
@@ -172,6 +174,13 @@ fn obey(keeper: &Connection, order: ToWorker) {
         ToWorker::Abandon => cancel::abandon(keeper),
         ToWorker::Look => keeper.python.post(GilTask::Look),
         ToWorker::Counted { resolution, next } => commits::settle(resolution, next),
+        ToWorker::Lag { is_on, on_gpu, next } => {
+            commits::set_free_slot(next);
+            lag::hear(is_on, on_gpu);
+        }
+        ToWorker::Offload { commit_id, source, target } => {
+            lag::order(lag::Offload { commit_id, source, target });
+        }
         ToWorker::CommitsPaused => commits::pause(),
         ToWorker::Preempt => preemption::request(),
         ToWorker::Grow => preemption::stop_to_grow(),

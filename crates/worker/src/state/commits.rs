@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use rankwatch_core::protocol::worker_message::{Commit, FromWorker};
-use rankwatch_core::types::commit::{CommitId, Resolution, Slot};
+use rankwatch_core::types::commit::{CommitId, LagWish, Resolution, Slot};
 use tracing::debug;
 
-use super::{RUNTIME, fault, groups, keeper, order};
+use super::{RUNTIME, fault, groups, keeper, lag, order};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum CommitState {
@@ -54,9 +54,14 @@ impl Commits {
 
 pub(crate) fn settle(resolution: Resolution, next: Slot) {
     debug!(?resolution, next, "the last commit is decided");
+    lag::settle();
     let mut previous = RUNTIME.commits.last.lock();
     (previous.state, previous.next) = (CommitState::Counted(resolution), next);
     RUNTIME.commits.changed.notify_all();
+}
+
+pub(crate) fn set_free_slot(next: Slot) {
+    RUNTIME.commits.last.lock().next = next;
 }
 
 pub(crate) fn pause() {
@@ -83,11 +88,15 @@ pub fn await_count(timeout: Duration) -> CommitState {
     previous.state
 }
 
+/// How many warm restarts have come before this worker.
+pub fn round() -> u32 {
+    keeper::get().map_or(0, |keeper| keeper.worker_config.round)
+}
+
 /// Returns the next commit's seal. One that fails or is skipped counts too, so ranks stay in step.
 pub fn begin() -> u64 {
     order::note_commit(groups::generation());
-    let (round, generation) =
-        (keeper::get().map_or(0, |keeper| keeper.worker_config.round), fault::number());
+    let (round, generation) = (round(), fault::number());
     let mut previous = RUNTIME.commits.last.lock();
     let count = if previous.id.generation == generation { previous.id.count + 1 } else { 1 };
     previous.id = CommitId { round, generation, count };
@@ -112,16 +121,17 @@ pub fn free_slot() -> Option<Slot> {
 }
 
 /// Tells the keeper of the commit that was begun last.
-pub fn announce(origin: u64, last: bool, written: bool) {
+pub fn announce(origin: u64, last: bool, written: bool, wish: LagWish) {
     let Some(keeper) = keeper::get() else { return };
+    let gpu_slot = lag::end_filling(written);
     let mut previous = RUNTIME.commits.last.lock();
     if written && previous.state != CommitState::Paused {
         previous.state = CommitState::Pending;
     }
     let inside = previous.begun_at.take().map(|since| since.elapsed()).unwrap_or_default();
     let took = inside + std::mem::take(&mut previous.waited);
-    let commit =
-        Commit { commit_id: previous.id, call_id: keeper.ring.head(), origin, last, written, took };
+    let (commit_id, call_id) = (previous.id, keeper.ring.head());
+    let commit = Commit { commit_id, call_id, origin, last, written, gpu_slot, lag: wish, took };
     drop(previous);
     debug!(id = ?commit.commit_id, last, written, "announcing a commit");
     keeper::tell(&FromWorker::Commit(commit));

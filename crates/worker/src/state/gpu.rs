@@ -7,7 +7,8 @@ use std::sync::atomic::{
 };
 use std::time::Duration;
 
-use parking_lot::{RwLock, RwLockReadGuard};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use rankwatch_core::protocol::worker_message::FromWorker;
 use rankwatch_core::types::cause::Cause;
 use tracing::warn;
 
@@ -26,6 +27,8 @@ pub(crate) struct Gpu {
     dead: AtomicBool,
     blind: AtomicBool,
     in_use: AtomicBool,
+    /// For each [`Holder`].
+    holds_memory: Mutex<[bool; 2]>,
     /// Is read by each launch that waits for its kernel.
     launches: RwLock<()>,
 }
@@ -36,6 +39,7 @@ impl Gpu {
             dead: AtomicBool::new(false),
             blind: AtomicBool::new(false),
             in_use: AtomicBool::new(false),
+            holds_memory: Mutex::new([false; 2]),
             launches: RwLock::new(()),
         }
     }
@@ -85,4 +89,17 @@ pub fn is_in_use() -> bool {
 
 pub(crate) fn note_use() {
     RUNTIME.gpu.in_use.store(true, Relaxed);
+}
+
+/// What takes GPU memory that the script could use.
+#[derive(Clone, Copy)]
+pub(crate) enum Holder {
+    Staging,
+    GpuSlots,
+}
+
+pub(crate) fn note_holding(holder: Holder, holds: bool) {
+    let mut all = RUNTIME.gpu.holds_memory.lock();
+    all[holder as usize] = holds;
+    keeper::tell(&FromWorker::HoldsGpuMemory(all.contains(&true)));
 }

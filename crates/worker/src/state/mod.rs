@@ -10,6 +10,7 @@ pub mod gpu;
 pub mod groups;
 pub mod interpreter;
 pub mod keeper;
+pub mod lag;
 pub mod order;
 pub mod preemption;
 pub mod state_dir;
@@ -26,6 +27,7 @@ pub(crate) struct Runtime {
     fault: fault::Fault,
     failures: failures::Failures,
     commits: commits::Commits,
+    lag: lag::Lag,
     damage: damage::Tracker,
     unwatched: unwatched::Unwatched,
     gpu: gpu::Gpu,
@@ -42,6 +44,7 @@ pub(crate) static RUNTIME: Runtime = Runtime {
     fault: fault::Fault::new(),
     failures: failures::Failures::new(),
     commits: commits::Commits::new(),
+    lag: lag::Lag::new(),
     damage: damage::Tracker::new(),
     unwatched: unwatched::Unwatched::new(),
     gpu: gpu::Gpu::new(),

@@ -6,7 +6,7 @@ use std::{fmt, io};
 use rankwatch_core::types::cause::CudaError;
 
 /// Stands for a function that the driver lacks.
-const NOT_FOUND: c_int = 500;
+pub(super) const NOT_FOUND: c_int = 500;
 pub const NOT_READY: c_int = 600;
 const STREAM_NON_BLOCKING: c_uint = 1;
 const EVENT_BLOCKING_AND_UNTIMED: c_uint = 3;
@@ -46,6 +46,7 @@ late_bound! { c"libcuda.so.1";
     cuEventSynchronize(event: usize) -> c_int;
     cuMemcpyDtoHAsync_v2(target: usize, source: usize, length: usize, stream: usize) -> c_int;
     cuMemcpyHtoDAsync_v2(target: usize, source: usize, length: usize, stream: usize) -> c_int;
+    cuMemcpyDtoDAsync_v2(target: usize, source: usize, length: usize, stream: usize) -> c_int;
     cuStreamIsCapturing(stream: usize, status: *mut c_int) -> c_int;
     cuStreamWriteValue32_v2(stream: usize, address: usize, value: u32, flags: c_uint) -> c_int;
     cuMemHostRegister_v2(start: usize, length: usize, flags: c_uint) -> c_int;
@@ -75,11 +76,12 @@ macro_rules! cu {
     ($function:ident($($argument:expr),*)) => {
         // SAFETY: the driver checks handles itself, and every pointer is to a local of the
         // declared type, or else the caller has answered for it.
-        unsafe { $function($($argument),*) }.unwrap_or(NOT_FOUND)
+        unsafe { $function($($argument),*) }.unwrap_or($crate::sys::driver::NOT_FOUND)
     };
 }
+pub(super) use cu;
 
-fn ok(code: c_int) -> Result<(), c_int> {
+pub(super) fn ok(code: c_int) -> Result<(), c_int> {
     if code == 0 { Ok(()) } else { Err(code) }
 }
 
@@ -250,6 +252,17 @@ pub unsafe fn copy_to_device(
     stream: usize,
 ) -> Result<(), c_int> {
     ok(cu!(cuMemcpyHtoDAsync_v2(to, from, length, stream)))
+}
+
+/// # Safety
+/// Both ranges must stay allocated until the stream has made the copy.
+pub unsafe fn copy_on_device(
+    to: usize,
+    from: usize,
+    length: usize,
+    stream: usize,
+) -> Result<(), c_int> {
+    ok(cu!(cuMemcpyDtoDAsync_v2(to, from, length, stream)))
 }
 
 /// # Safety

@@ -7,6 +7,7 @@ pub mod abi;
 pub mod cupti;
 pub mod driver;
 pub mod elf;
+pub mod exported;
 pub mod gpu_check;
 pub mod health;
 pub mod signals;

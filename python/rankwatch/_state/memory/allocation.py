@@ -44,18 +44,22 @@ class Allocator:
         return len(self._descriptors if may_copy else self._usual)
 
     def reserve(
-        self, size: int, slot: int, unmap: Callable[[int], None], blocks: Sequence[Block] = ()
+        self,
+        size: int,
+        slot: int | None,
+        unmap: Callable[[int], None],
+        blocks: Sequence[Block] = (),
     ) -> None:
         """All slots grow at once, so that too little memory shows at the first commit.
 
-        `slot` is the one to be written. `unmap` is called with any that is about to be emptied.
+        `slot` is any that is to be written. `unmap` is called with any that is about to be emptied.
         """
         before = self.capacity, self._blocks
         is_news = size > self.capacity or (blocks and blocks is not self._blocks)
         taken = self._grow_usual(max(size, self.capacity), blocks) if is_news else 0
         if self._wants_copies and not self._is_ready and _native.are_copies_wanted():
             self._grow_extra(taken)
-        written = [self._descriptors[slot]]
+        written = [] if slot is None else [self._descriptors[slot]]
         if self._wants_copies and _missing(written, self.capacity):
             try:
                 _grow(written, self.capacity)
@@ -107,12 +111,12 @@ class Allocator:
             self._is_ready = True
             _native.tell_slots_ready(len(self._descriptors))
 
-    def _give_back(self, slot: int, unmap: Callable[[int], None]) -> None:
+    def _give_back(self, slot: int | None, unmap: Callable[[int], None]) -> None:
         """An extra slot with the last good commit, or one being saved, is emptied later.
 
         Until then it stands in for a usual one, so those that are too small are emptied too.
         """
-        if self._is_settled:
+        if self._is_settled or not _native.await_hosts():
             return
         if (in_use := _native.give_up_copies()) is not None:
             for number, descriptor in enumerate(self._descriptors):

@@ -57,9 +57,12 @@ class Contents:
             else:
                 found.append(self.view(number).to(device))
         for device, theirs in spans.items():
-            with torch.cuda.device(device if (is_gpu := device.type == "cuda") else -1):
-                if is_gpu:
+            with torch.cuda.device(device if device.type == "cuda" else -1):
+                if device.type == "cuda":
                     # Queued work may still be using the memory that torch has just handed out.
                     torch.cuda.synchronize()
-                _native.load_tensors(*self._descriptors, theirs, is_gpu)
+                self._load(device, theirs)
         return found
+
+    def _load(self, device: Any, spans: list[tuple[int, int, int]]) -> None:
+        _native.load_tensors(*self._descriptors, spans, device.type == "cuda")

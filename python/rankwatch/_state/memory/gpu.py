@@ -21,6 +21,8 @@ from .staging import Staging
 
 class Target(NamedTuple):
     descriptor: int
+    #: Its number, if it is one.
+    gpu_slot: int | None
     #: The part of the slot that has the GPU's tensors.
     own: tuple[int, int]
     digests_at: int
@@ -29,15 +31,25 @@ class Target(NamedTuple):
     blocks: list[Block]
     #: Of each block that is not frozen.
     versions: int
-    list_at: int
+    #: Where the slot lists them.
+    list: tuple[int, int]
 
 
 class Copier:
-    def __init__(self, device: Any, spares_memory: bool, has_trained: bool) -> None:
+    def __init__(
+        self,
+        device: Any,
+        slots: list[int],
+        pool: _native.Pool | None,
+        spares_memory: bool,
+        has_trained: bool,
+    ) -> None:
         self.device = device
-        with self._context():
-            self._copy_thread = _native.CopyThread()
-        self.wait, self.take_counts = self._copy_thread.wait, self._copy_thread.take_counts
+        with self.context():
+            self._copy_thread = thread = _native.CopyThread()
+        self.wait, self.take_counts = thread.wait, thread.take_counts
+        self.load, self.copy_time = thread.load, thread.copy_time
+        self._offloads_to: tuple[list[int], _native.Pool | None] | None = slots, pool
         self.can_scan = self._copy_thread.can_scan()
         if not self.can_scan:
             warn_once(
@@ -49,14 +61,20 @@ class Copier:
         )
 
     @contextlib.contextmanager
-    def _context(self) -> Iterator[None]:
+    def context(self) -> Iterator[None]:
         """Binds the device's context to this thread, for calls that go past torch."""
         with torch.cuda.device(self.device):
             torch.cuda.current_stream().query()
             yield
 
+    def serve_offloads(self) -> None:
+        if self._offloads_to is not None:
+            with self.context():
+                self._copy_thread.serve_offloads(*self._offloads_to)
+            self._offloads_to = None
+
     def send(
-        self, target: Target, stored: list[tuple[int, int, int]], checked: list[Span]
+        self, target: Target, size: int, stored: list[tuple[int, int, int]], checked: list[Span]
     ) -> list[int]:
         """Queues the work on the current stream. Returns the blocks' digests, if any is frozen."""
         if error := self._copy_thread.refusal():
@@ -64,23 +82,22 @@ class Copier:
                 f"CUDA cannot pin the memory for snapshots (error {error}), so commits are slow. "
                 "Check `ulimit -l`."
             )
-        size = target.own[1] - target.own[0]
-        size += sum(block.length for block in target.blocks if not block.is_frozen)
-        with self._context():
+        staging = self._staging if target.gpu_slot is None else None
+        with self.context():
             stream = torch.cuda.current_stream().cuda_stream
             try:
-                buffer = self._staging.begin(size) if self._staging else None
+                buffer = staging.begin(size) if staging else None
                 return self._copy_thread.send(stream, buffer, target, stored, checked)
             finally:
-                if self._staging:
-                    self._staging.end()
+                if staging:
+                    staging.end()
 
     def release(self) -> None:
         """Frees the staging buffer."""
         if self._staging is not None:
-            with self._context():
+            with self.context():
                 self._staging.release()
 
     def unpin(self, descriptor: int) -> None:
-        with self._context():
+        with self.context():
             self._copy_thread.unpin(descriptor)

@@ -110,6 +110,9 @@ class Layout:
             self.own_end = self.end = _paged(self.end)
         for region in regions:
             self._cut(region)
+        staged = sum(block.length for block in self.blocks_on_gpu if not block.is_frozen)
+        #: Of a buffer for the GPU's tensors that are not frozen.
+        self.staged_size = round_up(max(self.gpu_end - self.gpu_start + staged, 1), GROWTH)
         self.places = [self._places[number] for number in range(len(forms))]
         table = {"origin": origin, "places": self.places, "frozen": list(frozen)}
         self.table = json.dumps(table).encode()

@@ -1,6 +1,7 @@
 """Writes commits into the keeper's memory."""
 
 import mmap
+import os
 import threading
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 from ... import _native
 from ..adapters.given import Given
 from ..values.capture import Capturer
-from . import allocation, finite, gpu
+from . import allocation, finite, gpu, lag
 from .layout import (
     DIGESTS_AT,
     GROWTH,
@@ -25,6 +26,8 @@ from .layout import (
 from .planning import Planner
 
 _FENCE = threading.Lock()
+#: A GPU slot has the rest of its commit on the host, in memory that is taken unasked.
+_MOST_BESIDE_A_GPU_SLOT = 64 << 20
 
 
 class Captured(NamedTuple):
@@ -40,6 +43,15 @@ class Captured(NamedTuple):
         """Where the slot lists the blocks."""
         return self.layout.own_end + len(self.layout.table) + len(self.pickles)
 
+    @property
+    def end(self) -> int:
+        return self.list_at + LISTED_SIZE * len(self.layout.blocks)
+
+    @property
+    def fits_a_gpu_slot(self) -> bool:
+        is_small = self.end - self.layout.gpu_end <= _MOST_BESIDE_A_GPU_SLOT
+        return is_small and all(block.is_frozen for block in self.layout.blocks_on_host)
+
 
 class Writer:
     def __init__(
@@ -52,10 +64,12 @@ class Writer:
         resumed: dict[str, Any] | None = None,
         spares_gpu_memory: bool = False,
         has_trained: bool = False,
+        copier: gpu.Copier | None = None,
     ) -> None:
         """`given` is what State was called with, and `resumed` the values that it begins from.
 
         `has_trained` says that an earlier worker has shown the job to fit into its GPU.
+        `copier` is the one that has loaded the values from a GPU slot.
         """
         #: Whether the last captured commit's write goes on after `write` returns.
         self.is_overlapped = False
@@ -67,7 +81,7 @@ class Writer:
         self._capturer = Capturer(given)
         self._allocator = allocation.Allocator(descriptors, pool)
         self._slots: dict[int, _Slot] = {}
-        self._copier: gpu.Copier | None = None
+        self._copier, self.lag = copier, lag.Lag()
         self._spares_gpu_memory, self._has_trained = spares_gpu_memory, has_trained
         self._check = finite.Check(resumed or {})
 
@@ -96,12 +110,25 @@ class Writer:
         if self._copier is None or self._copier.device != device:
             self._take_counts()
             self.release()
-            self._copier = gpu.Copier(device, self._spares_gpu_memory, self._has_trained)
+            settings = self._spares_gpu_memory, self._has_trained
+            self._copier = gpu.Copier(device, self._descriptors, self._pool, *settings)
         return self._copier
 
     def _take_counts(self) -> None:
         if self._copier is not None and (counts := self._copier.take_counts()) is not None:
             self._check.accept(counts)
+
+    def choose_slot(self, captured: Captured) -> int | None:
+        """None if the commit is to be skipped. A fault may raise `InterruptedError`."""
+        if _native.free_slot() is None:
+            return None
+        layout, self.lag.wish = captured.layout, "refuses"
+        if layout.gpu is not None and captured.fits_a_gpu_slot and not self._spares_gpu_memory:
+            self._take_counts()
+            copier, prepare = self._copier_for(layout.gpu), lambda: self._reserve(captured, None)
+            if (slot := self.lag.claim(copier, layout.staged_size, prepare)) is not None:
+                return slot
+        return _native.free_slot() if self.lag.end(self._copier) else None
 
     def write(self, captured: Captured, slot: int, seal: int) -> None:
         """Leaves the slot unsealed if trained tensors have turned non-finite.
@@ -109,9 +136,14 @@ class Writer:
         It then raises `NonFinite`. If they are on the GPU, the copy thread reports the fault.
         A fault that ends a wait for another rank of the host raises `InterruptedError`.
         """
-        layout, descriptor = captured.layout, self._descriptors[slot]
+        layout, descriptor = captured.layout, _native.gpu_slot_descriptor(slot)
+        gpu_slot = None if descriptor is None else slot
         self._take_counts()
-        self._reserve(captured, slot)
+        if descriptor is None:
+            descriptor = self._descriptors[slot]
+            self._reserve(captured, slot)
+        elif slot not in self._slots:
+            os.ftruncate(descriptor, self._allocator.capacity)
         # Cached views made in this mode work under any mode that the script is in.
         with torch.inference_mode(), allocation.growing_the_pool():
             if slot not in self._slots:
@@ -129,10 +161,11 @@ class Writer:
                 self._check.accept([])
                 return
             own, blocks = (layout.gpu_start, layout.gpu_end), layout.blocks_on_gpu
-            pooled = (self._pool, blocks, self._allocator.versions, captured.list_at)
+            listing = captured.list_at, captured.end
+            pooled = (self._pool, blocks, self._allocator.versions, listing)
             _held, stored = self._on_gpu.of(captured.tensors)
-            target = gpu.Target(descriptor, own, DIGESTS_AT, seal, *pooled)
-            self._note_digests(blocks, copier.send(target, stored, checked))
+            target = gpu.Target(descriptor, gpu_slot, own, DIGESTS_AT, seal, *pooled)
+            self._note_digests(blocks, copier.send(target, layout.staged_size, stored, checked))
             self._check.drop_copies()
 
     def _store_from_host(self, captured: Captured, descriptor: int) -> None:
@@ -150,18 +183,19 @@ class Writer:
         self.planner.note_changes(set().union(*map(self._layout.frozen_in, changed)))
 
     def finish(self) -> None:
-        """Waits until the last write is whole, or has failed with the CUDA context."""
+        """Waits until the last write is on the host, or has failed."""
         if self._copier is not None:
             self._copier.wait()
+            _native.await_hosts()
 
     def release(self) -> None:
         """Frees the GPU memory that commits have taken."""
         if self._copier is not None:
+            self.lag.end(self._copier)
             self._copier.release()
 
-    def _reserve(self, captured: Captured, slot: int) -> None:
-        blocks = captured.layout.blocks
-        size = captured.list_at + LISTED_SIZE * len(blocks)
+    def _reserve(self, captured: Captured, slot: int | None) -> None:
+        blocks, size = captured.layout.blocks, captured.end
         if size > self._allocator.capacity:
             self._slots.clear()
         self._allocator.reserve(round_up(size, GROWTH), slot, self._unmap, blocks)

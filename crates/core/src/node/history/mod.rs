@@ -184,14 +184,14 @@ impl Node {
             self.history.ledger.note_collective();
         }
         let counted = self.commits.counted();
-        let is_new = std::mem::replace(&mut self.history.counted, counted) != counted;
+        let is_new = std::mem::replace(&mut self.history.counted, counted) < counted;
         if std::mem::take(&mut self.history.has_just_resumed) {
             self.history.ledger.resume();
             let commit = self.commit_count().unwrap_or(counted);
             self.history.progress.resume(commit.saturating_sub(is_new.into()));
             self.record(Milestone::Resume);
         }
-        if let Some(commit_id) = self.commits.good_id().filter(|_| is_new) {
+        if let Some(commit_id) = self.commits.newest_id().filter(|_| is_new) {
             let commit = self.commit_count().unwrap_or(counted);
             self.history.progress.note_commit(commit_id, commit, self.unix_time);
             self.history.ledger.commit();

@@ -1,77 +1,75 @@
 //! The thread that takes a commit from the GPU to the host, and then seals its slot.
+//!
+//! While the host's copy lags, it seals a GPU slot at once, and a second thread makes that copy.
 
 pub mod allocator;
 mod bus;
+pub mod gpu_slots;
+mod offload;
 pub mod scan;
+mod shutdown;
 pub mod staging;
 
 use std::ffi::c_int;
 use std::io::{self, ErrorKind};
-use std::ops::Range;
 use std::os::fd::RawFd;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use rankwatch_core::types::call::GpuWait;
 use rankwatch_core::types::cause::{Cause, Raised};
-use rankwatch_core::types::commit::CommitId;
-use rankwatch_memory::pool::{Listing, Placed, Pool, Visit};
+use rankwatch_core::types::commit::Slot;
+use rankwatch_memory::image::{self, Image};
+use rankwatch_memory::pool::{Placed, Pool};
 use rankwatch_memory::tensors::{Span, Tensors};
 use tracing::debug;
 
-use self::bus::{Bus, ToPool};
-use self::scan::{Area, Checked, Scanner};
+use self::bus::Bus;
+pub use self::bus::Destination;
+use self::gpu_slots::{Buffer, Notes};
+use self::scan::{Checked, Parts, Scanner};
+pub(super) use self::shutdown::stop;
+use self::shutdown::{drop_unless_exiting, enter_driver, unless_exiting};
 use self::staging::Staging;
 use super::cudart;
 use crate::state::gpu::is_fatal;
-use crate::state::{commits, fault};
+use crate::state::{commits, fault, lag};
 use crate::sys::driver::{self, Failure, failure};
 use crate::sys::thread;
 
-/// How long the exit waits for a copy thread to get out of the driver.
-const TIMEOUT: Duration = Duration::from_millis(500);
+/// How often the offloading thread looks whether it is still wanted, or tries again after a fault.
+const LOOK: Duration = Duration::from_millis(200);
 
-struct Shutdown {
-    stopping: AtomicBool,
-    in_driver: RwLock<()>,
+/// Where the kernel copies the tensors to. It has room for all that is not frozen.
+pub enum Stage {
+    /// Nowhere, so the script waits for the copy to the host.
+    None,
+    Staging(Arc<Staging>),
+    /// That of the destination, which is a GPU slot.
+    Buffer(Arc<Buffer>),
 }
 
-static SHUTDOWN: Shutdown =
-    Shutdown { stopping: AtomicBool::new(false), in_driver: RwLock::new(()) };
+impl Stage {
+    fn address(&self) -> Option<usize> {
+        match self {
+            Self::None => None,
+            Self::Staging(staging) => Some(staging.address),
+            Self::Buffer(buffer) => Some(buffer.memory.address),
+        }
+    }
+}
 
 /// A commit's tensors on one GPU, and where they go.
 pub struct Load {
-    /// Has room for `own`, and then for each block that is not frozen. Without one, the script waits.
-    pub staging: Option<Arc<Staging>>,
-    /// The part of the commit that goes into the slot.
-    pub own: Range<usize>,
-    pub blocks: Vec<Placed>,
-    pub pool: Option<Arc<Pool>>,
-    /// The script's own for the slot, which names it.
-    pub descriptor: RawFd,
-    pub listing: Listing,
+    pub stage: Stage,
+    pub parts: Parts,
+    pub to: Destination,
     /// Where in the slot the tensors' digests go.
     pub digests_at: u64,
-    pub commit_id: CommitId,
-    pub seal: u64,
-}
-
-impl Load {
-    /// `own`, and then each block.
-    fn areas(&self) -> Vec<Area> {
-        let mut next = self.staging.as_ref().map(|staging| staging.address);
-        let blocks = self.blocks.iter().map(|block| (block.range(), block.is_frozen()));
-        let areas =
-            [(self.own.clone(), false)].into_iter().chain(blocks).map(|(range, is_frozen)| {
-                let staged_at = next.filter(|_| !is_frozen);
-                next = staged_at.map(|address| address + range.len()).or(next);
-                Area { range, staged_at }
-            });
-        areas.collect()
-    }
+    /// Where its list of blocks ends.
+    pub end: u64,
 }
 
 /// The thread drops the sender when it is done with the load. If it has sealed the slot, it first
@@ -87,45 +85,71 @@ pub struct CopyThread {
 }
 
 struct Carrier {
-    bus: Bus,
+    /// An offload has it for all of its time.
+    bus: Arc<Mutex<Bus>>,
+    /// For what the script waits for: frozen blocks, and a resume. It pins nothing.
+    side_bus: Bus,
     /// Follows what the script's stream does for a commit.
     event: usize,
     /// `None` if the driver cannot compile the kernel.
     scanner: Option<Scanner>,
-    /// The offsets of the pool's cells, as last seen.
-    cells: Option<Vec<u64>>,
-}
-
-fn unless_exiting() -> io::Result<()> {
-    if SHUTDOWN.stopping.load(SeqCst) { Err(ErrorKind::Interrupted.into()) } else { Ok(()) }
+    /// Of the last commit's copy from the staging buffer, unless that had to pin memory.
+    copy_time: Option<Duration>,
 }
 
 impl CopyThread {
     /// For the context that is current on this thread.
     pub fn new() -> io::Result<Self> {
         let context = driver::current_context();
-        let bus = Bus::new(unless_exiting).map_err(failure)?;
+        let bus = Arc::new(Mutex::new(Bus::new(unless_exiting).map_err(failure)?));
+        let side_bus = Bus::new(unless_exiting).map_err(failure)?;
         let event = driver::new_event().map_err(failure)?;
         let scanner =
             Scanner::new().inspect_err(|code| debug!(code, "cannot load the kernel")).ok();
-        let carrier = Arc::new(Mutex::new(Carrier { bus, event, scanner, cells: None }));
+        let carrier = Carrier { bus, side_bus, event, scanner, copy_time: None };
+        let carrier = Arc::new(Mutex::new(carrier));
         let (orders, inbox) = mpsc::channel::<Order>();
         let own = carrier.clone();
         thread::spawn("rankwatch-copy", move || {
             driver::adopt_context(context);
             for (load, done) in inbox {
                 let counts = own.lock().deliver(&load);
+                drop_unless_exiting(load);
                 if counts.is_some_and(|counts| done.send(counts).is_err()) {
                     debug!("nobody waits for a commit's copy");
                 }
             }
-            let _inside = SHUTDOWN.in_driver.read();
-            match unless_exiting() {
-                Ok(()) => drop(own),
-                Err(_) => std::mem::forget(own),
-            }
+            drop_unless_exiting(own);
         })?;
         Ok(Self { carrier, orders, done: Mutex::new(None), counts: Mutex::new(None) })
+    }
+
+    /// Starts the thread that offloads into these slots, in the same context. Called once.
+    pub fn serve_offloads(&self, slots: Vec<RawFd>, pool: Option<Arc<Pool>>) -> io::Result<()> {
+        let (context, bus) = (driver::current_context(), Arc::downgrade(&self.carrier.lock().bus));
+        thread::spawn("rankwatch-lag", move || {
+            driver::adopt_context(context);
+            while bus.strong_count() > 0 && unless_exiting().is_ok() {
+                let Some((order, bus)) = lag::await_order(LOOK).zip(bus.upgrade()) else {
+                    continue;
+                };
+                let to = (slots[usize::from(order.target)], pool.clone());
+                match enter_driver()
+                    .and_then(|_inside| offload::to_host(&mut bus.lock(), order, to))
+                {
+                    // The script may yet recover from the fault.
+                    Err(error) if error.kind() == ErrorKind::Interrupted => {
+                        std::thread::sleep(LOOK)
+                    }
+                    outcome => {
+                        lag::end_offload(outcome.is_ok());
+                        outcome.err().and_then(cause_of).into_iter().for_each(fault::report);
+                    }
+                }
+                drop_unless_exiting(bus);
+            }
+        })
+        .map(drop)
     }
 
     /// A staging buffer and blocks need that.
@@ -136,13 +160,18 @@ impl CopyThread {
     /// Why some host memory could not be pinned.
     pub fn refusal(&self) -> Option<c_int> {
         self.wait();
-        self.carrier.lock().bus.refusal
+        self.carrier.lock().bus.try_lock()?.refusal
+    }
+
+    pub fn copy_time(&self) -> Option<Duration> {
+        self.wait();
+        self.carrier.lock().copy_time.take()
     }
 
     /// Before a slot is emptied.
     pub fn unpin(&self, slot: RawFd) {
         self.wait();
-        self.carrier.lock().bus.forget_slot(slot);
+        self.carrier.lock().bus.lock().forget_slot(slot);
     }
 
     /// Begins once the script's `stream` has done what it has been given so far. The slot is sealed
@@ -164,9 +193,23 @@ impl CopyThread {
         let digests = unsafe { self.carrier.lock().begin(stream, &load, stored, checked) }?;
         let (sender, receiver) = mpsc::channel();
         *self.done.lock() = Some(receiver);
-        load.staging.iter().for_each(|staging| staging.begin_carrying());
+        if let Stage::Staging(staging) = &load.stage {
+            staging.begin_carrying();
+        }
         self.orders.send((load, sender)).map_err(io::Error::other)?;
         Ok(digests)
+    }
+
+    /// Fills the tensors from the commit in a GPU slot, and checks them.
+    ///
+    /// # Safety
+    /// They must be all that the commit has on this GPU, in its order. They must be allocated, and
+    /// out of all other use, until it returns.
+    pub unsafe fn load(&self, slot: Slot, image: &Image, tensors: Vec<Span>) -> io::Result<()> {
+        let Carrier { scanner, side_bus, .. } = &mut *self.carrier.lock();
+        let scanner = scanner.as_mut().ok_or_else(|| io::Error::other("it cannot be checked"))?;
+        // SAFETY: the caller's promise.
+        unsafe { offload::to_tensors((scanner, side_bus), (slot, image), tensors) }
     }
 
     pub fn wait(&self) {
@@ -190,94 +233,63 @@ impl Carrier {
     unsafe fn begin(
         &mut self,
         stream: usize,
-        load: &Load,
+        Load { stage, parts, to, .. }: &Load,
         stored: Vec<Span>,
         checked: Vec<Checked>,
     ) -> io::Result<Vec<u128>> {
-        self.cells.take().into_iter().for_each(|cells| self.bus.forget_cells_but(cells));
-        self.bus.prepare_slot(load.descriptor, load.own.end);
-        let areas = load.areas();
+        self.bus.try_lock().iter_mut().for_each(|bus| bus.forget_unused());
         if let Some(scanner) = &mut self.scanner {
+            let areas = parts.areas(stage.address());
             // SAFETY: the caller's promise.
             unsafe { scanner.launch(&stored, &areas, checked, stream) }.map_err(failure)?;
         }
-        let tensors = Tensors::new(stored);
-        if load.staging.is_none() {
-            self.bus.fill_slot(
-                (load.descriptor, &load.listing.slot),
-                &tensors,
-                load.own.end,
-                stream,
-            )?;
+        let (tensors, is_staged) = (Tensors::new(stored), stage.address().is_some());
+        if !is_staged {
+            self.bus.lock().fill_slot(to, &tensors, parts.own.end, stream)?;
         }
         driver::record(self.event, stream).map_err(failure)?;
-        if areas[1..].iter().all(|area| area.staged_at.is_some()) {
+        if parts.blocks.iter().all(|block| is_staged && !block.is_frozen()) {
             return Ok(Vec::new());
         }
         let wait = || driver::await_event(self.event).err().unwrap_or(0);
         match cudart::wait(GpuWait::Stream(stream as u64), wait) {
-            0 => self.store(load, &tensors, |area| area.staged_at.is_none()),
-            code => Err(failure(code)),
+            0 => {}
+            code => return Err(failure(code)),
         }
+        let digests = self.block_digests();
+        match is_staged {
+            true => self.side_bus.store(to, (parts, &digests), &tensors, Placed::is_frozen)?,
+            false => self.bus.lock().store(to, (parts, &digests), &tensors, |_| true)?,
+        }
+        Ok(digests)
     }
 
-    /// Stores the blocks of the chosen areas. Returns the digests of all.
-    fn store(
-        &mut self,
-        load: &Load,
-        from: &Tensors,
-        is_chosen: fn(&Area) -> bool,
-    ) -> io::Result<Vec<u128>> {
-        let (Some(pool), Some(scanner)) = (&load.pool, &self.scanner) else {
-            return Ok(Vec::new());
-        };
-        let (areas, all) = (load.areas(), scanner.area_digests().split_off(1));
-        let chosen = (0..all.len()).filter(|index| is_chosen(&areas[index + 1]));
-        let (blocks, digests): (Vec<_>, Vec<_>) =
-            chosen.map(|at| (load.blocks[at], all[at])).unzip();
-        if !blocks.is_empty() {
-            let go_on = || unless_exiting().and_then(|()| commits::unless_cancelled());
-            let visit = Visit { pool, commit_id: load.commit_id, go_on: &go_on };
-            let mut writer =
-                ToPool { bus: &mut self.bus, memory: &pool.memory, blocks: &blocks, from };
-            self.cells =
-                Some(visit.store_and_list(&load.listing, &blocks, &digests, &mut writer)?);
-        }
-        Ok(all)
+    fn block_digests(&self) -> Vec<u128> {
+        self.scanner.as_ref().map(|scanner| scanner.area_digests().split_off(1)).unwrap_or_default()
     }
 
     /// Without a fault, all ranks would wait for ever for a commit that stays unsealed.
     fn deliver(&mut self, load: &Load) -> Option<Vec<u64>> {
         let outcome = self.carry(load);
-        load.staging.iter().for_each(|staging| staging.end_carrying());
+        if let Stage::Staging(staging) = &load.stage {
+            staging.end_carrying();
+        }
         let cause = match outcome {
             Ok(Ok(counts)) => return Some(counts),
             Ok(Err(cause)) => cause,
-            Err(error) if error.kind() == ErrorKind::Interrupted || unless_exiting().is_err() => {
-                debug!("the exit or a fault has left a commit unsealed");
-                return None;
-            }
-            Err(error) => match error.downcast::<Failure>() {
-                Ok(Failure(code)) if is_fatal(code) => return None,
-                Ok(Failure(code)) => Cause::CudaError(driver::describe(code)),
-                Err(error) => Cause::Exception(Raised {
-                    class: "MemoryError".to_owned(),
-                    text: format!("State.commit() needs more host memory: {error}"),
-                    stack: Vec::new(),
-                }),
-            },
+            Err(error) => cause_of(error)?,
         };
-        commits::await_announcement(load.seal);
+        commits::await_announcement(load.to.seal);
         fault::report(cause);
         None
     }
 
     fn carry(&mut self, load: &Load) -> io::Result<Result<Vec<u64>, Cause>> {
-        let _inside = SHUTDOWN.in_driver.read();
-        unless_exiting()?;
+        let _inside = enter_driver()?;
         driver::await_event(self.event).map_err(failure)?;
         unless_exiting()?;
-        let (slot, mut counts) = (&load.listing.slot, Vec::new());
+        let (Load { parts, to, digests_at, .. }, mut counts) = (load, Vec::new());
+        let (slot, list_at) = (&to.listing.slot, to.listing.list_at);
         if let Some(scanner) = &self.scanner {
             counts = match scanner.counts() {
                 Ok(counts) => counts,
@@ -286,26 +298,42 @@ impl Carrier {
                 }
             };
             let digests: Vec<_> = scanner.digests().flat_map(u64::to_le_bytes).collect();
-            slot.write_all_at(&digests, load.digests_at)?;
+            slot.write_all_at(&digests, *digests_at)?;
         }
-        if load.staging.is_some() {
-            let staged = load.areas().into_iter().filter_map(|Area { range, staged_at }| {
-                Some(Span { address: staged_at?, length: range.len(), offset: range.start })
-            });
-            let staged = Tensors::new(staged.collect());
-            self.store(load, &staged, |area| area.staged_at.is_some())?;
-            let queued =
-                self.bus.fill_slot((load.descriptor, slot), &staged, load.own.end, self.bus.stream);
-            queued.and(self.bus.finish())?;
+        let digests = if parts.blocks.is_empty() { Vec::new() } else { self.block_digests() };
+        match &load.stage {
+            Stage::None => {}
+            Stage::Staging(staging) => {
+                let (mut bus, start) = (self.bus.lock(), Instant::now());
+                let pins = bus.pins;
+                bus.unstage(to, (parts, &digests), staging.address)?;
+                self.copy_time = (bus.pins == pins).then(|| start.elapsed());
+            }
+            Stage::Buffer(buffer) => {
+                for block in parts.blocks.iter().filter(|block| !block.is_frozen()) {
+                    image::list_as_absent(slot, list_at, block.index, block.block.length)?;
+                }
+                let (parts, digests_at, list) = (parts.clone(), *digests_at, list_at..load.end);
+                buffer.write_notes(&Notes { parts, digests, digests_at, list })?;
+            }
         }
-        slot.write_all_at(&load.seal.to_le_bytes(), 0)?;
-        Ok(Ok(counts))
+        to.seal().map(|()| Ok(counts))
     }
 }
 
-pub(super) fn stop() {
-    SHUTDOWN.stopping.store(true, SeqCst);
-    if SHUTDOWN.in_driver.try_write_for(TIMEOUT).is_none() {
-        debug!("a copy thread is still in the driver at the exit");
+/// `None` if it is no news.
+fn cause_of(error: io::Error) -> Option<Cause> {
+    if error.kind() == ErrorKind::Interrupted || unless_exiting().is_err() {
+        debug!("the exit or a fault has left a commit unsealed");
+        return None;
+    }
+    match error.downcast::<Failure>() {
+        Ok(Failure(code)) if is_fatal(code) => None,
+        Ok(Failure(code)) => Some(Cause::CudaError(driver::describe(code))),
+        Err(error) => Some(Cause::Exception(Raised {
+            class: "MemoryError".to_owned(),
+            text: format!("State.commit() needs more host memory: {error}"),
+            stack: Vec::new(),
+        })),
     }
 }

@@ -1,4 +1,4 @@
-//! Gives the staging buffer up where torch's allocator would run out of memory, and tries again.
+//! Gives up the memory of commits where torch's allocator would run out of memory, and tries again.
 //!
 //! The allocator never sees that first failure, so it behaves as in a job with no State.
 
@@ -6,7 +6,7 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Once, OnceLock};
 
-use super::staging;
+use super::{gpu_slots, staging};
 use crate::sys::abi::torch::{DRIVER_TABLE, ENTRIES_SEARCHED};
 use crate::sys::{driver, elf, patch};
 
@@ -48,9 +48,13 @@ fn hooks() -> [patch::Hook; 3] {
     ]
 }
 
+fn make_room() -> bool {
+    staging::make_room() || gpu_slots::make_room()
+}
+
 fn through_runtime(allocate: impl Fn() -> c_int) -> c_int {
     let code = allocate();
-    if code != OUT_OF_MEMORY || !staging::make_room() {
+    if code != OUT_OF_MEMORY || !make_room() {
         return code;
     }
     if let Some(&function) = CLEAR_ERROR.get() {
@@ -71,7 +75,7 @@ unsafe fn hook_table(table: *mut usize) {
                                      flags: u64|
      -> c_int {
         match real(handle, size, kind, flags) {
-            OUT_OF_MEMORY if staging::make_room() => real(handle, size, kind, flags),
+            OUT_OF_MEMORY if make_room() => real(handle, size, kind, flags),
             code => code,
         }
     });

@@ -3,23 +3,44 @@
 //! The GPU has at most two pieces to copy at a time. The script's `.item()` and `synchronize()` wait
 //! for every copy to the host that it has been given, and its launches wait for any pinning.
 
-use std::collections::hash_map::{Entry, HashMap};
+use std::collections::HashMap;
 use std::ffi::c_int;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, RawFd};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
+use rankwatch_core::types::commit::CommitId;
 use rankwatch_memory::mapping::{HUGE_PAGE, Mapping, want_huge_pages};
-use rankwatch_memory::pool::{Placed, Writer};
-use rankwatch_memory::tensors::Tensors;
+use rankwatch_memory::pool::{Listing, Placed, Pool, Visit, Writer};
+use rankwatch_memory::tensors::{Span, Tensors};
 
+use super::scan::{Area, Parts};
+use crate::state::commits;
 use crate::sys::driver::{self, failure};
 
 const PIECE: usize = 16 << 20;
 
 /// A slot by its descriptor, or `None` for the pool.
 type Place = Option<RawFd>;
+
+/// Where a commit goes.
+pub struct Destination {
+    /// The script's own for the slot, which names it.
+    pub descriptor: RawFd,
+    pub listing: Listing,
+    pub pool: Option<Arc<Pool>>,
+    pub commit_id: CommitId,
+    pub seal: u64,
+}
+
+impl Destination {
+    pub(super) fn seal(&self) -> io::Result<()> {
+        self.listing.slot.write_all_at(&self.seal.to_le_bytes(), 0)
+    }
+}
 
 struct Pinned {
     mapping: Mapping,
@@ -40,6 +61,12 @@ pub(super) struct Bus {
     turn: usize,
     /// With the offsets in their files.
     pieces: HashMap<(Place, u64), Pinned>,
+    /// Those that longer ones have replaced.
+    outgrown: Vec<Pinned>,
+    /// The offsets of the pool's cells, as last seen.
+    cells: Option<Vec<u64>>,
+    /// How many pieces have been pinned.
+    pub pins: u64,
     /// Why a piece could not be pinned.
     pub refusal: Option<c_int>,
     /// Is asked after each piece.
@@ -51,7 +78,8 @@ impl Bus {
         let (stream, events) =
             (driver::new_stream()?, [driver::new_event()?, driver::new_event()?]);
         want_huge_pages();
-        Ok(Self { stream, events, turn: 0, pieces: HashMap::new(), refusal: None, go_on })
+        let (pieces, outgrown, cells, refusal) = Default::default();
+        Ok(Self { stream, events, turn: 0, pieces, outgrown, cells, pins: 0, refusal, go_on })
     }
 
     /// These two may wait for the whole GPU, so they are for the script's thread.
@@ -59,31 +87,28 @@ impl Bus {
         self.pieces.retain(|(place, _), _| *place != Some(slot));
     }
 
-    pub fn forget_cells_but(&mut self, mut cells: Vec<u64>) {
-        cells.sort_unstable();
-        self.pieces.retain(|(place, at), _| place.is_some() || cells.binary_search(at).is_ok());
-    }
-
-    /// Before a slot's part grows, since that makes its last piece longer.
-    pub fn prepare_slot(&mut self, slot: RawFd, end: usize) {
-        self.pieces.retain(|(place, offset), piece| {
-            let wanted = PIECE.min(end.saturating_sub(*offset as usize));
-            *place != Some(slot) || piece.mapping.length >= wanted
-        });
+    pub fn forget_unused(&mut self) {
+        self.outgrown.clear();
+        if let Some(mut cells) = self.cells.take() {
+            cells.sort_unstable();
+            self.pieces.retain(|(place, at), _| place.is_some() || cells.binary_search(at).is_ok());
+        }
     }
 
     fn address(&mut self, place: Place, file: &File, range: Range<u64>) -> io::Result<usize> {
-        let vacant = match self.pieces.entry((place, range.start)) {
-            Entry::Occupied(known) => return Ok(known.get().mapping.address),
-            Entry::Vacant(vacant) => vacant,
-        };
+        let (key, length) = ((place, range.start), (range.end - range.start) as usize);
+        if let Some(known) = self.pieces.get(&key).filter(|one| one.mapping.length >= length) {
+            return Ok(known.mapping.address);
+        }
         let range = range.start..range.end.next_multiple_of(HUGE_PAGE);
         let mapping = Mapping::new(file.as_fd(), range, true)?;
+        let address = mapping.address;
         // SAFETY: the piece is unpinned before it is unmapped.
-        let refusal = unsafe { driver::pin(mapping.address, mapping.length) }.err();
-        self.refusal = self.refusal.or(refusal);
+        let refusal = unsafe { driver::pin(address, mapping.length) }.err();
+        (self.refusal, self.pins) = (self.refusal.or(refusal), self.pins + 1);
         let piece = Pinned { mapping, is_pinned: refusal.is_none() };
-        Ok(vacant.insert(piece).mapping.address)
+        self.outgrown.extend(self.pieces.insert(key, piece));
+        Ok(address)
     }
 
     /// # Safety
@@ -117,14 +142,18 @@ impl Bus {
     /// Copies what lies before `end` in the commit. On the script's stream, all is queued at once.
     pub fn fill_slot(
         &mut self,
-        (descriptor, slot): (RawFd, &File),
+        to: &Destination,
         from: &Tensors,
         end: usize,
         stream: usize,
     ) -> io::Result<()> {
         for start in (0..end).step_by(PIECE) {
             let range = start..end.min(start + PIECE);
-            let address = self.address(Some(descriptor), slot, start as u64..range.end as u64)?;
+            let address = self.address(
+                Some(to.descriptor),
+                &to.listing.slot,
+                start as u64..range.end as u64,
+            )?;
             // SAFETY: a piece is forgotten only between two commits.
             unsafe { Self::queue(from, range, address, stream) }?;
             if stream == self.stream {
@@ -133,13 +162,49 @@ impl Bus {
         }
         Ok(())
     }
+
+    /// Puts the chosen blocks into the pool. `digests` has one for each of all blocks.
+    pub fn store(
+        &mut self,
+        to: &Destination,
+        (parts, digests): (&Parts, &[u128]),
+        from: &Tensors,
+        is_chosen: impl Fn(&Placed) -> bool,
+    ) -> io::Result<()> {
+        let all = parts.blocks.iter().copied().zip(digests.iter().copied());
+        let (blocks, digests): (Vec<_>, Vec<_>) = all.filter(|(one, _)| is_chosen(one)).unzip();
+        let Some(pool) = to.pool.as_ref().filter(|_| !blocks.is_empty()) else { return Ok(()) };
+        let unless_exiting = self.go_on;
+        let go_on = || unless_exiting().and_then(|()| commits::unless_cancelled());
+        let visit = Visit { pool, commit_id: to.commit_id, round: commits::round(), go_on: &go_on };
+        let mut writer = ToPool { bus: self, memory: &pool.memory, blocks: &blocks, from };
+        self.cells = Some(visit.store_and_list(&to.listing, &blocks, &digests, &mut writer)?);
+        Ok(())
+    }
+
+    /// Copies all that is staged in the buffer at this address.
+    pub fn unstage(
+        &mut self,
+        to: &Destination,
+        (parts, digests): (&Parts, &[u128]),
+        buffer: usize,
+    ) -> io::Result<()> {
+        let staged =
+            parts.areas(Some(buffer)).into_iter().filter_map(|Area { range, staged_at }| {
+                Some(Span { address: staged_at?, length: range.len(), offset: range.start })
+            });
+        let staged = Tensors::new(staged.collect());
+        self.store(to, (parts, digests), &staged, |block| !block.is_frozen())?;
+        let queued = self.fill_slot(to, &staged, parts.own.end, self.stream);
+        queued.and(self.finish())
+    }
 }
 
-pub(super) struct ToPool<'a> {
-    pub bus: &'a mut Bus,
-    pub memory: &'a File,
-    pub blocks: &'a [Placed],
-    pub from: &'a Tensors,
+struct ToPool<'a> {
+    bus: &'a mut Bus,
+    memory: &'a File,
+    blocks: &'a [Placed],
+    from: &'a Tensors,
 }
 
 impl Writer for ToPool<'_> {

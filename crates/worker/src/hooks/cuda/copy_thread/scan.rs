@@ -6,8 +6,10 @@
 use std::ffi::{CStr, c_int, c_uint};
 use std::ops::Range;
 
+use rankwatch_memory::pool::Placed;
 use rankwatch_memory::tensors::Span;
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::sys::driver;
@@ -27,6 +29,29 @@ pub struct Area {
     pub range: Range<usize>,
     /// Its place in the staging buffer, if it has one.
     pub staged_at: Option<usize>,
+}
+
+/// Where a commit's tensors on one GPU lie.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Parts {
+    /// The part of the commit that goes into a slot on the host.
+    pub own: Range<usize>,
+    pub blocks: Vec<Placed>,
+}
+
+impl Parts {
+    /// `own`, and then each block. Those that are not frozen follow each other in the buffer.
+    pub(super) fn areas(&self, buffer: Option<usize>) -> Vec<Area> {
+        let mut next = buffer;
+        let blocks = self.blocks.iter().map(|block| (block.range(), block.is_frozen()));
+        let areas =
+            [(self.own.clone(), false)].into_iter().chain(blocks).map(|(range, is_frozen)| {
+                let staged_at = next.filter(|_| !is_frozen);
+                next = staged_at.map(|address| address + range.len()).or(next);
+                Area { range, staged_at }
+            });
+        areas.collect()
+    }
 }
 
 /// A trained tensor, with no gaps. Most are among the stored ones, and are not read again.

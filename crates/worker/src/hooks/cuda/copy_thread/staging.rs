@@ -8,9 +8,8 @@ use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use rankwatch_core::protocol::worker_message::FromWorker;
 
-use crate::state::keeper;
+use crate::state::gpu::{self, Holder};
 use crate::sys::driver;
 
 /// The thread that fills a buffer may need a lock that the one in want of memory holds.
@@ -104,7 +103,7 @@ impl Staging {
 fn change_held(change: impl FnOnce(&mut Vec<Arc<Staging>>)) {
     let mut held = HELD.lock();
     change(&mut held);
-    keeper::tell(&FromWorker::HoldsGpuMemory(!held.is_empty()));
+    gpu::note_holding(Holder::Staging, !held.is_empty());
 }
 
 /// Frees what is held in this thread's context, and says whether that was anything.
