@@ -72,7 +72,7 @@ def measure(parallel: str, options: argparse.Namespace) -> dict[str, list[float]
             jobs[launcher].append(stack.enter_context(connection.makefile("rw")))
 
         for launcher, after in CASES.values():
-            turn(jobs[launcher], 2, after)
+            turn(jobs[launcher], 4, after)
         times: dict[str, list[float]] = {case: [] for case in CASES}
         for number in range(options.rounds):
             for case in random.Random(number).sample(list(CASES), len(CASES)):
