@@ -112,11 +112,11 @@ def _foreign_library(frame: FrameType | None) -> str | None:
     return next((_FOREIGN[name][0] for name in libraries if name in _FOREIGN), None)
 
 
-def _backward_pass(frame: FrameType | None, others: dict[int, FrameType]) -> FrameType | None:
+def stack_of(frame: FrameType | None, frames: dict[int, FrameType]) -> stacks.Stack:
     """A GPU's hooks and recomputed layers run on another thread, for which `frame` waits."""
-    if frame is None or not stacks.is_in_backward(frame):
-        return None
-    return next((other for thread, other in others.items() if _native.is_autograds(thread)), None)
+    autograds = (other for thread, other in frames.items() if _native.is_autograds(thread))
+    inner = next(autograds, None) if frame and stacks.is_in_backward(frame) else None
+    return stacks.of_frame(frame) + stacks.of_frame(stacks.outside(inner))
 
 
 def look() -> None:
@@ -130,7 +130,7 @@ def look() -> None:
     handled = handled_in(issuer)
     kernels = (name for module, (name, gpu) in _FOREIGN.items() if gpu and module in sys.modules)
     sample = (
-        stacks.of_frame(frame) + stacks.of_frame(stacks.outside(_backward_pass(frame, frames))),
+        stack_of(frame, frames),
         type(handled).__name__ if handled else None,
         all(_is_bystander(other) or _joins(other, issuer) for other in frames.values()),
         "the store" if _waits_in_a_store(issuer, frame) else _foreign_library(frame),
