@@ -30,10 +30,11 @@ def main() -> None:
     optimizer.step()
     optimizer.zero_grad()
     values = {"model": model, "optimizer": optimizer}
-    writer = snapshot.Writer([os.memfd_create("slot")], "", resumed=values)
+    writers = [snapshot.Writer([os.memfd_create("slot")], "", resumed=values) for _ in range(2)]
 
     def commit(is_checked: bool) -> tuple[float, float]:
         """The host's milliseconds, and the GPU's."""
+        writer = writers[is_checked]
         events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * has_gpu)]
         if events:
             # The GPU is kept busy, as by a step, so that it never waits for the host.
@@ -51,7 +52,8 @@ def main() -> None:
         return host, events[0].elapsed_time(events[1])
 
     rounds = [(commit(False), commit(True)) for _ in range(2 + options.rounds)][2:]
-    print(f"GPT-2 {options.size}, {writer.size / 1e9:.2f} GB: median of {options.rounds} commits\n")
+    size = writers[0].size / 1e9
+    print(f"GPT-2 {options.size}, {size:.2f} GB: median of {options.rounds} commits\n")
     print("| | Host | GPU |\n|---|---|---|")
     for name, times in zip(("Unchecked", "Checked"), zip(*rounds, strict=True), strict=True):
         host, gpu = map(statistics.median, zip(*times, strict=True))

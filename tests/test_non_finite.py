@@ -29,7 +29,7 @@ def test_each_rank_checks_its_own_shards():
         slots.assert_refuses("adam.state.1.exp_avg", adam.state[model.bias]["exp_avg"])
         (own,) = zero.optim.state.values()
         slots.assert_refuses("zero.state.0.exp_avg_sq", own["exp_avg_sq"])
-        return [one.name for one in trained.find(values) if not one.sharded]
+        return [one.name for one in trained.find(values)[0] if not one.sharded]
 
     assert on_ranks(2, main) == [["plain.weight", "plain.bias"]] * 2
 

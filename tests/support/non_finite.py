@@ -167,7 +167,20 @@ def healthy(device):
     slots.assert_refuses("optimizers.2.state.3.least", least)
 
 
-CASES = [every_float_type, wherever_they_lie, healthy]
+def trained_after_many_commits(device):
+    with torch.device(device):
+        model, bare = torch.nn.Linear(3, 2), torch.ones(3)
+    model.bias.requires_grad_(False)
+    slots = Checked({"model": model, "bare": bare})
+    for name, tensor in [("model.bias", model.bias), ("bare", bare)]:
+        assert [slots.refusal() for _ in range(4)] == [None] * 4
+        tensor.requires_grad_()
+        assert slots.refusal() is None
+        slots.assert_refuses(name, tensor)
+        slots.assert_refuses("model.weight", model.weight)
+
+
+CASES = [every_float_type, wherever_they_lie, healthy, trained_after_many_commits]
 
 TRAINING = """
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])

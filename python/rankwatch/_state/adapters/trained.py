@@ -1,6 +1,6 @@
 """Finds the trained parameters and the optimizer state among a State's values.
 
-It runs at each commit, since a script may unfreeze, add or replace any of them.
+A script may unfreeze, add or replace any of them between two commits.
 """
 
 import collections
@@ -58,12 +58,12 @@ class Survey(NamedTuple):
         return [named for key, named in self.parameters.items() if key not in self.trained]
 
 
-def find(values: dict[str, Any]) -> list[Trained]:
-    """Each tensor once, with the parameters first."""
+def find(values: dict[str, Any]) -> tuple[list[Trained], list[Any]]:
+    """Each tensor once, with the parameters first. And all leaf tensors, trained or not."""
     search = _search_parameters(values)
     for name, optimizer in search.optimizers:
         search.add_state(name, optimizer)
-    return search.found
+    return search.found, list(search.offered.values())
 
 
 def survey(values: dict[str, Any]) -> Survey:

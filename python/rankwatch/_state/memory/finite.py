@@ -4,6 +4,8 @@ They are counted, since a parameter may hold a mask of `-inf` from the start.
 """
 
 import math
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ from .layout import is_dense
 #: A tensor for the GPU to check: its name, whether it is sharded, its address, its bytes, the
 #: exponent bits in eight of those, and how many of its numbers may be other than finite.
 Span = tuple[str, bool, int, int, int, int]
+#: The address, the bytes and the offset of each tensor that a commit has on a GPU.
+Stored = Sequence[tuple[int, int, int]]
 
 _EXPONENTS = {
     torch.float64: 0x7FF0_0000_0000_0000,
@@ -44,14 +48,38 @@ class Check:
         self._on_host: dict[str, tuple[int, int]] = {}
         self._spans: list[Span] = []
         self._copies: list[Any] = []
+        self._leaves: list[weakref.ref[Any]] = []
+        #: While this stays as it is, so do the spans.
+        self._signature: Any = None
         with torch.inference_mode():
             self.begin(values, None)
         self.accept([])
 
-    def begin(self, values: dict[str, Any], gpu: int | None) -> list[Span]:
-        """Raises `NonFinite`, but leaves the tensors on the device of index `gpu` to the caller."""
+    def begin(
+        self, values: dict[str, Any], gpu: int | None, layout: Any = None, stored: Stored = ()
+    ) -> list[Span]:
+        """Raises `NonFinite`, but leaves the tensors on the device of index `gpu` to the caller.
+
+        The commit's layout, and its tensors on that device, can spare a search.
+        """
+        if self._signature is not None and self._signature == self._sign(layout, stored):
+            return self._spans
+        self._signature = None
+        found, leaves = trained.find(values)
+        self._sort(found, gpu)
+        places = {span[2:4] for span in self._spans}
+        if stored and not self._on_host and places <= {one[:2] for one in stored}:
+            self._leaves = list(map(weakref.ref, leaves))
+            self._signature = self._sign(layout, stored)
+        return self._spans
+
+    def _sign(self, layout: Any, stored: Stored) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return layout, stored, [getattr(leaf(), "requires_grad", None) for leaf in self._leaves]
+
+    def _sort(self, tensors: list[trained.Trained], gpu: int | None) -> None:
         self._on_host, self._spans, self._copies = {}, [], []
-        for name, tensor, sharded, parameter, begins_finite in trained.find(values):
+        for name, tensor, sharded, parameter, begins_finite in tensors:
             if (dtype := tensor.dtype) not in _FLOATS:
                 if not dtype.is_complex:
                     continue
@@ -71,7 +99,6 @@ class Check:
                 raise NonFinite(name, sharded)
             else:
                 self._on_host[name] = (size, found)
-        return self._spans
 
     def drop_copies(self) -> None:
         """Once the spans' check has been queued on the current stream."""
@@ -81,7 +108,8 @@ class Check:
         """The commit was good, and its spans had these counts."""
         self._known.update(self._on_host)
         for span, found in zip(self._spans, counts, strict=True):
-            self._known[span[0]] = (span[3], found)
+            if self._known.get(span[0]) != (span[3], found):
+                self._known[span[0]], self._signature = (span[3], found), None
 
     def _limit(self, name: str, size: int, parameter: str | None, begins_finite: bool) -> int:
         size_then, limit = self._known.get(name, (None, 0))

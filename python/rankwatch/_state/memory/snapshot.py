@@ -152,7 +152,8 @@ class Writer:
             host.seal(0)
             copier = None if layout.gpu is None else self._copier_for(layout.gpu)
             scanned = layout.gpu.index if copier is not None and copier.can_scan else None
-            checked = self._check.begin(captured.values, scanned)
+            _held, stored = self._on_gpu.of(captured.tensors)
+            checked = self._check.begin(captured.values, scanned, layout, stored)
             host.fill(captured)
             if layout.blocks_on_host:
                 self._store_from_host(captured, descriptor)
@@ -163,7 +164,6 @@ class Writer:
             own, blocks = (layout.gpu_start, layout.gpu_end), layout.blocks_on_gpu
             listing = captured.list_at, captured.end
             pooled = (self._pool, blocks, self._allocator.versions, listing)
-            _held, stored = self._on_gpu.of(captured.tensors)
             target = gpu.Target(descriptor, gpu_slot, own, DIGESTS_AT, seal, *pooled)
             self._note_digests(blocks, copier.send(target, layout.staged_size, stored, checked))
             self._check.drop_copies()

@@ -1,7 +1,7 @@
 //! Copies from the GPU into a slot or the pool, and pins each piece of those at its first use.
 //!
-//! The GPU has at most two pieces to copy at a time. The script's `.item()` and `synchronize()` wait
-//! for every copy to the host that it has been given, and its launches wait for any pinning.
+//! The GPU is given one piece at a time. While it has a next one, it starts no other copy to the host,
+//! so the script's `.item()` would wait for all of them. And its launches wait for any pinning.
 
 use std::collections::HashMap;
 use std::ffi::c_int;
@@ -57,8 +57,7 @@ impl Drop for Pinned {
 
 pub(super) struct Bus {
     pub stream: usize,
-    events: [usize; 2],
-    turn: usize,
+    event: usize,
     /// With the offsets in their files.
     pieces: HashMap<(Place, u64), Pinned>,
     /// Those that longer ones have replaced.
@@ -75,11 +74,10 @@ pub(super) struct Bus {
 
 impl Bus {
     pub fn new(go_on: fn() -> io::Result<()>) -> Result<Self, c_int> {
-        let (stream, events) =
-            (driver::new_stream()?, [driver::new_event()?, driver::new_event()?]);
+        let (stream, event) = (driver::new_stream()?, driver::new_event()?);
         want_huge_pages();
         let (pieces, outgrown, cells, refusal) = Default::default();
-        Ok(Self { stream, events, turn: 0, pieces, outgrown, cells, pins: 0, refusal, go_on })
+        Ok(Self { stream, event, pieces, outgrown, cells, pins: 0, refusal, go_on })
     }
 
     /// These two may wait for the whole GPU, so they are for the script's thread.
@@ -126,17 +124,13 @@ impl Bus {
         })
     }
 
-    /// Waits for the piece before the one that has just been queued.
-    fn take_turn(&mut self) -> io::Result<()> {
-        driver::record(self.events[self.turn], self.stream).map_err(failure)?;
-        self.turn = 1 - self.turn;
-        driver::await_event(self.events[self.turn]).map_err(failure)?;
-        (self.go_on)()
+    fn end_piece(&mut self) -> io::Result<()> {
+        self.finish().and_then(|()| (self.go_on)())
     }
 
     pub fn finish(&mut self) -> io::Result<()> {
-        driver::record(self.events[self.turn], self.stream).map_err(failure)?;
-        driver::await_event(self.events[self.turn]).map_err(failure)
+        driver::record(self.event, self.stream).map_err(failure)?;
+        driver::await_event(self.event).map_err(failure)
     }
 
     /// Copies what lies before `end` in the commit. On the script's stream, all is queued at once.
@@ -157,7 +151,7 @@ impl Bus {
             // SAFETY: a piece is forgotten only between two commits.
             unsafe { Self::queue(from, range, address, stream) }?;
             if stream == self.stream {
-                self.take_turn()?;
+                self.end_piece()?;
             }
         }
         Ok(())
@@ -220,7 +214,7 @@ impl Writer for ToPool<'_> {
         let address = self.bus.address(None, self.memory, cell)?;
         // SAFETY: a piece is forgotten only between two commits.
         unsafe { Bus::queue(self.from, placed.range(), address, stream) }?;
-        self.bus.take_turn()
+        self.bus.end_piece()
     }
 
     fn finish(&mut self) -> io::Result<()> {
