@@ -124,6 +124,8 @@ def lightning_strategy():
                 self.set_world_ranks()
                 self._init_deepspeed_distributed()
 
+        if recipe.on_gpu:
+            return strategies.DeepSpeedStrategy(config=zero_config())
         return Zero(config=zero_config(), process_group_backend="gloo")
     if SHARDER == "fsdp2":
         return strategies.ModelParallelStrategy(options["ranks"], 1)
