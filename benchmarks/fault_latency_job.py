@@ -60,7 +60,8 @@ model = None
 if fault.endswith("backward"):
     layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(8))).to(device)
     model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=0.5)
-for _ in range(50):
+# A fault that comes three times at one place would end the job.
+for _ in range(50 + int(attempt)):
     step()
 
 signal.alarm(3)
