@@ -322,3 +322,26 @@ def test_a_restart_waits_for_a_large_child_that_holds_the_workers_port(run):
         ranks=1,
     )
     assert (job.statuses, job.incident["kind"]) == ([0], "died")
+
+
+@pytest.mark.slow
+def test_a_restart_does_not_wait_for_the_compile_pool_and_ends_it(run):
+    job = run(
+        """
+        import atexit, signal
+        if (attempt, rank) == (0, 0):
+            atexit.register(note, "last exit handler")
+            from torch._inductor.async_compile import AsyncCompile
+
+            pool = AsyncCompile.process_pool().process.pid
+            os.kill(pool, signal.SIGSTOP)
+            note("pool", pid=pool)
+        count(3, lambda step: (attempt, step, rank) == (0, 1, 1) and die())
+        """,
+        "--restarts=1",
+        prelude=COUNTING,
+        ranks=2,
+        env={"TORCHINDUCTOR_COMPILE_THREADS": "2"},
+    )
+    assert (job.statuses, job.noted("last exit handler")) == ([0, 0], [0])
+    assert not Path(f"/proc/{job.notes('pool')[0]['pid']}").exists()

@@ -3,6 +3,7 @@
 Taking torch apart would cost more time than all the rest of the restart.
 """
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -15,7 +16,11 @@ from typing import NoReturn
 
 
 def spare_torch() -> None:
-    """Called before the exit handlers, among which torch would unregister all its operators."""
+    """Called before the exit handlers, and drops those of torch's that only take time."""
+    # It would wait for the compile pool's own Python to wind down. The keeper ends that pool.
+    compiler = sys.modules.get("torch._inductor.async_compile")
+    if shut_down := getattr(compiler, "shutdown_compile_workers", None):
+        atexit.unregister(shut_down)
     unregister = getattr(sys.modules.get("torch.library"), "_del_library", None)
     for finalizer in list(getattr(weakref.finalize, "_registry", ())):
         if (details := finalizer.peek()) and details[1] is unregister:
