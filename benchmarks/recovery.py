@@ -28,6 +28,7 @@ from typing import NamedTuple
 
 JOB = str(Path(__file__).with_name("recovery_job.py"))
 MODELS = str(Path(__file__).with_name("recovery_models.py"))
+INPROCESS = str(Path(__file__).with_name("recovery_inprocess.py"))
 STAGES = ["launch", "imports", "group", "model", "restore"]
 #: The steps in which a job of GPT-2 comes to full speed, and those that then show that speed.
 FIRST_STEPS, TIMED_STEPS = 5, 3
@@ -61,6 +62,7 @@ TOOLS = {
     "torchrun-tuned": Tool(TORCHRUN + ALERT + FORK, "checkpoints", OWN_STORE),
     "ft_launcher": Tool(FT_LAUNCHER, "checkpoints"),
     "ft_launcher-tuned": Tool(FT_LAUNCHER + ALERT, "checkpoints", OWN_STORE),
+    "inprocess": Tool([INPROCESS], "checkpoints"),
     "torchft": Tool(TORCHRUN, "torchft"),
     "torchft-tuned": Tool(
         TORCHRUN + ALERT + FORK,
@@ -140,11 +142,13 @@ def running(tool: Tool, backend: str, ranks: int, name: str = "toy") -> Iterator
             )
 
         def launch(size: int, **variables: str) -> None:
+            arguments = [tool.keeping, backend, folder, str(ranks)]
+            program = [JOB, *arguments] if name == "toy" else [MODELS, *arguments, name]
+            if tool.launcher == [INPROCESS]:
+                return start([sys.executable, INPROCESS, str(size), *program])
             launcher = [word for word in tool.launcher if backend == "gloo" or word not in FORK]
             command = [sys.executable, "-m", *launcher, f"--nproc-per-node={size}"]
             command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
-            arguments = [tool.keeping, backend, folder, str(ranks)]
-            program = [JOB, *arguments] if name == "toy" else [MODELS, *arguments, name]
             start([*command, "--local-addr=127.0.0.1", *program], **variables)
 
         try:
@@ -272,7 +276,9 @@ def main() -> None:
     parser.add_argument("--job", choices=["toy", "124m", "compiled", "1.5b", "lora"], default="toy")
     parser.add_argument("--backend", choices=["gloo", "nccl"], default="gloo")
     parser.add_argument("--ranks", type=int, default=3)
-    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
+    # That wrapper needs an older release than ft_launcher does.
+    usual = [name for name in TOOLS if name != "inprocess"]
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=usual)
     parser.add_argument("--kills", type=int, default=10)
     parser.add_argument("--every", type=float, default=30, help="seconds; 0 for no useful time")
     parser.add_argument("--settling", type=float, default=0, help="seconds before a model's kill")
