@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from .. import _native
+from .._util import collector
 from .._util.warn import say
 from .compare import settings, stale
 from .compare.review import LAST_COMMIT, CheckpointIsNewerError, Review, Setup
@@ -80,6 +81,7 @@ class Start:
                 say(f"resuming from {LAST_COMMIT}{overridden}")
         self._notes |= {**review.notes, "setup": packed}
 
+    @collector.paused()
     def _take_over(
         self, ticket: Ticket, folder: Path | None, values: dict[str, Any], anyway: bool
     ) -> None:
