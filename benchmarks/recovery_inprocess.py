@@ -1,9 +1,11 @@
 """Runs a job of ``recovery.py`` in the `inprocess` wrapper of nvidia-resiliency-ext 0.4.
 
 Usage: ``recovery_inprocess.py RANKS SCRIPT ARGUMENTS``. The wrapper does not replace a killed
-process, so spare ones wait from the start. All its intervals are 10 ms.
+process, so spare ones wait from the start. All its intervals are 10 ms. Run it in a network
+namespace: its stores look up host names, for which a slow name server adds seconds.
 """
 
+import gc
 import os
 import runpy
 import signal
@@ -55,9 +57,12 @@ def work(ranks: int) -> None:
         monitor_thread_interval=brief,
         monitor_process_interval=brief,
         progress_watchdog_interval=brief,
+        heartbeat_interval=brief,
         last_call_wait=brief,
     )
     del sys.argv[:2]
+    # It collects garbage before each attempt.
+    gc.freeze()
     # It fills in the argument, by its annotation.
     wrapper(attempt)(None)
 
