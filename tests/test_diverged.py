@@ -7,6 +7,8 @@ import pytest
 PRELUDE = "from replicas import *\ninit(connect=False)\n"
 FLIPS = int(os.environ.get("FLIPS", 4))
 COMMITS = int(os.environ.get("COMMITS", 32))
+#: With this variable set, each healthy model has a job of its own, whose commits are quicker.
+ALONE = ["plain", "join", "ignored", "pairs", "own", "zero", "fsdp", "hsdp"]
 
 
 def by_attempt(job):
@@ -81,20 +83,23 @@ def test_of_two_ranks_the_replay_names_one_and_a_script_that_does_it_uses_no_res
 
 
 @pytest.mark.slow
-def test_healthy_jobs_raise_nothing_and_are_still_compared(run):
+@pytest.mark.parametrize("only", ALONE if "ALONE" in os.environ else [None])
+def test_healthy_jobs_raise_nothing_and_are_still_compared(run, only):
     job = run(
         f"""
-        state = healthy({COMMITS})
-        if rank == 3:
-            flip(state.models["hsdp"][2].weight)
+        state = healthy({COMMITS}, {only!r})
+        if rank == size - 1:
+            flip(state.idle[0].module[2].weight if {only!r} else state.models["hsdp"][2].weight)
         state.commit()
         """,
         prelude=PRELUDE,
-        ranks=4,
+        ranks=4 if only in (None, "pairs", "hsdp") else 2,
     )
-    assert (job.statuses, job.incidents, job.noted("healthy")) == ([0] * 4, [], [0, 1, 2, 3])
+    assert (set(job.statuses), job.incidents) == ({0}, [])
+    assert job.noted("healthy") == list(range(job.ranks))
     (warning,) = job.said()
-    assert "models.hsdp.2.weight, between ranks 1, 3. There is no restart" in warning
+    flipped = "idle.0.module.2.weight" if only else "models.hsdp.2.weight, between ranks 1, 3."
+    assert flipped in warning and "There is no restart" in warning
 
 
 @pytest.mark.slow

@@ -91,8 +91,8 @@ def flip_at_random(state):
             note("flipped", tensor=name, commit=state.step, is_finite=bool(tensor.isfinite().all()))
 
 
-def healthy(commits):
-    """Each commit has all these models, and most follow a step of only one."""
+def healthy(commits, only=None):
+    """Each commit has all these models, or `only` one, and follows a step of one."""
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     class Own(torch.optim.SGD):
@@ -123,9 +123,17 @@ def healthy(commits):
     optimizers["own"] = Own(models["own"].parameters(), 0.01, momentum=0.9)
     torch.manual_seed(rank)
     average = copy.deepcopy(models["plain"])
-    state = rankwatch.State(models=models, optimizers=optimizers, average=average)
+    names = [only] if only else list(models)
+    # Trained once, for a test to flip at the end.
+    idle = DDP(network())
+    step(idle, idle_optimizer := adam(idle))
+    state = rankwatch.State(
+        models={name: models[name] for name in names},
+        optimizers={name: optimizers[name] for name in names},
+        average=average,
+        idle=[idle, idle_optimizer],
+    )
     state.commit()
-    names = list(models)
     for number in range(commits):
         name = names[number % len(names)]
         with models[name].join() if name == "join" else contextlib.nullcontext():
