@@ -98,14 +98,16 @@ impl Node {
 
     fn tell_of_offload(&mut self) {
         match self.commits.lag.offload {
-            Some(Offload { source: Some(source), target, .. }) => {
-                if self.attempt.told_of_lag.has_resumed {
-                    let (commit_id, target) = (target.commit_id, target.slot);
-                    self.tell(ToWorker::Offload { commit_id, source, target });
-                }
+            Some(Offload { source: None, target, .. }) => {
+                self.confirm_offload(self.rank, target.commit_id);
             }
-            Some(Offload { target, .. }) => self.confirm_offload(self.rank, target.commit_id),
-            None => {}
+            Some(Offload { source: Some(source), target, .. })
+                if self.attempt.told_of_lag.has_resumed =>
+            {
+                let (commit_id, target) = (target.commit_id, target.slot);
+                self.tell(ToWorker::Offload { commit_id, source, target });
+            }
+            _ => {}
         }
     }
 
