@@ -190,6 +190,8 @@ impl Fleet {
             last: false,
             written: true,
             took: Duration::ZERO,
+            gpu_slot: None,
+            lag: Default::default(),
         };
         for rank in 0..self.plan.world_size {
             let made = Event::Worker(FromWorker::Commit(commit));

@@ -71,6 +71,6 @@ impl GpuSlots {
         assert_eq!(slots[usize::from(*source)], Some(*commit_id), "its GPU slot is written");
         let is_done = *due.get_or_insert(now + self.gpu.offload_takes) <= now;
         slots[usize::from(*target)] = is_done.then_some(*commit_id);
-        self.offloads.pop_front_if(|_| is_done).map(|offload| offload.commit_id)
+        is_done.then(|| self.offloads.pop_front())?.map(|offload| offload.commit_id)
     }
 }
