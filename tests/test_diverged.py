@@ -97,7 +97,8 @@ def test_healthy_jobs_raise_nothing_and_are_still_compared(run, only):
     )
     assert (set(job.statuses), job.incidents) == ({0}, [])
     assert job.noted("healthy") == list(range(job.ranks))
-    (warning,) = job.said()
+    # In a long run, rank 0's extra work can make it a straggler.
+    (warning,) = set(job.said()) - set(job.said("straggler: "))
     flipped = "idle.0.module.2.weight" if only else "models.hsdp.2.weight, between ranks 1, 3."
     assert flipped in warning and "There is no restart" in warning
 

@@ -12,6 +12,8 @@ CALLS = """
     # Loading a GPU kernel waits for the whole GPU, so the tensors are made first.
     x, integers, longer = ones(), ones(dtype=torch.int32), ones(1 << 22)
     sync()
+    # Until both of the others have made their call, it would be a tie.
+    let_others_block(2)
     with handler():
         if rank == 2:
             {odd}  # odd
