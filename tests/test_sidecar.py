@@ -139,6 +139,9 @@ def test_without_its_sidecar_a_job_goes_on(start, victim):
 
         count(9, pause)
         dist.destroy_process_group()
+        # As on stock PyTorch, a rank that is early could reach the old store just before it closes.
+        note("destroyed")
+        wait_for("destroyed", [0, 1])
         init(timeout=timedelta(seconds=3))
         with handler():
             dist.barrier() if rank == 0 else wait_for("handled", [0])
