@@ -144,4 +144,4 @@ bench-gpu: install
 	$(MODELS) --backend nccl --job 1.5b --ranks 1 --settling 5
 	$(VENV)/bin/python benchmarks/restore.py bandwidth
 	$(VENV)/bin/python benchmarks/commit_cost.py
-	$(VENV)/bin/python benchmarks/commit_cost.py --size 1.5b --batch 8 --parallel fsdp
+	$(VENV)/bin/python benchmarks/commit_cost.py --size 1.5b --batch 8 --parallel fsdp --steps 16

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import rankwatch
 import torch
+from rankwatch import _native
 
 #: Steps at the start of a turn, in which the GPU's clock settles and the copies get under way.
 UNTIMED = 2
@@ -37,6 +38,10 @@ def main(address: str, parallel: str, size_name: str, batch: str) -> None:
                 for action in after:
                     state.commit() if state is not None and action == "commit" else loss.item()
                 times.append(time.perf_counter())
+            if state is not None:
+                # A copy that lags must not slow the next turn, which may be the other job's.
+                while _native.await_count(1) == "pending" or not _native.await_hosts():
+                    pass
             if device.type == "cuda":
                 # The other job takes its turn on the same GPU.
                 torch.cuda.empty_cache()

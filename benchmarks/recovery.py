@@ -5,8 +5,8 @@ The toy is a small DDP model with a step of 100 ms, kept after every step. Its t
 step that all ranks finish. Useful time is the progress made, against that of a job that is never
 killed and keeps nothing. A step that lacks a rank counts for its share.
 
-The other jobs train GPT-2. Their time lost runs from the kill to the end of the fifth step after
-it, less five steps at full speed.
+The other jobs train GPT-2. Their time lost runs from the kill to the end of the first few steps
+after it, less as many steps at full speed.
 """
 
 import argparse
@@ -30,8 +30,6 @@ JOB = str(Path(__file__).with_name("recovery_job.py"))
 MODELS = str(Path(__file__).with_name("recovery_models.py"))
 INPROCESS = str(Path(__file__).with_name("recovery_inprocess.py"))
 STAGES = ["launch", "imports", "group", "model", "restore"]
-#: The steps in which a job of GPT-2 comes to full speed, and those that then show that speed.
-FIRST_STEPS, TIMED_STEPS = 5, 3
 TIMEOUT = 300.0
 #: Time for the job to reach its steady state, before the first kill.
 SETTLING = 3.0
@@ -44,6 +42,17 @@ ALERT = ["--monitor-interval=0.01"]
 FORK = ["--run-path", "--start-method=fork"]
 #: Without this, most of torchrun's restarts on Gloo fail on the old workers' keys.
 OWN_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+
+
+class Window(NamedTuple):
+    """The steps in which a job of GPT-2 comes to full speed, and those that show that speed."""
+
+    first: int = 5
+    timed: int = 3
+
+
+#: Where the host's copy lags, a worker pins more memory in each of its first three offloads.
+WINDOWS = {"1.5b": Window(36, 16)}
 
 
 @dataclass
@@ -196,39 +205,40 @@ def disturb(job: Job, kills: int, every: float) -> list[float | None]:
     return times
 
 
-def at_full_speed(job: Job, victim: int | None) -> tuple[list[Step], float]:
+def at_full_speed(job: Job, victim: int | None, window: Window) -> tuple[list[Step], float]:
     """The steps of the last rank's worker after `victim`, and the length of one at full speed."""
     last = job.await_step(
-        lambda step: (
-            step.number == FIRST_STEPS + TIMED_STEPS and step.pid == job.newest_worker() != victim
-        )
+        lambda step: step.number == sum(window) and step.pid == job.newest_worker() != victim
     )
     if last is None:
         sys.exit(f"the job made too few steps:\n{(job.folder / 'log').read_text()[-3000:]}")
     steps = [step for step in job.steps() if step.pid == last.pid]
-    return steps, (last.at - steps[FIRST_STEPS - 1].at) / TIMED_STEPS
+    return steps, (last.at - steps[window.first - 1].at) / window.timed
 
 
-def lose_time(job: Job, kills: int, settling: float) -> Iterator[list[float]]:
+def lose_time(job: Job, kills: int, settling: float, window: Window) -> Iterator[list[float]]:
     """For each kill: the time lost, that of each stage and of slow first steps, and a step's."""
-    steps, _ = at_full_speed(job, None)
+    steps, _ = at_full_speed(job, None, Window())
     for _ in range(kills):
         time.sleep(settling)
         killed = time.monotonic()
         os.kill(steps[0].pid, signal.SIGKILL)
-        steps, pace = at_full_speed(job, steps[0].pid)
+        steps, pace = at_full_speed(job, steps[0].pid, window)
         stages = job.stages(steps[0].pid)
         ends = [max(stages[name], killed) for name in STAGES]
-        ends.append(steps[FIRST_STEPS - 1].at - FIRST_STEPS * pace)
+        ends.append(steps[window.first - 1].at - window.first * pace)
         yield [ends[-1] - killed, *(b - a for a, b in itertools.pairwise([killed, *ends])), pace]
 
 
 def compare_on_a_model(options: argparse.Namespace) -> None:
     columns = ["Time lost", *map(str.capitalize, STAGES), "Slow steps", "A step"]
     print(f"\n| Tool | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}", flush=True)
+    window = WINDOWS.get(options.job, Window())
     for name in options.tools:
         with running(TOOLS[name], options.backend, options.ranks, options.job) as job:
-            lost, *parts = zip(*lose_time(job, options.kills, options.settling), strict=True)
+            lost, *parts = zip(
+                *lose_time(job, options.kills, options.settling, window), strict=True
+            )
         medians = [f"{statistics.median(part):.2f}" for part in parts]
         print(f"| {name} | {summarise(list(lost))} | {' | '.join(medians)} |", flush=True)
 

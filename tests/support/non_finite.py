@@ -179,6 +179,14 @@ def trained_after_many_commits(device):
         slots.assert_refuses(name, tensor)
         slots.assert_refuses("model.weight", model.weight)
 
+    # Its gradient is set by hand, and this optimizer makes no state for it.
+    late, optimizer = torch.ones(3, device=device), torch.optim.SGD(model.parameters())
+    slots = Checked({"model": model, "late": late, "optimizer": optimizer})
+    assert [slots.refusal() for _ in range(4)] == [None] * 4
+    optimizer.add_param_group({"params": [late]})
+    assert slots.refusal() is None
+    slots.assert_refuses("late", late)
+
 
 CASES = [every_float_type, wherever_they_lie, healthy, trained_after_many_commits]
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use rankwatch_core::protocol::replay::{Gradients, NanSource, ReplayNote, Step};
 use rankwatch_core::protocol::worker_message::FromWorker;
@@ -48,13 +49,15 @@ fn begin_commit() -> u64 {
 }
 
 #[pyfunction]
-fn end_commit(origin: u64, last: bool, written: bool, lag: &str) {
+fn end_commit(origin: u64, last: bool, written: bool, lag: &str) -> PyResult<()> {
     let wish = match lag {
         "agrees" => LagWish::Agrees,
         "wants" => LagWish::Wants,
-        _ => LagWish::Refuses,
+        "refuses" => LagWish::Refuses,
+        _ => return Err(PyValueError::new_err(format!("{lag:?} is no wish"))),
     };
     commits::announce(origin, last, written, wish);
+    Ok(())
 }
 
 /// `sharded` says that the tensor is one rank's part of a whole.

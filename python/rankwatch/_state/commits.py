@@ -65,7 +65,7 @@ class Committer:
         self._probes = folder if start.rank == 0 and self._worker_config.epoch is None else None
         self._is_hooked = False
         if copier is not None:
-            atexit.register(_finish_copy, self._writer)
+            self._finish_at_exit()
         self._compiled_fd = link.connection.compiled_fd
         self._replay: Replay | None = None
         self._gradients = unreduced.Watch()
@@ -144,10 +144,15 @@ class Committer:
             _native.await_echo()
             _raise_any_fault()
 
+    def _finish_at_exit(self) -> None:
+        """Ahead of all that has been registered so far."""
+        atexit.unregister(_finish_copy)
+        atexit.register(_finish_copy, self._writer)
+
     def _hook(self, values: dict[str, Any]) -> None:
         """A GPU's copy ends after `commit()` has returned."""
         self._is_hooked = True
-        atexit.register(_finish_copy, self._writer)
+        self._finish_at_exit()
         for value in values.values():
             for candidate in (value, *objects.children(value).values()):
                 if isinstance(candidate, ZeroOptimizer):

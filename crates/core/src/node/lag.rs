@@ -55,7 +55,8 @@ impl Node {
     pub(super) fn offload_if_due(&mut self) {
         let lag = &self.commits.lag;
         // Some rank may have missed the order, and no longer have that commit.
-        let is_due = lag.offload.is_none() || self.is_offload_overdue();
+        let is_due =
+            (lag.offload.is_none() && !lag.is_resting(self.now)) || self.is_offload_overdue();
         if self.rank == 0
             && is_due
             && self.attempt.worker.exit.is_none()
@@ -126,6 +127,7 @@ impl Node {
         let deferred = self.commits.lag.deferred.filter(|vote| vote.commit_id == commit_id);
         let count =
             deferred.map_or(Count::on_hosts(commit_id, Resolution::Good), |vote| vote.count());
+        self.commits.lag.begin_rest(self.now);
         self.accept(count);
         self.pass_offload_order(OffloadOrder { on_hosts: Some(count), next: None });
     }

@@ -1,7 +1,8 @@
 //! Commits that count while they are only in GPU memory, and their offload to the hosts.
 //!
-//! Rank 0 orders the newest to be offloaded, and the next one once all ranks have confirmed that.
-//! Until then the hosts keep the commit before, so they always have one in common.
+//! Rank 0 orders the newest to be offloaded, and the next one once all ranks have confirmed that,
+//! and the bus has had a rest. Until all have confirmed, the hosts keep the commit before, so they
+//! always have one in common.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -10,6 +11,11 @@ use crate::Time;
 use crate::recovery::Pinned;
 use crate::types::commit::{self, CommitId, Count, Slot, Vote};
 use crate::types::ranks::Rank;
+use crate::types::timers;
+
+/// A rest is so many times as long as the offload before it. A busy bus slows the launches of
+/// kernels, and with them a step in which the GPU waits for the host.
+const REST: u32 = 4;
 
 pub struct Offload {
     /// With its slot on the host.
@@ -30,6 +36,8 @@ pub struct Lag {
     /// On rank 0: the votes for a commit that is to count only once all hosts have it.
     pub deferred: Option<Vote>,
     pub offload: Option<Offload>,
+    /// On rank 0.
+    rests_until: Time,
 }
 
 impl Lag {
@@ -68,6 +76,16 @@ impl Lag {
     /// How long the offload has been under way.
     pub fn age(&self, now: Time) -> Duration {
         self.offload.as_ref().map(|offload| now.saturating_sub(offload.since)).unwrap_or_default()
+    }
+
+    /// On rank 0, as the last rank confirms the offload.
+    pub fn begin_rest(&mut self, now: Time) {
+        self.rests_until = now + (REST * self.age(now)).min(timers::LONGEST_BUS_REST);
+    }
+
+    /// There is no rest while the workers wait for a commit to count.
+    pub fn is_resting(&self, now: Time) -> bool {
+        now < self.rests_until && self.deferred.is_none()
     }
 
     /// The workers have gone, and with them any copy that was under way.

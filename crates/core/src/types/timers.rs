@@ -141,6 +141,8 @@ pub const DEFAULT_COMMIT_TIMEOUT: Duration = Duration::from_secs(1800);
 pub const LAST_COMMIT_TIMEOUT: Duration = Duration::from_secs(60);
 /// Once an offload has taken this long, the workers wait for the hosts to catch up.
 pub const LONGEST_LAG: Duration = Duration::from_secs(20);
+/// Between two offloads. A script's end, and an allocation that needs their room, wait this out.
+pub const LONGEST_BUS_REST: Duration = Duration::from_secs(2);
 /// A file system that hangs must not keep the job from ending.
 pub const SAVE_TIMEOUT: Duration = Duration::from_secs(3600);
 /// A script that has made no `State` by then probably has none.

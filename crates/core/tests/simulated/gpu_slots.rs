@@ -33,6 +33,8 @@ pub struct GpuSlots {
     pub is_on: bool,
     pub on_gpu: Option<Slot>,
     offloads: VecDeque<Offload>,
+    /// How long all offloads that were ordered keep the bus busy.
+    pub busy: Duration,
 }
 
 impl GpuSlots {
@@ -62,6 +64,7 @@ impl GpuSlots {
     }
 
     pub fn order(&mut self, commit_id: CommitId, source: Slot, target: Slot) {
+        self.busy += self.gpu.offload_takes;
         self.offloads.push_back(Offload { commit_id, source, target, due: None });
     }
 

@@ -17,6 +17,8 @@ use crate::lost_hosts::{assert_whole, for_seeds, last_count, power_off};
 use crate::program::{Program, Step, ms};
 
 const STEPS: u64 = 60;
+/// The steps of two offloads of 450 ms, and of the rest between them.
+const MOST_LAG: u64 = 28;
 
 /// Each step takes 100 ms.
 fn training(world_size: u32, steps: u64) -> Program {
@@ -82,10 +84,25 @@ fn no_step_waits_and_the_last_save_is_of_the_last_commit() {
         cluster.run_until(ms(5500));
         assert!(last_count(&cluster) >= 50, "{}", last_count(&cluster));
         let lag = cluster.keepers[0].node.host_lag().unwrap();
-        assert!((1..=10).contains(&lag), "{lag}");
-        assert!(cluster.storage.saves.len() >= 4);
+        assert!((1..=MOST_LAG).contains(&lag), "{lag}");
+        assert!(cluster.storage.saves.len() >= 2);
         assert_ends_with_a_save_of(&mut cluster, CommitId { count: STEPS, ..Default::default() });
         assert!(cluster.announced.is_empty() && cluster.warnings.is_empty());
+    });
+}
+
+#[test]
+fn the_bus_is_idle_most_of_the_time_and_the_hosts_stay_near() {
+    for_seeds(10, |random| {
+        let program = training(random.u32(1..6), 220);
+        let mut cluster = begin(&program, random, true);
+        while cluster.now < seconds(20) {
+            cluster.run_until(cluster.now + ms(50));
+            assert!(cluster.keepers[0].node.host_lag().unwrap_or(0) <= MOST_LAG);
+        }
+        let busy = cluster.world.workers.iter().map(|worker| worker.snapshots.gpu_slots.busy);
+        let most = busy.max().unwrap();
+        assert!((seconds(3)..seconds(5)).contains(&most), "{most:?}");
     });
 }
 
@@ -136,7 +153,7 @@ fn all_go_back_to_the_hosts_commit_if_one_has_lost_its_gpu_slot() {
         await_restart(&mut cluster);
         cluster.restart_with(&program);
         let on_hosts = resumed(&cluster);
-        assert!(on_hosts < on_gpu && on_hosts.count + 10 >= on_gpu.count);
+        assert!(on_hosts < on_gpu && on_hosts.count + MOST_LAG >= on_gpu.count);
         for keeper in &cluster.keepers {
             let (commits, used) = (keeper.node.commit_count(), keeper.node.config().restarts_used);
             assert_eq!((commits, used), (Some(on_hosts.count), 1));
@@ -187,7 +204,7 @@ fn the_survivors_of_a_lost_host_save_a_whole_commit() {
         power_off(&mut cluster, host);
         cluster.run_until(cluster.now + seconds(100));
         let saved = *cluster.storage.saves.last().unwrap();
-        assert!(saved.count + 15 >= made, "{saved:?} of {made}");
+        assert!(saved.count + MOST_LAG + 5 >= made, "{saved:?} of {made}");
         let survivors: RankSet = (0..2 * hosts).filter(|rank| rank / 2 != host).collect();
         assert_whole(&cluster, saved, &survivors);
     });

@@ -38,6 +38,10 @@ impl Uses {
         let sources = self.offloads.iter().map(|offload| offload.source);
         sources.chain(self.filling.map(|(slot, _)| slot)).chain(self.pending).chain(self.on_gpu)
     }
+
+    fn is_idle(&self) -> bool {
+        self.taken().next().is_none()
+    }
 }
 
 pub(crate) struct Lag {
@@ -126,7 +130,7 @@ pub fn await_hosts(patience: Duration) -> bool {
     loop {
         let has_fault = fault::is_open();
         let mut uses = RUNTIME.lag.uses.lock();
-        if uses.taken().next().is_none() {
+        if uses.is_idle() {
             return true;
         }
         let is_own = uses.filling.is_some_and(|(_, filler)| filler == thread::current().id());
@@ -142,5 +146,5 @@ pub fn await_hosts(patience: Duration) -> bool {
 
 /// Whether no GPU slot is in use.
 pub(crate) fn is_idle() -> bool {
-    RUNTIME.lag.uses.lock().taken().next().is_none()
+    RUNTIME.lag.uses.lock().is_idle()
 }

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import logging
 import types
+import weakref
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -58,12 +59,27 @@ class Survey(NamedTuple):
         return [named for key, named in self.parameters.items() if key not in self.trained]
 
 
-def find(values: dict[str, Any]) -> tuple[list[Trained], list[Any]]:
-    """Each tensor once, with the parameters first. And all leaf tensors, trained or not."""
+class Marks:
+    """What makes the tensors that a search has met trained or not, which is quick to read again."""
+
+    def __init__(self, leaves: Iterable[Any], optimizers: Iterable[Any]) -> None:
+        self._leaves = list(map(weakref.ref, leaves))
+        self._optimizers = list(map(weakref.ref, optimizers))
+
+    def read(self) -> tuple[list[bool | None], list[list[int]]]:
+        with torch._C.DisableTorchFunctionSubclass():
+            return (
+                [getattr(leaf(), "requires_grad", None) for leaf in self._leaves],
+                [list(map(id, _parameters(optimizer()))) for optimizer in self._optimizers],
+            )
+
+
+def find(values: dict[str, Any]) -> tuple[list[Trained], Marks]:
+    """Each tensor once, with the parameters first."""
     search = _search_parameters(values)
     for name, optimizer in search.optimizers:
         search.add_state(name, optimizer)
-    return search.found, list(search.offered.values())
+    return search.found, Marks(search.offered.values(), (one for _, one in search.optimizers))
 
 
 def survey(values: dict[str, Any]) -> Survey:

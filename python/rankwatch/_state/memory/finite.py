@@ -4,7 +4,6 @@ They are counted, since a parameter may hold a mask of `-inf` from the start.
 """
 
 import math
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,7 +47,7 @@ class Check:
         self._on_host: dict[str, tuple[int, int]] = {}
         self._spans: list[Span] = []
         self._copies: list[Any] = []
-        self._leaves: list[weakref.ref[Any]] = []
+        self._marks = trained.Marks((), ())
         #: While this stays as it is, so do the spans.
         self._signature: Any = None
         with torch.inference_mode():
@@ -62,20 +61,15 @@ class Check:
 
         The commit's layout, and its tensors on that device, can spare a search.
         """
-        if self._signature is not None and self._signature == self._sign(layout, stored):
+        if self._signature is not None and self._signature == (layout, stored, self._marks.read()):
             return self._spans
         self._signature = None
-        found, leaves = trained.find(values)
+        found, self._marks = trained.find(values)
         self._sort(found, gpu)
         places = {span[2:4] for span in self._spans}
         if stored and not self._on_host and places <= {one[:2] for one in stored}:
-            self._leaves = list(map(weakref.ref, leaves))
-            self._signature = self._sign(layout, stored)
+            self._signature = layout, stored, self._marks.read()
         return self._spans
-
-    def _sign(self, layout: Any, stored: Stored) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            return layout, stored, [getattr(leaf(), "requires_grad", None) for leaf in self._leaves]
 
     def _sort(self, tensors: list[trained.Trained], gpu: int | None) -> None:
         self._on_host, self._spans, self._copies = {}, [], []
