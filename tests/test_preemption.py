@@ -71,6 +71,35 @@ def test_all_ranks_stop_at_one_commit_and_save_it(start, launcher, whom, method)
 
 
 @pytest.mark.slow
+def test_a_rank_that_hears_first_does_not_hold_up_the_copies_of_the_others(run):
+    """CUDA can hold a rank's copy back until its next collective has ended."""
+    job = run(
+        """
+        from unittest import mock
+        from rankwatch import _native
+        from rankwatch._state.memory.snapshot import _Slot
+
+        init()
+        state, seals = rankwatch.State(step=0), []
+        early = mock.patch.object(_native, "is_preempted", lambda: True)
+        held_back = mock.patch.object(_Slot, "seal", lambda *given: seals.append(given))
+        with early if rank == 0 else held_back:
+            state.commit()
+        dist.barrier()
+        for slot, seal in seals:
+            slot.seal(seal)
+        state.step = 1
+        os.kill(os.getpid(), signal.SIGTERM)
+        dist.barrier()
+        state.commit()
+        """,
+        "--state-dir=state",
+        ranks=2,
+    )
+    assert (job.statuses, saved_step(job.folder / "state")) == ([143, 143], 1)
+    assert (job.incidents, job.said("warning")) == ([], [])
+
+
 def test_with_no_commit_in_half_the_grace_the_last_good_one_is_saved(start):
     job = start(
         "count(9, lambda step: step == 4 and (note('stuck'), rank and time.sleep(600)))",

@@ -41,3 +41,26 @@ def test_only_the_culprit_waits_and_only_in_that_step(run):
     # The fault may have spoiled the commit before it.
     assert waits in ([(1, 1, 2)], [(1, 1, 1), (1, 1, 2)])
     assert (job.incident["replay"], "kernel" in job.incident["summary"]) == ("passed", False)
+
+
+def test_all_ranks_wait_for_the_count_of_a_commit_in_the_replay(run):
+    job = run(
+        """
+        from rankwatch import _native
+
+        init()
+        state = rankwatch.State(step=0)
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            rank == 1 and gpu.fake_fail_assertion()
+            dist.all_reduce(ones())
+            sync()
+        time.sleep(rank)
+        state.commit()
+        note("left", standing=_native.await_count(0))
+        dist.all_reduce(ones())
+        sync()
+        """,
+        "--restarts=1",
+    )
+    assert (job.statuses, job.incident["kind"]) == ([0, 0], "cuda_error")
+    assert [note["standing"] for note in job.notes("left")] == ["good", "good"]

@@ -36,6 +36,11 @@ fn await_count(py: Python<'_>, seconds: f64) -> &'static str {
     }
 }
 
+#[pyfunction]
+fn waits_in_commit() -> bool {
+    commits::waits()
+}
+
 /// `None` if this commit is to be skipped.
 #[pyfunction]
 fn free_slot() -> Option<Slot> {
@@ -49,14 +54,14 @@ fn begin_commit() -> u64 {
 }
 
 #[pyfunction]
-fn end_commit(origin: u64, last: bool, written: bool, lag: &str) -> PyResult<()> {
+fn end_commit(origin: u64, waits: bool, last: bool, written: bool, lag: &str) -> PyResult<()> {
     let wish = match lag {
         "agrees" => LagWish::Agrees,
         "wants" => LagWish::Wants,
         "refuses" => LagWish::Refuses,
         _ => return Err(PyValueError::new_err(format!("{lag:?} is no wish"))),
     };
-    commits::announce(origin, last, written, wish);
+    commits::announce(origin, waits, last, written, wish);
     Ok(())
 }
 
@@ -85,6 +90,7 @@ fn tell_replicas(sets: Vec<Declared>) {
 pub struct ReplayConfig {
     commits: u64,
     non_finite: bool,
+    cuda_error: bool,
     max_skips: u32,
     skips: Vec<String>,
 }
@@ -95,6 +101,7 @@ fn replay_config() -> ReplayConfig {
     ReplayConfig {
         commits: config.commits,
         non_finite: config.non_finite,
+        cuda_error: config.cuda_error,
         max_skips: config.max_skips,
         skips: config.skips,
     }
@@ -144,7 +151,7 @@ export!(
     functions: [
         tell_state_made, tell_commit_wait, await_count, free_slot, begin_commit, end_commit,
         report_non_finite, replay_config, tell_resumed, tell_training_begins, tell_step,
-        tell_nan_source, tell_gradients, tell_replicas,
+        tell_nan_source, tell_gradients, tell_replicas, waits_in_commit,
     ],
     classes: [ReplayConfig],
 );

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -114,15 +115,16 @@ class Committer:
             if not _native.fault_is_open():
                 raise
         finally:
-            _native.end_commit(self._origin_id, last, written, self._writer.lag.wish)
+            # The next bad kernel would spoil a commit that is still being copied.
+            waits = last or self._kernel_search.is_on
+            _native.end_commit(self._origin_id, waits, last, written, self._writer.lag.wish)
         if written:
             self._gradients.log.note_commit()
         else:
             _native.await_echo()
             _raise_any_fault()
-        # The next bad kernel would spoil a commit that is still being copied.
-        if last or self._kernel_search.is_on:
-            _await_count()
+        if waits:
+            _await_count(_native.waits_in_commit)
         self._gradients.follow(values)
         self._kernel_search.note_commit()
         if self._worker_config.is_elastic:
@@ -183,12 +185,12 @@ def _raise_any_fault() -> None:
         )
 
 
-def _await_count() -> None:
+def _await_count(is_wanted: Callable[[], bool] = lambda: True) -> None:
     standing = _native.await_count(_BRIEF)
     if standing == "pending":
         _native.tell_commit_wait(True)
         try:
-            while standing == "pending":
+            while standing == "pending" and is_wanted():
                 _raise_any_fault()
                 standing = _native.await_count(_BRIEF * 5)
         finally:

@@ -17,13 +17,15 @@ _INNERMOST_BRACKETS = re.compile(r"<[^<>]*>|\([^()]*\)")
 
 
 class KernelSearch:
-    """Lasts until the commits that the failed step would have made. Else it only counts."""
+    """Lasts until the commits that the failed step would have made.
+
+    It is on for all ranks alike, though only the culprit's launches wait.
+    """
 
     def __init__(self) -> None:
-        self._commits_left = 0
+        replay = _native.replay_config()
+        self._commits_left = replay.commits if replay.cuda_error else 0
         if _native.begin_kernel_search(_describe):
-            self._commits_left = _native.replay_config().commits
-
             # CUPTI serves one client, and a profiler that it has refused never asks again.
             @wrap(torch.autograd.profiler.profile, "_prepare_trace")
             def prepare_trace(real: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ use super::{Action, Node};
 
 impl Node {
     pub(super) fn hear_commit(&mut self, commit: Commit) {
-        let Commit { commit_id, call_id, origin, last, written, .. } = commit;
+        let Commit { commit_id, call_id, origin, waits, last, written, .. } = commit;
         self.journal.note_commit(commit_id.count, self.world_size);
         if !written {
             return self.commits.skip(commit_id);
@@ -39,7 +39,7 @@ impl Node {
         let vote =
             Vote { commit_id, ranks: 1, sum, replicas: 0, origin, last, reach, standby_fits, lag };
         self.replicas.begin_commit();
-        self.commits.begin(Snapshot { vote, call_id, places, exchanges }, commit.gpu_slot);
+        self.commits.begin(Snapshot { vote, waits, call_id, places, exchanges }, commit.gpu_slot);
     }
 
     pub(super) fn hear_commit_wait(&mut self, waits: bool) {
@@ -154,6 +154,7 @@ impl Node {
             return Some(CommitDecision {
                 latest: self.commits.latest(),
                 void_before: None,
+                gone_past: view.commits.gone_past,
                 paused,
             });
         }
@@ -177,12 +178,16 @@ impl Node {
         Some(CommitDecision {
             latest: self.commits.latest(),
             void_before: Some(void_before),
+            gone_past: view.commits.gone_past,
             paused: false,
         })
     }
 
     pub(super) fn follow_commit_decision(&mut self, commit_decision: CommitDecision) {
         commit_decision.latest.into_iter().for_each(|count| self.accept(count));
+        if self.commits.end_wait_after(commit_decision.gone_past) {
+            self.tell(ToWorker::GoOn);
+        }
         let Some(pending) = self.commits.pending() else { return };
         if Some(pending.vote.commit_id) < commit_decision.void_before {
             self.drop_pending_commit();

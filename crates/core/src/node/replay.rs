@@ -57,6 +57,7 @@ impl Node {
         ReplayConfig {
             commits: replays.commits_to_pass().saturating_sub(self.commits.counted()),
             non_finite: replays.include("non_finite"),
+            cuda_error: replays.include("cuda_error"),
             bad_kernel: replays.calls_before_bad_kernel(
                 self.rank,
                 &self.identity.host,

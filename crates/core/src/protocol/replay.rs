@@ -101,6 +101,8 @@ pub struct ReplayConfig {
     pub commits: u64,
     /// One of those steps was not finite.
     pub non_finite: bool,
+    /// One of them ended in a `cuda_error`, on any rank.
+    pub cuda_error: bool,
     /// This rank had a `cuda_error`, whose kernel was launched after so many calls.
     pub bad_kernel: Option<Range<u64>>,
     pub max_skips: u32,

@@ -137,7 +137,9 @@ pub struct Commit {
     pub call_id: u64,
     /// Names the save that the worker began from.
     pub origin: u64,
-    /// The worker waits for the count, and can stop here.
+    /// The worker waits for the count before it makes any more calls.
+    pub waits: bool,
+    /// It waits, and can stop here.
     pub last: bool,
     /// False if it was skipped.
     pub written: bool,
@@ -254,6 +256,8 @@ pub enum ToWorker {
     },
     /// Commits are skipped until the last one has been counted.
     CommitsPaused,
+    /// Another rank has not waited for the last commit's count, so this worker must not either.
+    GoOn,
     /// A neighbour is on another host, so the last two slots are to have memory too.
     CopiesWanted,
     /// Nothing that is in the other slots will be read again.

@@ -13,6 +13,8 @@ use crate::types::ranks::Rank;
 /// A commit as this rank has made it.
 pub struct Snapshot {
     pub vote: Vote,
+    /// The worker makes no more calls until it has the count.
+    pub waits: bool,
     /// The worker's last call before it.
     pub call_id: u64,
     pub places: Vec<(CallPosition, u64)>,
@@ -201,6 +203,13 @@ impl Commits {
         self.pending.iter_mut().for_each(|pending| pending.snapshot.vote.replicas = share);
     }
 
+    /// Says whether the worker was waiting right after that commit.
+    pub fn end_wait_after(&mut self, commit_id: Option<CommitId>) -> bool {
+        let pending = self.pending.as_mut().map(|pending| &mut pending.snapshot);
+        let snapshot = pending.filter(|snapshot| Some(snapshot.vote.commit_id) == commit_id);
+        snapshot.is_some_and(|snapshot| std::mem::take(&mut snapshot.waits))
+    }
+
     pub fn spoil(&mut self) {
         self.pending.iter_mut().for_each(|pending| pending.stage = Stage::Spoiled);
     }
@@ -328,7 +337,8 @@ impl Commits {
         // A spoiled commit is as good as passed over.
         let commit_id = snapshot.vote.commit_id;
         let latest = if *stage == Stage::Spoiled { after(commit_id) } else { commit_id };
-        let mut poll = Poll { latest: Some(latest), ..Poll::default() };
+        let gone_past = (!snapshot.waits).then_some(commit_id);
+        let mut poll = Poll { latest: Some(latest), gone_past, ..Poll::default() };
         if *stage >= Stage::Whole {
             poll.votes.insert(commit_id, snapshot.vote);
             poll.places.extend(&snapshot.places);
@@ -358,8 +368,13 @@ mod tests {
     }
 
     fn begin(commits: &mut Commits, count: u64) {
-        let snapshot =
-            Snapshot { vote: vote(count), call_id: 0, places: vec![], exchanges: vec![] };
+        let snapshot = Snapshot {
+            vote: vote(count),
+            waits: false,
+            call_id: 0,
+            places: vec![],
+            exchanges: vec![],
+        };
         commits.begin(snapshot, None);
     }
 

@@ -172,6 +172,8 @@ impl Count {
 pub struct Poll {
     pub latest: Option<CommitId>,
     pub votes: BTreeMap<CommitId, Vote>,
+    /// The latest after which some rank has gone on, without its count.
+    pub gone_past: Option<CommitId>,
     /// How far each channel had come on each rank when it committed, with the digest.
     pub places: BTreeSet<(CallPosition, u64)>,
     /// The last calls of `all_to_all` before it, whose split sizes are in no digest.
@@ -183,6 +185,7 @@ pub struct Poll {
 impl Poll {
     pub fn merge(&mut self, mut other: Self) {
         self.latest = self.latest.max(other.latest);
+        self.gone_past = self.gone_past.max(other.gone_past);
         self.places.append(&mut other.places);
         self.exchanges.append(&mut other.exchanges);
         for (commit_id, vote) in other.votes {
@@ -222,6 +225,9 @@ pub struct CommitDecision {
     pub latest: Option<Count>,
     /// An undecided commit before this one will never count.
     pub void_before: Option<CommitId>,
+    /// No rank may wait right after this commit. One that has gone on may have a call on its GPU
+    /// that waits for them, and CUDA can hold its copy, and so the count, back until that ends.
+    pub gone_past: Option<CommitId>,
     /// Some keepers do not answer, and training must not wait for them.
     pub paused: bool,
 }

@@ -190,6 +190,7 @@ impl Fleet {
             last: false,
             written: true,
             took: Duration::ZERO,
+            waits: false,
             gpu_slot: None,
             lag: Default::default(),
         };

@@ -177,6 +177,21 @@ fn the_commit_that_a_job_stops_at_is_on_the_hosts() {
 }
 
 #[test]
+fn a_rank_that_could_stop_goes_on_with_those_whose_copies_wait_for_it() {
+    for_seeds(20, |random| {
+        let world_size = random.u32(2..8);
+        let mut program = job(world_size, true);
+        add_committed_steps(&mut program, 5, ms(0));
+        let mut cluster = Cluster::new(&program, random.u64(..));
+        cluster.world.workers.iter_mut().for_each(|worker| worker.snapshots.has_one_queue = true);
+        cluster.world.workers[random.usize(..world_size as usize)].snapshots.is_to_stop = true;
+        cluster.run_until(seconds(15));
+        assert!(cluster.exits().iter().all(|exit| *exit == Some(Exit::SUCCESS)));
+        assert!(cluster.announced.is_empty() && cluster.warnings.is_empty());
+    });
+}
+
+#[test]
 fn the_hosts_follow_although_a_link_of_the_tree_is_broken() {
     for_seeds(10, |random| {
         let program = training(8, STEPS);

@@ -22,10 +22,13 @@ pub struct Snapshots {
     /// Its script does not compile.
     pub refuses_restarts: bool,
     pub is_to_stop: bool,
+    /// Its copies also wait for calls that come after their commit, as CUDA can have it.
+    pub has_one_queue: bool,
     restart_wanted: Option<u32>,
     is_to_restart: bool,
     /// The last commit is one to stop at, if it is so on all ranks.
     may_be_last: bool,
+    is_to_go_on: bool,
     round: u32,
     next: Slot,
     /// That of the undecided commit.
@@ -49,7 +52,7 @@ impl Snapshots {
     /// False if it has to wait.
     pub fn commit(&mut self, calls: usize, outbox: &mut Vec<Event>) -> bool {
         if self.may_be_last {
-            self.may_be_last = self.undecided.is_some();
+            self.may_be_last = self.undecided.is_some() && !self.is_to_go_on;
             return !self.may_be_last;
         }
         if self.undecided.is_some() && !self.paused {
@@ -80,6 +83,7 @@ impl Snapshots {
             commit_id,
             call_id: calls as u64,
             origin: 0,
+            waits: last,
             last,
             written,
             gpu_slot,
@@ -87,7 +91,7 @@ impl Snapshots {
             took: Default::default(),
         };
         outbox.push(Event::Worker(FromWorker::Commit(commit)));
-        self.may_be_last = last;
+        (self.may_be_last, self.is_to_go_on) = (last, false);
         !last
     }
 
@@ -100,7 +104,8 @@ impl Snapshots {
     /// As on a GPU, the copy follows the calls before it, even if those were cancelled.
     pub fn finish_copy(&mut self, open: &[usize]) {
         let Some(commit_id) = self.undecided else { return };
-        if open.iter().all(|index| *index >= self.calls_before[commit_id.count as usize - 1]) {
+        let before = self.calls_before[commit_id.count as usize - 1];
+        if open.iter().all(|index| *index >= before && !self.has_one_queue) {
             self.slots[usize::from(self.written)] = Some(commit_id);
         }
     }
@@ -130,6 +135,7 @@ impl Snapshots {
                 self.gpu_slots.order(commit_id, source, target);
             }
             ToWorker::CommitsPaused => self.paused = true,
+            ToWorker::GoOn => self.is_to_go_on = true,
             ToWorker::Grow => self.is_to_stop = true,
             ToWorker::Restart(number) => {
                 self.restart_wanted = number;

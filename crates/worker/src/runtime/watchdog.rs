@@ -182,6 +182,7 @@ fn obey(keeper: &Connection, order: ToWorker) {
             lag::order(lag::Offload { commit_id, source, target });
         }
         ToWorker::CommitsPaused => commits::pause(),
+        ToWorker::GoOn => commits::go_on(),
         ToWorker::Preempt => preemption::request(),
         ToWorker::Grow => preemption::stop_to_grow(),
         ToWorker::Restart(number) => preemption::want_restart(number),

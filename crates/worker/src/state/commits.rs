@@ -23,6 +23,8 @@ struct LastCommit {
     id: CommitId,
     next: Slot,
     state: CommitState,
+    /// The script is to wait for the count before it leaves the commit.
+    waits: bool,
     /// The seal of the last commit that the keeper was told of.
     announced: u64,
     /// When the script entered the commit that it is in.
@@ -43,6 +45,7 @@ impl Commits {
                 id: CommitId { round: 0, generation: 0, count: 0 },
                 next: 0,
                 state: CommitState::Counted(Resolution::Void),
+                waits: false,
                 announced: 0,
                 begun_at: None,
                 waited: Duration::ZERO,
@@ -68,6 +71,17 @@ pub(crate) fn pause() {
     debug!("commits are paused");
     RUNTIME.commits.last.lock().state = CommitState::Paused;
     RUNTIME.commits.changed.notify_all();
+}
+
+pub(crate) fn go_on() {
+    debug!("another rank has gone on from the last commit");
+    RUNTIME.commits.last.lock().waits = false;
+    RUNTIME.commits.changed.notify_all();
+}
+
+/// False once another rank is known not to wait in the last commit.
+pub fn waits() -> bool {
+    RUNTIME.commits.last.lock().waits
 }
 
 /// Makes a waiter look for a fault.
@@ -121,17 +135,19 @@ pub fn free_slot() -> Option<Slot> {
 }
 
 /// Tells the keeper of the commit that was begun last.
-pub fn announce(origin: u64, last: bool, written: bool, wish: LagWish) {
+pub fn announce(origin: u64, waits: bool, last: bool, written: bool, wish: LagWish) {
     let Some(keeper) = keeper::get() else { return };
     let gpu_slot = lag::end_filling(written);
     let mut previous = RUNTIME.commits.last.lock();
     if written && previous.state != CommitState::Paused {
         previous.state = CommitState::Pending;
     }
+    previous.waits = waits;
     let inside = previous.begun_at.take().map(|since| since.elapsed()).unwrap_or_default();
     let took = inside + std::mem::take(&mut previous.waited);
     let (commit_id, call_id) = (previous.id, keeper.ring.head());
-    let commit = Commit { commit_id, call_id, origin, last, written, gpu_slot, lag: wish, took };
+    let commit =
+        Commit { commit_id, call_id, origin, waits, last, written, gpu_slot, lag: wish, took };
     drop(previous);
     debug!(id = ?commit.commit_id, last, written, "announcing a commit");
     keeper::tell(&FromWorker::Commit(commit));
