@@ -104,7 +104,7 @@ test-dist: dist
 .venv-cross/.tools:
 	$(CONDA) create --quiet --yes --prefix $(abspath $(@D)) --override-channels --channel conda-forge \
 		rust=1.94.0 rust-std-aarch64-unknown-linux-gnu=1.94.0 gxx_impl_linux-aarch64 \
-		sysroot_linux-aarch64=2.28 qemu-execve-aarch64
+		sysroot_linux-aarch64=2.28
 	touch $@
 
 CROSS = PATH="$(abspath .venv-cross/bin):$$PATH"

@@ -25,13 +25,16 @@ STUCK = """
 """
 
 HOLD_THE_GIL = "ctypes.PyDLL(None).sleep(600)"
+#: Unlike a sleep, this outlasts the signal that asks for the stacks where py-spy cannot read them.
+LOCK_TWICE = "list(map(ctypes.PyDLL(None).pthread_mutex_lock, [(ctypes.c_long * 8)()] * 2))"
 
 
 @pytest.mark.parametrize(
     "hang",
     [
         "lock = threading.Lock(); lock.acquire(); lock.acquire()",
-        pytest.param(HOLD_THE_GIL, marks=pytest.mark.core),
+        pytest.param(HOLD_THE_GIL, marks=pytest.mark.slow),
+        pytest.param(LOCK_TWICE, marks=pytest.mark.core, id="lock twice"),
         "next(iter(torch.utils.data.DataLoader(Hung(), num_workers=1)))",
     ],
 )

@@ -80,6 +80,8 @@ class ImportHook:
                 now[name] = value
         if "torch._C" in batch.modules:
             _set_up_openmp(self._environ_at_fork)
+            # Without MKL, as on arm64, torch read OMP_NUM_THREADS anew at the fork too.
+            sys.modules["torch"].init_num_threads()
 
     def _start_over(self, why: str) -> None:
         # A child that the script has forked cannot be replaced, and takes what there is.
