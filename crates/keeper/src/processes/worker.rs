@@ -282,7 +282,10 @@ impl Worker {
 
     /// How a worker has ended that is not the keeper's child, if it has.
     pub fn exit_seen_from_outside(&mut self) -> Option<Exit> {
-        let pid = self.unreaped().filter(|_| self.life == Life::Dying || !self.awaited)?;
+        // An emulator may never free the life lock.
+        let has_ended = || self.pidfd.as_ref().is_some_and(PidFd::has_ended);
+        let may_have = self.life == Life::Dying || !self.awaited || has_ended();
+        let pid = self.unreaped().filter(|_| may_have)?;
         if !procfs::has_ended(pid) {
             return None;
         }

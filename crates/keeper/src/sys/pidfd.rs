@@ -1,7 +1,8 @@
 //! Asks the kernel how a process ended that another has reaped. Linux knows that from 6.15 on.
 
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::unistd::Pid;
 use rankwatch_core::types::cause::Exit;
 
@@ -15,6 +16,10 @@ impl PidFd {
         let descriptor = unsafe { libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0) };
         // SAFETY: the descriptor is new, and nothing else owns it.
         (descriptor >= 0).then(|| Self(unsafe { OwnedFd::from_raw_fd(descriptor as i32) }))
+    }
+
+    pub fn has_ended(&self) -> bool {
+        poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
     }
 
     pub fn exit(&self) -> Option<Exit> {
