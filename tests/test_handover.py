@@ -14,7 +14,7 @@ from rankwatch._state import handover
 from rankwatch._state.adapters import loaders
 from rankwatch._state.disk import restore, saver
 from rankwatch._state.errors import StateError
-from rankwatch._state.handover import fetcher, local, saving
+from rankwatch._state.handover import commit_server, fetcher, local, saving
 from rankwatch._state.start import Start
 from support.jobs import TIMEOUT
 from support.slots import Forked, Slots, on_ranks
@@ -228,6 +228,16 @@ def test_a_host_that_leaves_stays_until_it_is_released_and_all_go_to_disk_withou
     capfd.readouterr()
     assert resume_counting(variables, tmp_path) == [(3, 0), (3, 1), (3, 2)]
     assert "the state of rank 2 cannot be had from any host's memory" in capfd.readouterr().err
+
+
+def test_a_spare_is_known_to_be_cold_however_soon_its_fetch_ends(host, monkeypatch):
+    monkeypatch.setattr(commit_server, "in_background", lambda work, rank: work(rank))
+    at_hand = []
+    for variables in regroup([host(dict(enumerate(counting(5)))), host({}), host({})]):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        at_hand.append(local.Ticket.take().at_hand)
+    assert at_hand == [[0, 1, 2], [], []]
 
 
 def test_a_host_that_was_not_admitted_reads_nothing(host, monkeypatch, capfd):

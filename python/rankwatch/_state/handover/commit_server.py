@@ -78,6 +78,8 @@ class CommitServer:
             members.isdisjoint(holder.public_key for holder in plan.holders[rank])
             for rank in held.slots.keys() & plan.holders.keys()
         )
+        # Before any fetch can end, since a host that has had none is to fill its caches too.
+        at_hand = sorted(held.slots)
         if world_size == commit.world_size:
             for rank in set(ranks) - held.slots.keys():
                 in_background(fetcher.slot, rank)
@@ -87,7 +89,7 @@ class CommitServer:
                 in_background(fetcher.index, rank)
         self._server.admit(list(members))
         self._listener = self._listener or Listener(lambda: self._fetcher)
-        return Ticket(plan.number, commit, self._listener.name, sorted(held.slots)).variables()
+        return Ticket(plan.number, commit, self._listener.name, at_hand).variables()
 
     def release(self) -> None:
         """Frees the memory, and lets the hosts that leave go."""
