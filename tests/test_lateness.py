@@ -33,7 +33,7 @@ LOCK_TWICE = "list(map(ctypes.PyDLL(None).pthread_mutex_lock, [(ctypes.c_long * 
     "hang",
     [
         "lock = threading.Lock(); lock.acquire(); lock.acquire()",
-        pytest.param(HOLD_THE_GIL, marks=pytest.mark.slow),
+        HOLD_THE_GIL,
         pytest.param(LOCK_TWICE, marks=pytest.mark.core, id="lock twice"),
         "next(iter(torch.utils.data.DataLoader(Hung(), num_workers=1)))",
     ],

@@ -70,7 +70,6 @@ def test_all_ranks_stop_at_one_commit_and_save_it(start, launcher, whom, method)
     assert not job.said("warning")
 
 
-@pytest.mark.slow
 def test_a_rank_that_hears_first_does_not_hold_up_the_copies_of_the_others(run):
     """CUDA can hold a rank's copy back until its next collective has ended."""
     job = run(
@@ -100,6 +99,7 @@ def test_a_rank_that_hears_first_does_not_hold_up_the_copies_of_the_others(run):
     assert (job.incidents, job.said("warning")) == ([], [])
 
 
+@pytest.mark.slow
 def test_with_no_commit_in_half_the_grace_the_last_good_one_is_saved(start):
     job = start(
         "count(9, lambda step: step == 4 and (note('stuck'), rank and time.sleep(600)))",

@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from support.jobs import RANKWATCH, eventually, free_port
+from support.jobs import eventually, free_port, loopback_host
 
 pytestmark = pytest.mark.slow
 
@@ -32,12 +32,9 @@ def test_a_kill_loses_nothing_and_a_spare_takes_over_from_the_hosts_commit(start
     port = free_port()
 
     def host(number):
-        address = f"127.0.0.{number}"
-        launcher = [*RANKWATCH, "run", "--restarts=2", "--unreachable=5s", "--nnodes=2"]
-        launcher += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=job"]
-        launcher += [f"--rdzv-conf=is_host={number == 1:d}", f"--local-addr={address}"]
-        env = start.keywords["env"] | {"_RANKWATCH_HOST": address, "RANKWATCH_TOKEN": "hush"}
-        return start(TRAINING, launcher=launcher, env=env)
+        launcher, env = loopback_host(number, port)
+        options = "--restarts=2", "--unreachable=5s"
+        return start(TRAINING, *options, launcher=launcher, env=start.keywords["env"] | env)
 
     survivor, victim = host(1), host(2)
     eventually(lambda: victim.notes("step"), "steps after the kill")

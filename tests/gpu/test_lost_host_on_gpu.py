@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from support import training
-from support.jobs import RANKWATCH, eventually, free_port
+from support.jobs import eventually, free_port, loopback_host
 from support.slots import on_ranks
 
 pytestmark = pytest.mark.gpu
@@ -33,12 +33,9 @@ def test_the_weights_are_those_of_an_undisturbed_run(start, tmp_path, how):
     port = free_port()
 
     def host(number):
-        address = f"127.0.0.{number}"
-        launcher = [*RANKWATCH, "run", "--restarts=1", "--unreachable=3s", "--nnodes=2"]
-        launcher += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=job"]
-        launcher += [f"--rdzv-conf=is_host={number == 1:d}", f"--local-addr={address}"]
-        env = {"_RANKWATCH_HOST": address, "RANKWATCH_TOKEN": "hush"}
-        return start(TRAINING, launcher=launcher, arguments=[how], ranks=2, env=env)
+        launcher, env = loopback_host(number, port)
+        options = "--restarts=1", "--unreachable=3s"
+        return start(TRAINING, *options, launcher=launcher, arguments=[how], ranks=2, env=env)
 
     survivor, victim = host(1), host(2)
     eventually(lambda: len(victim.notes("step")) == 20, "some steps")

@@ -64,6 +64,15 @@ def environment_for(folder, backend="gloo"):
     }
 
 
+def loopback_host(number, port):
+    """The launcher and the variables of one host of a job that needs two. Host 1 has the store."""
+    address = f"127.0.0.{number}"
+    launcher = [*RANKWATCH, "run", "--nnodes=2", "--rdzv-backend=c10d", "--rdzv-id=job"]
+    launcher += [f"--rdzv-endpoint=127.0.0.1:{port}", f"--rdzv-conf=is_host={number == 1:d}"]
+    launcher += [f"--local-addr={address}"]
+    return launcher, {"_RANKWATCH_HOST": address, "RANKWATCH_TOKEN": "hush"}
+
+
 class Job:
     """`launcher` is "run" or "torchrun", or else one process a rank: "exec" or "python".
 
